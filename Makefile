@@ -1,0 +1,47 @@
+# libtorch comes from the PyTorch wheel, installed once into the user's cache folder.
+TORCH_VERSION := 2.15.0
+PYTHON ?= python3
+VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/samerun/torch-$(TORCH_VERSION)
+
+export PATH := $(VENV)/bin:$(PATH)
+export LIBTORCH_USE_PYTORCH := 1
+
+TORCH := $(VENV)/.installed-torch
+TOOLS := $(VENV)/.installed-tools-$(firstword $(shell cksum requirements-dev.txt))
+SAMERUN := target/release/samerun
+DEMO_LOG := target/demo.jsonl
+
+# Everything uses the release profile: each profile would compile libtorch's bindings again.
+CARGO_FLAGS := --release --locked
+
+.PHONY: build demo test lint bench
+
+build: $(TORCH)
+	cargo build $(CARGO_FLAGS)
+
+demo: build
+	$(SAMERUN) train --model gpt2-nano --num-steps 200 --generate-log $(DEMO_LOG) --force
+	$(SAMERUN) train --compare-log $(DEMO_LOG)
+	$(SAMERUN) train --compare-log $(DEMO_LOG) --inject bit-flip@172; test $$? -eq 1
+
+test: $(TOOLS)
+	cargo test $(CARGO_FLAGS)
+
+lint: $(TOOLS)
+	cargo fmt --all --check
+	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	cargo clippy $(CARGO_FLAGS) --all-targets --no-default-features -- -D warnings
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+
+bench: $(TORCH)
+	cargo bench --locked
+
+$(TORCH):
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install torch==$(TORCH_VERSION) numpy
+	touch $@
+
+$(TOOLS): $(TORCH)
+	$(VENV)/bin/python -m pip install torch==$(TORCH_VERSION) -r requirements-dev.txt
+	touch $@

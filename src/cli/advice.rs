@@ -1,0 +1,65 @@
+//! Chooses the command that the user should run next.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+use crate::compare::{CauseKind, Findings, Verdict};
+use crate::report::{NextCommand, Report};
+
+/// What is needed to spell out a command.
+pub struct Advisor<'a> {
+    /// What the user typed, without the program's name.
+    pub typed: &'a [OsString],
+    /// The command that makes such runs: `train` or `record`.
+    pub source: &'a str,
+}
+
+impl Advisor<'_> {
+    pub fn advise(&self, report: &mut Report, reference: Option<&Path>) {
+        let new_log = report.run.as_ref().and_then(|run| run.log.as_deref());
+        report.next = match (&report.findings, reference, new_log) {
+            (Some(findings), Some(reference), _) => self.after_comparison(findings, reference),
+            (None, _, Some(log)) => {
+                Some(NextCommand { purpose: "check a run against it", command: self.rerun(log) })
+            }
+            _ => None,
+        };
+    }
+
+    fn after_comparison(&self, findings: &Findings, reference: &Path) -> Option<NextCommand> {
+        let first = findings.first.as_ref().filter(|_| !findings.passed)?;
+        let (purpose, command) = match (findings.verdict, findings.cause.as_ref()?.kind) {
+            (Verdict::Incomplete, _) => return None,
+            (Verdict::Rounding, CauseKind::Rounding) => {
+                ("if the change is intended, accept rounding", self.allowing_rounding())
+            }
+            _ if !findings.differences.is_empty() && self.source == "train" => {
+                ("see whether the difference stays under the reference's own settings", self.rerun(reference))
+            }
+            (_, CauseKind::Corruption | CauseKind::Unknown) => {
+                ("see whether it repeats", self.rerun(reference))
+            }
+            _ => (
+                "look at that step of the reference",
+                format!("samerun show {} --step {}", quoted(reference), first.step),
+            ),
+        };
+        Some(NextCommand { purpose, command })
+    }
+
+    fn rerun(&self, reference: &Path) -> String {
+        format!("samerun {} --compare-log {}", self.source, quoted(reference))
+    }
+
+    fn allowing_rounding(&self) -> String {
+        let mut words: Vec<_> = self.typed.iter().map(quoted).collect();
+        let end_of_flags = words.iter().position(|word| word == "--").unwrap_or(words.len());
+        words.insert(end_of_flags, "--allow rounding".into());
+        format!("samerun {}", words.join(" "))
+    }
+}
+
+fn quoted(word: impl AsRef<OsStr>) -> String {
+    let text = word.as_ref().to_string_lossy();
+    shlex::try_quote(&text).map_or_else(|_| text.to_string(), String::from)
+}

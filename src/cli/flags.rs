@@ -1,0 +1,98 @@
+//! Flags that several commands share.
+
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::compare::{Options, StepRange};
+use crate::pattern::Pattern;
+use crate::record::GroupRule;
+use crate::session::Plan;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Allowance {
+    /// Differences of the size that reordered floating-point arithmetic causes
+    Rounding,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Comparison")]
+pub struct ComparisonFlags {
+    /// Let this kind of difference pass
+    #[arg(long, value_name = "WHAT")]
+    allow: Vec<Allowance>,
+    /// Compare only these steps, both ends included
+    #[arg(long, value_name = "A..B")]
+    steps: Option<StepRange>,
+    /// Leave out the tensors and hyperparameters under this name; * stands for any text
+    #[arg(long, value_name = "PATTERN")]
+    ignore: Vec<Pattern>,
+    /// Go on to the end after a divergence
+    #[arg(long)]
+    keep_going: bool,
+}
+
+impl ComparisonFlags {
+    pub fn options(&self) -> Options {
+        Options {
+            steps: self.steps.unwrap_or_default(),
+            ignore: self.ignore.clone(),
+            allow_rounding: self.allow.contains(&Allowance::Rounding),
+            keep_going: self.keep_going,
+        }
+    }
+
+    fn any_given(&self) -> bool {
+        !self.allow.is_empty() || self.steps.is_some() || !self.ignore.is_empty() || self.keep_going
+    }
+}
+
+/// What becomes of a live run's steps.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Logs")]
+pub struct LogFlags {
+    /// Write the run to a log [default FILE: samerun.jsonl]
+    #[arg(long, alias = "generate_log", value_name = "FILE", num_args = 0..=1, default_missing_value = "samerun.jsonl")]
+    pub generate_log: Option<PathBuf>,
+    /// Replace an existing log, once the new one is whole
+    #[arg(long, requires = "generate_log")]
+    pub force: bool,
+    /// Check the run against this log, and take from it the settings that no flag gives
+    #[arg(long, alias = "compare_log", value_name = "FILE")]
+    pub compare_log: Option<PathBuf>,
+    /// Keep every tensor's own fingerprint on every N-th step [default: 100]
+    #[arg(long, alias = "check_frequency", value_name = "N", value_parser = at_least_one::<NonZeroU64>)]
+    pub check_frequency: Option<NonZeroU64>,
+    /// Do so on these steps as well
+    #[arg(long, value_name = "STEP", value_delimiter = ',')]
+    pub check_step: Vec<u64>,
+    /// Put the tensors that match PATTERN into a group of your own
+    #[arg(long, value_name = "GROUP=PATTERN")]
+    pub group: Vec<GroupRule>,
+    #[command(flatten)]
+    pub comparison: ComparisonFlags,
+}
+
+impl LogFlags {
+    pub fn plan(&self) -> Result<Plan> {
+        anyhow::ensure!(
+            self.compare_log.is_some() || !self.comparison.any_given(),
+            "--allow, --steps, --ignore and --keep-going shape a comparison, so they need --compare-log \
+             (--num-steps sets the length of a run)"
+        );
+        Plan::new(
+            self.generate_log.clone(),
+            self.force,
+            self.compare_log.as_deref(),
+            self.comparison.options(),
+        )
+    }
+}
+
+pub fn at_least_one<Count: std::str::FromStr>(text: &str) -> Result<Count, &'static str> {
+    text.parse().map_err(|_| match text.parse::<u128>() {
+        Ok(1..) => "it is too large",
+        _ => "it must be a whole number, at least 1",
+    })
+}

@@ -1,0 +1,140 @@
+//! The command line: one file per command.
+
+mod advice;
+mod compare;
+mod flags;
+mod show;
+#[cfg(feature = "train")]
+mod train;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use anyhow::{Result, anyhow};
+use clap::{Parser, Subcommand};
+
+use crate::report::{Format, Report};
+
+const NO_VERDICT: u8 = 2;
+
+#[derive(Parser)]
+#[command(
+    name = "samerun",
+    version,
+    about = "Finds the step and the tensor at which a training run first differed from a reference",
+    after_help = "Exit codes: 0 passed, 1 a difference or fault was found, 2 no verdict.",
+    max_term_width = 110
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// How to write the report
+    #[arg(long, global = true, value_enum, default_value_t, help_heading = "Output")]
+    format: Format,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train a built-in model strictly, to make a reference log or to check against one
+    #[cfg(feature = "train")]
+    Train(Box<train::Arguments>),
+    #[cfg(not(feature = "train"))]
+    #[command(hide = true)]
+    Train {
+        #[arg(allow_hyphen_values = true)]
+        ignored: Vec<OsString>,
+    },
+    /// Compare two logs
+    Compare(compare::Arguments),
+    /// Summarise a log, or list one step tensor by tensor
+    Show(show::Arguments),
+}
+
+/// What a command prints, and its exit code.
+struct Output {
+    text: String,
+    exit_code: u8,
+}
+
+impl Output {
+    fn of(report: &Report, format: Format) -> Self {
+        Self { text: report.render(format), exit_code: report.exit_code() }
+    }
+}
+
+/// Runs the `samerun` command line, program name first, and returns its exit code.
+pub fn run_cli(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
+    let arguments: Vec<OsString> = arguments.into_iter().map(Into::into).collect();
+    let (format, outcome) = match Arguments::try_parse_from(&arguments) {
+        Ok(parsed) => (
+            parsed.format,
+            catch_unwind(AssertUnwindSafe(|| run(parsed, &arguments[1..])))
+                .unwrap_or_else(|panic| Err(from_panic(&*panic))),
+        ),
+        Err(usage) if usage.use_stderr() && wants_json(&arguments) => {
+            let message = usage.to_string();
+            (Format::Json, Err(anyhow!("{}", message.trim().trim_start_matches("error: "))))
+        }
+        Err(usage) => return if usage.print().is_ok() && !usage.use_stderr() { 0 } else { NO_VERDICT },
+    };
+    match outcome {
+        Ok(output) => print(&output),
+        Err(error) => {
+            say(&format!("error: {error:#}"));
+            if format == Format::Json {
+                print(&Output::of(&Report::failed(&error), format))
+            } else {
+                NO_VERDICT
+            }
+        }
+    }
+}
+
+fn run(Arguments { command, format }: Arguments, typed: &[OsString]) -> Result<Output> {
+    // By default, a file that outgrows `ulimit -f` kills the process without a word.
+    signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default())?;
+    match command {
+        #[cfg(feature = "train")]
+        Command::Train(arguments) => Ok(Output::of(&train::run(*arguments, typed)?, format)),
+        #[cfg(not(feature = "train"))]
+        Command::Train { .. } => Err(anyhow!(
+            "this samerun was built without libtorch, so it has no train; the README says how to build one that has"
+        )),
+        Command::Compare(arguments) => Ok(Output::of(&compare::run(arguments, typed)?, format)),
+        Command::Show(arguments) => show::run(&arguments, format),
+    }
+}
+
+/// A report that nobody received is no pass.
+fn print(output: &Output) -> u8 {
+    let mut stdout = std::io::stdout().lock();
+    match stdout.write_all(output.text.as_bytes()).and_then(|()| stdout.flush()) {
+        Ok(()) => output.exit_code,
+        Err(error) => {
+            if error.kind() != std::io::ErrorKind::BrokenPipe {
+                say(&format!("error: cannot write the report: {error}"));
+            }
+            if output.exit_code == 0 { NO_VERDICT } else { output.exit_code }
+        }
+    }
+}
+
+/// Writes to standard error. Unlike `eprintln!`, it does not panic when that is closed.
+fn say(message: &str) {
+    _ = std::io::stderr()
+        .write_all(crate::report::lines_to_text(message.lines().map(String::from)).as_bytes());
+}
+
+/// For arguments that clap refused, and so did not interpret.
+fn wants_json(arguments: &[OsString]) -> bool {
+    let own = arguments.split(|argument| argument == "--").next().unwrap_or_default();
+    own.iter().any(|argument| argument == "--format=json")
+        || own.windows(2).any(|pair| pair == ["--format", "json"])
+}
+
+fn from_panic(panic: &(dyn std::any::Any + Send)) -> anyhow::Error {
+    let message =
+        panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
+    anyhow!("internal error, please report it: {}", message.unwrap_or("a panic without a message"))
+}

@@ -1,0 +1,177 @@
+//! Pairs the tensors of two steps, and puts them in one order of execution.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use similar::{Algorithm, DiffTag, capture_diff_slices};
+
+use crate::log::{Layout, Phase, Role, Slot};
+use crate::pattern::Pattern;
+
+/// Slots and settings are indices: the reference's first, then the run's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Item {
+    Both(usize, usize),
+    Missing(usize),
+    Extra(usize),
+    Setting(Option<usize>, Option<usize>),
+}
+
+pub struct Alignment {
+    layouts: [Arc<Layout>; 2],
+    /// What is to be compared.
+    pub items: Vec<Item>,
+    /// Pairs that the user left out. They still count in their role's fingerprint.
+    pub ignored: Vec<(usize, usize)>,
+    /// For each role of the reference, the run's role that has the very same tensors.
+    pub role_pairs: Vec<Option<usize>>,
+    /// Which of the user's patterns left something out.
+    pub patterns_used: Vec<bool>,
+    /// The two numbers of microbatches, if they differ.
+    pub splits: Option<[u32; 2]>,
+    /// Of the coarsest floating-point type that was computed in.
+    pub epsilon: Option<f64>,
+}
+
+type Key<'a> = (Phase, Option<u32>, &'a Role, &'a str);
+
+impl Alignment {
+    pub fn is_for(&self, reference: &Arc<Layout>, run: &Arc<Layout>) -> bool {
+        Arc::ptr_eq(&self.layouts[0], reference) && Arc::ptr_eq(&self.layouts[1], run)
+    }
+
+    pub fn new(reference: &Arc<Layout>, run: &Arc<Layout>, ignore: &[Pattern]) -> Self {
+        let counts = [reference.microbatch_count(), run.microbatch_count()];
+        let splits = (counts[0] != counts[1]).then_some(counts);
+        let mut items = merge(&keys(reference, splits.is_some()), &keys(run, splits.is_some()));
+        let role_pairs = pair_roles(reference, run, &items);
+
+        let phase = |item: &Item| match *item {
+            Item::Both(slot, _) | Item::Missing(slot) => reference.slots[slot].phase,
+            Item::Extra(slot) => run.slots[slot].phase,
+            Item::Setting(..) => Phase::Optimizer,
+        };
+        let optimizer_start =
+            items.iter().position(|item| phase(item) >= Phase::Optimizer).unwrap_or(items.len());
+        items.splice(optimizer_start..optimizer_start, pair_settings(reference, run));
+
+        let (mut ignored, mut patterns_used) = (Vec::new(), vec![false; ignore.len()]);
+        items.retain(|&item| {
+            let name = match item {
+                Item::Both(slot, _) | Item::Missing(slot) => &reference.slots[slot].name,
+                Item::Extra(slot) => &run.slots[slot].name,
+                Item::Setting(Some(setting), _) => &reference.settings[setting],
+                Item::Setting(None, setting) => &run.settings[setting.unwrap_or_default()],
+            };
+            let mut is_ignored = false;
+            for (_, used) in
+                ignore.iter().zip(&mut patterns_used).filter(|(pattern, _)| pattern.matches(name))
+            {
+                (*used, is_ignored) = (true, true);
+            }
+            if let (true, Item::Both(reference, run)) = (is_ignored, item) {
+                ignored.push((reference, run));
+            }
+            !is_ignored
+        });
+
+        let computed = reference
+            .slots
+            .iter()
+            .filter(|slot| matches!(slot.role, Role::Activation | Role::Gradient | Role::Parameter));
+        let epsilon = computed.filter_map(|slot| slot.dtype.epsilon()).reduce(f64::max);
+        Self {
+            layouts: [reference.clone(), run.clone()],
+            items,
+            ignored,
+            role_pairs,
+            patterns_used,
+            splits,
+            epsilon,
+        }
+    }
+}
+
+/// The slots that can be compared. Across splits, that is what does not depend on the split.
+fn keys(layout: &Layout, across_splits: bool) -> Vec<(Key<'_>, usize)> {
+    let last = layout.microbatch_count().checked_sub(1);
+    let survives_split = |slot: &Slot| match slot.role {
+        Role::Generator => slot.microbatch.unwrap_or(0) == 0,
+        Role::Gradient => slot.microbatch == last,
+        _ => slot.microbatch.is_none(),
+    };
+    let slots = layout.slots.iter().zip(0..);
+    if across_splits {
+        let survivors = slots.filter(|(slot, _)| survives_split(slot));
+        survivors.map(|(slot, index)| ((slot.phase, None, &slot.role, slot.name.as_str()), index)).collect()
+    } else {
+        slots.map(|(slot, index)| (slot.identity(), index)).collect()
+    }
+}
+
+/// The reference's order, with the run's extra tensors where a diff puts them. A tensor that only
+/// moved, as under recomputation, is no difference.
+fn merge<'a>(reference: &[(Key<'a>, usize)], run: &[(Key<'a>, usize)]) -> Vec<Item> {
+    let mut ids = HashMap::new();
+    let [reference_ids, run_ids] = [reference, run].map(|side| {
+        let id_of = |(key, _): &(Key<'a>, usize)| {
+            let next = ids.len();
+            *ids.entry(*key).or_insert(next)
+        };
+        side.iter().map(id_of).collect::<Vec<_>>()
+    });
+    let in_run: HashMap<usize, usize> = run_ids.iter().zip(run).map(|(&id, &(_, slot))| (id, slot)).collect();
+    let known_to_reference = reference_ids.iter().max().map_or(0, |last| last + 1);
+    let from_reference = |index: usize| match in_run.get(&reference_ids[index]) {
+        Some(&run_slot) => Item::Both(reference[index].1, run_slot),
+        None => Item::Missing(reference[index].1),
+    };
+    if run_ids.iter().all(|&id| id < known_to_reference) {
+        return (0..reference.len()).map(from_reference).collect();
+    }
+
+    let mut items = Vec::new();
+    for operation in capture_diff_slices(Algorithm::Patience, &reference_ids, &run_ids) {
+        let (tag, reference_range, run_range) = operation.as_tag_tuple();
+        items.extend(reference_range.map(from_reference));
+        if tag != DiffTag::Equal {
+            let extra = run_range.filter(|&index| run_ids[index] >= known_to_reference);
+            items.extend(extra.map(|index| Item::Extra(run[index].1)));
+        }
+    }
+    items
+}
+
+fn pair_roles(reference: &Layout, run: &Layout, items: &[Item]) -> Vec<Option<usize>> {
+    let mut partners = vec![(0, 0); reference.roles.len()];
+    for item in items {
+        if let Item::Both(reference_slot, run_slot) = *item {
+            let (run_role, matched) = &mut partners[reference.role_of[reference_slot]];
+            (*run_role, *matched) = (run.role_of[run_slot], *matched + 1);
+        }
+    }
+    let is_whole = |members: &[usize], run_role: usize, matched| {
+        members.len() == matched && run.roles[run_role].len() == matched
+    };
+    let pairs = reference.roles.iter().zip(partners);
+    pairs
+        .map(|(members, (run_role, matched))| is_whole(members, run_role, matched).then_some(run_role))
+        .collect()
+}
+
+fn pair_settings(reference: &Layout, run: &Layout) -> Vec<Item> {
+    let mut in_run: HashMap<&String, usize> = run.settings.iter().zip(0..).collect();
+    let mut items: Vec<_> = reference
+        .settings
+        .iter()
+        .zip(0..)
+        .map(|(name, index)| Item::Setting(Some(index), in_run.remove(name)))
+        .collect();
+    items.extend(
+        run.settings
+            .iter()
+            .filter_map(|name| in_run.get(name))
+            .map(|&index| Item::Setting(None, Some(index))),
+    );
+    items
+}

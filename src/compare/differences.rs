@@ -1,0 +1,200 @@
+//! Lists what differs within one step, in the order of execution, without judging it.
+
+use super::align::{Alignment, Item};
+use crate::fingerprint::{ChangedWord, Distance, Fingerprint, Values, locate};
+use crate::log::{Role, Slot, Step, element_count};
+
+pub enum Difference<'a> {
+    Missing(&'a Slot),
+    Extra(&'a Slot),
+    Setting {
+        name: &'a str,
+        old: Option<&'a str>,
+        new: Option<&'a str>,
+    },
+    /// Another dtype or shape, each written as `float32[8, 64]`.
+    Form {
+        slot: &'a Slot,
+        old: String,
+        new: String,
+    },
+    Bits(Box<Changed<'a>>),
+}
+
+/// A tensor whose bits differ.
+pub struct Changed<'a> {
+    pub slot: &'a Slot,
+    pub shape: &'a [u64],
+    /// False if only the role's digest differs, so that `slot` merely stands for the role.
+    pub is_named: bool,
+    /// Known on check steps.
+    pub own: Option<Measure>,
+    /// Of its whole role, unless the two roles hold different tensors.
+    pub role: Option<Measure>,
+    /// Whether no other tensor of the role changed.
+    pub is_alone: bool,
+    /// The tensor of the run's role that stands out most.
+    pub peak: Option<&'a Slot>,
+    pub word: Option<ChangedWord>,
+}
+
+/// The two sides of a tensor or a role.
+#[derive(Clone, Copy)]
+pub struct Measure {
+    pub distance: Distance,
+    pub reference: Values,
+    pub run: Values,
+    pub value_count: u64,
+}
+
+impl Measure {
+    fn new(reference: &Fingerprint, run: &Fingerprint, value_count: u64) -> Self {
+        let (reference, run) = (reference.values, run.values);
+        Self { distance: Distance::between(&reference, &run), reference, run, value_count }
+    }
+
+    /// The root mean square of the reference's values.
+    pub fn typical_magnitude(&self) -> f64 {
+        self.distance.reference_norm / (self.value_count.max(1) as f64).sqrt()
+    }
+
+    /// Whether one side has a kind of non-finite value that the other lacks.
+    pub fn finiteness_differs(&self) -> bool {
+        let kinds = |values: &Values| (values.nan > 0, values.infinite > 0);
+        kinds(&self.reference) != kinds(&self.run)
+    }
+}
+
+impl Changed<'_> {
+    /// The finest measure there is.
+    pub fn measure(&self) -> Option<&Measure> {
+        self.own.as_ref().or(self.role.as_ref())
+    }
+}
+
+/// Whether the step is another step without this tensor, rather than the same one seen less well.
+pub fn is_essential(slot: &Slot) -> bool {
+    matches!(
+        slot.role,
+        Role::Parameter | Role::Buffer | Role::Gradient | Role::ReceivedGradient | Role::State { .. }
+    )
+}
+
+pub fn list<'a>(alignment: &Alignment, reference: &'a Step, run: &'a Step) -> Vec<Difference<'a>> {
+    let pair = Pair::new(alignment, reference, run);
+    let mut differences = Vec::new();
+    for &item in &alignment.items {
+        differences.extend(match item {
+            Item::Missing(slot) => {
+                Some(&reference.layout.slots[slot]).filter(|slot| is_essential(slot)).map(Difference::Missing)
+            }
+            Item::Extra(slot) => {
+                Some(&run.layout.slots[slot]).filter(|slot| is_essential(slot)).map(Difference::Extra)
+            }
+            Item::Setting(old, new) => {
+                let entry = |step: &'a Step, index: Option<usize>| {
+                    index.map(|index| (&step.layout.settings[index], step.settings[index].as_str())).unzip()
+                };
+                let ((old_name, old), (new_name, new)) = (entry(reference, old), entry(run, new));
+                old_name.or(new_name).filter(|_| old != new).map(|name| Difference::Setting {
+                    name,
+                    old,
+                    new,
+                })
+            }
+            Item::Both(reference_slot, run_slot) => pair.difference(reference_slot, run_slot),
+        });
+    }
+    differences
+}
+
+struct Pair<'a> {
+    reference: &'a Step,
+    run: &'a Step,
+    /// By role of the reference.
+    roles: Vec<RoleState>,
+}
+
+#[derive(Clone, Default)]
+struct RoleState {
+    /// The run's role, if the two fingerprints cover the same tensors and differ.
+    differing_partner: Option<usize>,
+    changed_tensors: usize,
+    value_count: u64,
+}
+
+impl<'a> Pair<'a> {
+    fn new(alignment: &Alignment, reference: &'a Step, run: &'a Step) -> Self {
+        let states = alignment.role_pairs.iter().enumerate().map(|(role, partner)| {
+            let differs = |&partner: &usize| {
+                !reference.roles[role].fingerprint.same_bits(&run.roles[partner].fingerprint)
+            };
+            let differing_partner = partner.filter(differs);
+            let value_count = differing_partner.map_or(0, |_| reference.role_value_count(role));
+            RoleState { differing_partner, changed_tensors: 0, value_count }
+        });
+        let mut pair = Self { reference, run, roles: states.collect() };
+        for &(reference_slot, run_slot) in &alignment.ignored {
+            if pair.bits_differ(reference_slot, run_slot) {
+                pair.roles[reference.layout.role_of[reference_slot]].differing_partner = None;
+            }
+        }
+        for item in &alignment.items {
+            if let Item::Both(reference_slot, run_slot) = *item {
+                let changed = usize::from(pair.bits_differ(reference_slot, run_slot));
+                pair.roles[reference.layout.role_of[reference_slot]].changed_tensors += changed;
+            }
+        }
+        pair
+    }
+
+    fn details(&self, reference_slot: usize, run_slot: usize) -> Option<(&Fingerprint, &Fingerprint)> {
+        Some((&self.reference.detail.as_ref()?[reference_slot], &self.run.detail.as_ref()?[run_slot]))
+    }
+
+    fn bits_differ(&self, reference_slot: usize, run_slot: usize) -> bool {
+        self.reference.tags[reference_slot] != self.run.tags[run_slot]
+            || self
+                .details(reference_slot, run_slot)
+                .is_some_and(|(reference, run)| !reference.same_bits(run))
+    }
+
+    fn difference(&self, reference_slot: usize, run_slot: usize) -> Option<Difference<'a>> {
+        let Self { reference, run, .. } = *self;
+        let (slot, shape) = (&reference.layout.slots[reference_slot], &reference.shapes[reference_slot]);
+        let (run_dtype, run_shape) = (run.layout.slots[run_slot].dtype, &run.shapes[run_slot]);
+        if (slot.dtype, shape) != (run_dtype, run_shape) {
+            let (old, new) = (format!("{}{shape:?}", slot.dtype), format!("{run_dtype}{run_shape:?}"));
+            return Some(Difference::Form { slot, old, new });
+        }
+
+        let role = reference.layout.role_of[reference_slot];
+        let state = &self.roles[role];
+        let is_named = self.bits_differ(reference_slot, run_slot);
+        // A short tag can collide, where the role's full digest cannot.
+        let stands_for_role = state.differing_partner.is_some() && state.changed_tensors == 0;
+        if !is_named && !stands_for_role {
+            return None;
+        }
+
+        let totals = state
+            .differing_partner
+            .map(|partner| (&reference.roles[role].fingerprint, &run.roles[partner].fingerprint));
+        let details = self.details(reference_slot, run_slot).filter(|_| is_named);
+        let words = element_count(shape).saturating_mul(slot.dtype.size() as u64).div_ceil(4);
+        let word = match details {
+            Some((old, new)) => locate(&old.bits, &new.bits, words, None),
+            None => totals.and_then(|(old, new)| locate(&old.bits, &new.bits, words, Some(&slot.name))),
+        };
+        Some(Difference::Bits(Box::new(Changed {
+            slot,
+            shape,
+            is_named: is_named || word.is_some(),
+            own: details.map(|(old, new)| Measure::new(old, new, reference.value_count(reference_slot))),
+            role: totals.map(|(old, new)| Measure::new(old, new, state.value_count)),
+            is_alone: state.changed_tensors == 1,
+            peak: state.differing_partner.map(|partner| &run.layout.slots[run.roles[partner].peak]),
+            word,
+        })))
+    }
+}

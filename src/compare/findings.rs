@@ -1,0 +1,142 @@
+//! What a comparison found.
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::log::{Number, Phase};
+
+/// The answer in one word.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    /// Every bit agrees.
+    Identical,
+    /// The runs differ as reordered floating-point arithmetic does.
+    Rounding,
+    /// The runs differ by more, or in something discrete.
+    Diverged,
+    /// Something could not be compared.
+    #[default]
+    Incomplete,
+}
+
+/// The result of a comparison. Serialised, it is the JSON report.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Findings {
+    /// The answer.
+    pub verdict: Verdict,
+    /// Whether the answer is a pass.
+    pub passed: bool,
+    /// Not counting step 0.
+    pub steps_compared: u64,
+    /// Of those compared, step 0 included.
+    pub steps_differing: u64,
+    /// The first and last of the leading steps in which every bit agrees.
+    pub identical_steps: Option<[u64; 2]>,
+    /// What was left out, and why.
+    pub not_compared: Vec<String>,
+    /// Where the runs diverged, or else where rounding began.
+    pub first: Option<Location>,
+    /// The likely reason for `first`.
+    pub cause: Option<Cause>,
+    /// How far the runs moved apart by rounding, before any divergence.
+    pub drift: Option<Drift>,
+    /// What differs in configuration and environment.
+    pub differences: Vec<SettingDifference>,
+    /// Why there is no verdict, or what broke off after one was reached.
+    pub error: Option<String>,
+}
+
+impl Findings {
+    /// 0 for a pass, 1 for a difference, 2 for no verdict.
+    pub fn exit_code(&self) -> u8 {
+        match self.verdict {
+            _ if self.passed => 0,
+            Verdict::Incomplete => 2,
+            _ => 1,
+        }
+    }
+
+    /// No verdict, because of `error`.
+    pub fn failed(error: &anyhow::Error) -> Self {
+        Self { error: Some(format!("{error:#}")), ..Self::default() }
+    }
+}
+
+/// One difference between two runs.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Location {
+    pub step: u64,
+    pub rank: u32,
+    pub microbatch: Option<u32>,
+    pub phase: Phase,
+    pub group: Option<String>,
+    /// Unknown only when every tensor of a role had already drifted.
+    pub tensor: Option<String>,
+    /// The index of the only element that changed.
+    pub element: Option<Vec<u64>>,
+    /// The only bit of that element that changed, counting from the least significant.
+    pub bit: Option<u32>,
+    pub old: Option<Number>,
+    pub new: Option<Number>,
+    /// An estimate of ‖run − reference‖ / ‖reference‖, if that is finite.
+    pub relative_l2: Option<f64>,
+    /// Whether `relative_l2` describes this tensor or, between check steps, its whole role.
+    pub measured_over: Option<Scope>,
+    /// Whether `relative_l2` is too small for the sketch to measure.
+    pub below_resolution: bool,
+    pub operator: Option<String>,
+    /// The difference in words.
+    pub text: String,
+}
+
+/// What a distance was measured over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scope {
+    Tensor,
+    Role,
+}
+
+/// The likely reason for a difference.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Cause {
+    pub kind: CauseKind,
+    pub text: String,
+}
+
+/// The kinds of reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CauseKind {
+    Corruption,
+    Rounding,
+    Init,
+    Data,
+    Rng,
+    Hyperparameter,
+    BatchStatistics,
+    NonFinite,
+    Unknown,
+}
+
+/// The course of a rounding difference.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Drift {
+    /// Where it began.
+    pub onset: Location,
+    /// The largest relative L2 distance of any role that was accepted as rounding.
+    pub largest: f64,
+    /// From this step on, only gross faults stand out above the drift.
+    pub too_large_from: Option<u64>,
+}
+
+/// A setting that differs between the two headers. A side that lacks it has null.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct SettingDifference {
+    /// `config` or `environment`.
+    pub section: &'static str,
+    pub name: String,
+    pub reference: Value,
+    pub run: Value,
+}

@@ -1,0 +1,98 @@
+//! How large a difference rounding can explain. `docs/verdicts.md` gives the measurements.
+
+use super::differences::{Changed, Measure};
+use crate::fingerprint::{Distance, Values};
+use crate::log::{Phase, Role, Step};
+
+/// How many times the largest drift so far a role may differ by in the next step.
+const JUMP: f64 = 30.0;
+/// How much further than its role a single tensor may be.
+const TENSOR_SLACK: f64 = 4.0;
+/// A tensor is measured against at least this share of what is typical in its role, so that one
+/// that is mathematically zero does not decide by its relative error.
+const FLOOR: f64 = 0.1;
+/// Gradients this far below what is typical are rounding noise themselves.
+const NOISE: f64 = 1e-4;
+
+/// The relative L2 distance up to which a first difference is rounding.
+pub fn at_onset(epsilon: f64) -> f64 {
+    match epsilon {
+        // The sums in a sketch have more error than one float64 ε.
+        ..1e-10 => 1e-10,
+        ..1e-5 => 256.0 * epsilon,
+        _ => (32.0 * epsilon).min(0.25),
+    }
+}
+
+/// Follows the drift of two runs that differ by rounding.
+#[derive(Default)]
+pub struct Limits {
+    /// The largest relative distance of any role that was accepted so far.
+    pub drift: f64,
+    /// The reference's parameters before this step.
+    parameters: Option<Values>,
+    /// The share of the parameters whose gradient is nothing but noise.
+    noisy_share: f64,
+}
+
+impl Limits {
+    /// Whether even unrelated tensors would now pass for rounding.
+    pub fn is_blind(&self) -> bool {
+        JUMP * self.drift >= 1.0
+    }
+
+    /// `gradient_distance` is how far apart this step's gradients are, if they were compared before.
+    pub fn exceeded_by(&self, changed: &Changed, epsilon: f64, gradient_distance: f64) -> bool {
+        let slack = match (&changed.slot.role, changed.slot.phase, &changed.role) {
+            (Role::Parameter, Phase::Optimizer, Some(role)) => self.update_slack(role, gradient_distance),
+            _ => 0.0,
+        };
+        let exceeds = |measure: &Measure, floor: f64, limit: f64| {
+            measure.finiteness_differs()
+                || (measure.distance.absolute > slack && measure.distance.relative_to_at_least(floor) > limit)
+        };
+        let role_limit = (at_onset(epsilon) / 2.0).max(JUMP * self.drift);
+        let role_exceeds = changed.role.as_ref().is_some_and(|role| exceeds(role, 0.0, role_limit));
+        let Some(own) = &changed.own else { return role_exceeds };
+
+        let typical = changed
+            .role
+            .as_ref()
+            .filter(|_| changed.slot.phase != Phase::Init)
+            .map_or(0.0, Measure::typical_magnitude);
+        let floor = FLOOR * typical * (own.value_count as f64).sqrt();
+        let limit =
+            if role_exceeds { role_limit } else { at_onset(epsilon).max(TENSOR_SLACK * JUMP * self.drift) };
+        exceeds(own, floor, limit)
+    }
+
+    /// An adaptive optimizer takes a full step in the direction of however small a gradient. Those
+    /// near zero, a share about as large as the gradients' distance, may go the other way.
+    fn update_slack(&self, parameters: &Measure, gradient_distance: f64) -> f64 {
+        let Some(before) = self.parameters.as_ref().filter(|_| gradient_distance > 0.0) else { return 0.0 };
+        let update = Distance::between(before, &parameters.reference).absolute;
+        update * (0.01 + 4.0 * gradient_distance.sqrt() + 3.0 * self.noisy_share.sqrt())
+    }
+
+    /// Must see each step of the reference before it is judged.
+    pub fn before_step(&mut self, reference: &Step) {
+        let Some((detail, role)) =
+            reference.detail.as_ref().zip(reference.find_role(&Role::ReceivedGradient))
+        else {
+            return;
+        };
+        let count = reference.role_value_count(role).max(1) as f64;
+        let noise = NOISE * reference.roles[role].fingerprint.norm() / count.sqrt();
+        let noisy = reference.layout.roles[role]
+            .iter()
+            .map(|&slot| (detail[slot].norm(), reference.value_count(slot) as f64));
+        let noisy = noisy.filter(|&(norm, size)| norm > 0.0 && norm < noise * size.sqrt());
+        self.noisy_share = noisy.map(|(_, size)| size).sum::<f64>() / count;
+    }
+
+    /// Must see each step of the reference after it is judged, or skipped.
+    pub fn after_step(&mut self, reference: &Step) {
+        self.parameters =
+            reference.find_role(&Role::Parameter).map(|role| reference.roles[role].fingerprint.values);
+    }
+}

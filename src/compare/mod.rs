@@ -1,0 +1,185 @@
+//! Records in, findings out. A comparison holds one step of each side at a time.
+
+mod align;
+mod cause;
+mod coverage;
+mod describe;
+mod differences;
+mod element;
+mod findings;
+mod judge;
+mod limits;
+mod options;
+mod setup;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+
+use anyhow::{Error, Result};
+
+pub use findings::{Cause, CauseKind, Drift, Findings, Location, Scope, SettingDifference, Verdict};
+pub use options::{Options, StepRange};
+
+use crate::log::{Header, Reader, Step};
+use align::Alignment;
+use coverage::Coverage;
+use judge::Judge;
+use setup::Setup;
+
+const RECENT_ALIGNMENTS: usize = 8;
+
+/// Whether a comparison wants another step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// It does.
+    Continue,
+    /// It found a divergence and was not asked to keep going.
+    Diverged,
+    /// The reference, or the range of steps asked for, is at its end.
+    Exhausted,
+}
+
+/// Compares the steps of a run, as they come, with a reference log.
+pub struct Comparison {
+    reference: Reader,
+    /// A step of the reference that the run has not reached.
+    ahead: Option<Step>,
+    reference_error: Option<Error>,
+    options: Options,
+    alignments: VecDeque<Alignment>,
+    judge: Judge,
+    coverage: Coverage,
+    findings: Findings,
+    progress: Progress,
+}
+
+/// Compares two logs.
+pub fn compare_logs(reference: Reader, mut run: Reader, options: Options) -> Findings {
+    let mut comparison = Comparison::new(reference, run.header(), options);
+    let ending = loop {
+        match run.next_step() {
+            Ok(Some(step)) if comparison.push(&step) == Progress::Continue => {}
+            other => break other.map(drop),
+        }
+    };
+    comparison.finish(ending, run.notes())
+}
+
+impl Comparison {
+    /// Starts a comparison with a run that has this header.
+    pub fn new(reference: Reader, run: &Header, options: Options) -> Self {
+        Self {
+            judge: Judge::new(Setup::new(reference.header(), run)),
+            reference,
+            ahead: None,
+            reference_error: None,
+            options,
+            alignments: VecDeque::new(),
+            coverage: Coverage::default(),
+            findings: Findings::default(),
+            progress: Progress::Continue,
+        }
+    }
+
+    /// Takes the run's next step.
+    pub fn push(&mut self, run: &Step) -> Progress {
+        let steps = self.options.steps;
+        if self.progress != Progress::Continue {
+            return self.progress;
+        }
+        if steps.contains(run.number) {
+            self.skip_reference_before(run.number);
+            match self.ahead.take_if(|reference| reference.number == run.number) {
+                Some(reference) => self.compare(&reference, run),
+                None if self.ahead.is_some() => self.coverage.extra_steps.add(run.number),
+                None => {
+                    self.coverage.extra_steps.add(run.number);
+                    self.coverage.extra_steps.goes_on = true;
+                    self.progress = Progress::Exhausted;
+                }
+            }
+        }
+        if self.judge.divergence.is_some() && !self.options.keep_going {
+            self.progress = Progress::Diverged;
+        } else if steps.last.is_some_and(|last| run.number >= last) {
+            self.progress = Progress::Exhausted;
+        }
+        self.progress
+    }
+
+    /// Gives the verdict. `run_ending` says whether the run came to its proper end.
+    pub fn finish(mut self, run_ending: Result<()>, run_notes: &[String]) -> Findings {
+        let steps = self.options.steps;
+        let reached_the_end =
+            steps.last.is_some() && steps.last == self.coverage.compared.map(|[_, last]| last);
+        if self.progress != Progress::Diverged && !reached_the_end {
+            self.skip_reference_before(steps.last.map_or(u64::MAX, |last| last.saturating_add(1)));
+        }
+        let broke_off = self.reference_error.or(run_ending.err()).map(|error| format!("{error:#}"));
+        let mut findings = self.findings;
+        findings.error =
+            broke_off.or_else(|| self.coverage.gap(steps).filter(|_| self.judge.divergence.is_none()));
+        findings.not_compared = self.coverage.not_compared(&self.options);
+        for note in self.reference.notes().iter().chain(run_notes) {
+            if !findings.not_compared.contains(note) {
+                findings.not_compared.push(note.clone());
+            }
+        }
+
+        let (drift, rounding_cause) = self.judge.rounding().unzip();
+        findings.verdict = match (&self.judge.divergence, &drift, &findings.error) {
+            (Some(_), _, _) => Verdict::Diverged,
+            (None, Some(_), error) if error.is_none() || !self.options.allow_rounding => Verdict::Rounding,
+            (None, None, None) => Verdict::Identical,
+            _ => Verdict::Incomplete,
+        };
+        findings.passed = findings.verdict == Verdict::Identical
+            || (findings.verdict == Verdict::Rounding && self.options.allow_rounding);
+        let onset = drift.as_ref().map(|drift| drift.onset.clone()).zip(rounding_cause);
+        (findings.first, findings.cause) = self.judge.divergence.or(onset).unzip();
+        findings.drift = drift;
+        findings.differences = self.judge.setup.differences;
+        findings
+    }
+
+    /// Reads on until `ahead` holds step `number` or a later one, or the reference ends.
+    fn skip_reference_before(&mut self, number: u64) {
+        while self.ahead.as_ref().is_none_or(|step| step.number < number) {
+            if let Some(skipped) = self.ahead.take() {
+                self.judge.limits.after_step(&skipped);
+                if self.options.steps.contains(skipped.number) {
+                    self.coverage.missing_steps.add(skipped.number);
+                }
+            }
+            match self.reference.next_step() {
+                Ok(Some(step)) => self.ahead = Some(step),
+                Ok(None) => return,
+                Err(error) => return self.reference_error = Some(error),
+            }
+        }
+    }
+
+    fn compare(&mut self, reference: &Step, run: &Step) {
+        let known =
+            self.alignments.iter().position(|alignment| alignment.is_for(&reference.layout, &run.layout));
+        if known.is_none() {
+            let alignment = Alignment::new(&reference.layout, &run.layout, &self.options.ignore);
+            self.coverage.add_alignment(&alignment, reference, run);
+            self.alignments.push_front(alignment);
+            self.alignments.truncate(RECENT_ALIGNMENTS);
+        }
+        let alignment = &self.alignments[known.unwrap_or(0)];
+        let differences = differences::list(alignment, reference, run);
+        self.judge.step(alignment, reference, &differences);
+        self.judge.limits.after_step(reference);
+
+        let extend = |span: &mut Option<[u64; 2]>| span.get_or_insert([run.number; 2])[1] = run.number;
+        extend(&mut self.coverage.compared);
+        self.findings.steps_compared += u64::from(run.number > 0);
+        self.findings.steps_differing += u64::from(!differences.is_empty() || alignment.splits.is_some());
+        if self.findings.steps_differing == 0 {
+            extend(&mut self.findings.identical_steps);
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What the two headers say about a comparison.
+
+use serde_json::Value;
+
+use super::SettingDifference;
+use crate::fingerprint::Dtype;
+use crate::log::{Header, Settings};
+
+/// These change what is recorded, or on which of several equal devices, but never the arithmetic.
+const INERT_CONFIG: [&str; 5] = ["num_steps", "check_frequency", "check_steps", "groups", "device"];
+
+/// TensorFloat-32 has the mantissa of float16.
+const TF32: (&str, Dtype) = ("tf32", Dtype::Float16);
+
+pub struct Setup {
+    pub rank: u32,
+    pub differences: Vec<SettingDifference>,
+    /// The same program would give the same bits in both environments.
+    pub environments_match: bool,
+    /// The same `train` workload, or the same command and script.
+    pub programs_match: bool,
+    /// Whether the configuration describes the whole program, as that of `train` does.
+    pub config_is_complete: bool,
+    /// Of the lowest compute dtype that either header declares.
+    pub epsilon: Option<f64>,
+}
+
+impl Setup {
+    pub fn new(reference: &Header, run: &Header) -> Self {
+        let mut differences = Vec::new();
+        list_differences("environment", "", &reference.environment, &run.environment, &mut differences);
+        let environments_match = differences.is_empty() && reference.repeatable && run.repeatable;
+
+        let mut config = Vec::new();
+        list_differences("config", "", &reference.config, &run.config, &mut config);
+        let programs_match = config.iter().all(|difference| INERT_CONFIG.contains(&difference.name.as_str()));
+        // What was asked for and then read back, such as the thread count, is listed once.
+        config.retain(|asked| differences.iter().all(|found| found.name != asked.name));
+        differences.splice(0..0, config);
+        if reference.producer != run.producer {
+            let (reference, run) = (reference.producer.as_str().into(), run.producer.as_str().into());
+            differences.push(SettingDifference {
+                section: "environment",
+                name: "producer".into(),
+                reference,
+                run,
+            });
+        }
+
+        Self {
+            rank: run.rank,
+            differences,
+            environments_match,
+            programs_match,
+            config_is_complete: reference.source == "train" && run.source == "train",
+            epsilon: [reference, run].into_iter().filter_map(declared_epsilon).reduce(f64::max),
+        }
+    }
+}
+
+fn declared_epsilon(header: &Header) -> Option<f64> {
+    let name = header.environment.get("compute_dtype")?;
+    let dtype = if name == TF32.0 { TF32.1 } else { serde_json::from_value(name.clone()).ok()? };
+    dtype.epsilon()
+}
+
+fn list_differences(
+    section: &'static str,
+    prefix: &str,
+    reference: &Settings,
+    run: &Settings,
+    out: &mut Vec<SettingDifference>,
+) {
+    for key in reference.keys().chain(run.keys().filter(|key| !reference.contains_key(*key))) {
+        let name = format!("{prefix}{key}");
+        match [reference, run].map(|side| side.get(key).unwrap_or(&Value::Null)) {
+            [Value::Object(reference), Value::Object(run)] => {
+                list_differences(section, &format!("{name}."), reference, run, out);
+            }
+            [reference, run] if reference != run => {
+                out.push(SettingDifference { section, name, reference: reference.clone(), run: run.clone() });
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,377 @@
+use super::*;
+use crate::fingerprint::{Dtype, keys::mix};
+use crate::log::{Ending, Phase, Role, Settings, Writer};
+use crate::record::{Place, Recorder, TensorView};
+
+struct Tensor {
+    name: &'static str,
+    phase: Phase,
+    role: Role,
+    microbatch: Option<u32>,
+    values: Vec<f32>,
+    dtype: Dtype,
+}
+
+/// What a step holds before it is recorded.
+struct Content {
+    tensors: Vec<Tensor>,
+    lr: f64,
+}
+
+impl Content {
+    fn new(step: u64) -> Self {
+        let training = [
+            ("x", Phase::Data, Role::Input),
+            ("torch.cpu", Phase::Rng, Role::Generator),
+            ("z_first", Phase::Forward, Role::Activation),
+            ("a_second", Phase::Forward, Role::Activation),
+            ("head.weight.grad", Phase::Backward, Role::Gradient),
+            ("embed.weight.grad", Phase::Backward, Role::Gradient),
+            ("head.weight.grad", Phase::Optimizer, Role::ReceivedGradient),
+            ("head.weight", Phase::Optimizer, Role::Parameter),
+            ("norm.running_mean", Phase::Buffers, Role::Buffer),
+        ];
+        let slots =
+            if step == 0 { vec![("head.weight", Phase::Init, Role::Parameter)] } else { training.into() };
+        let tensor = |(index, (name, phase, role)): (u64, (&'static str, Phase, Role))| {
+            let seed = mix(step * 100 + index);
+            let values =
+                (0..600).map(|element| 0.5 + (mix(seed.wrapping_add(element)) >> 40) as f32 / 4e7).collect();
+            let microbatch = (Phase::Data..=Phase::Backward).contains(&phase).then_some(0);
+            Tensor { name, phase, role, microbatch, values, dtype: Dtype::Float32 }
+        };
+        Self { tensors: (0..).zip(slots).map(tensor).collect(), lr: 0.1 }
+    }
+
+    fn values(&mut self, name: &str) -> &mut Vec<f32> {
+        &mut self.tensors.iter_mut().find(|tensor| tensor.name == name).unwrap().values
+    }
+
+    fn scale(&mut self, name: &str, factor: f32) {
+        self.values(name).iter_mut().for_each(|value| *value *= factor);
+    }
+
+    /// Everything computed is off by about `error`.
+    fn drift(&mut self, error: f32) {
+        for tensor in self.tensors.iter_mut().filter(|tensor| tensor.phase >= Phase::Forward) {
+            tensor.values.iter_mut().for_each(|value| *value *= 1.0 + error);
+        }
+    }
+}
+
+struct Run {
+    threads: u32,
+    source: &'static str,
+    steps: std::ops::RangeInclusive<u64>,
+    ending: Ending,
+}
+
+const BASE: Run = Run { threads: 1, source: "train", steps: 0..=9, ending: Ending::FINISHED };
+const THREADED: Run = Run { threads: 2, source: "train", steps: 0..=9, ending: Ending::FINISHED };
+
+impl Run {
+    /// Steps 0 to 2 and the last are check steps.
+    fn log(self, change: impl Fn(u64, &mut Content)) -> Reader {
+        let folder = tempfile::tempdir().unwrap();
+        let header = Header::new(
+            self.source,
+            Settings::new(),
+            Settings::from_iter([("threads".into(), self.threads.into())]),
+        );
+        let mut writer = Writer::create(&folder.path().join("log"), false, &header).unwrap();
+        let mut recorder = Recorder::new(Vec::new(), false);
+        for number in self.steps {
+            let mut content = Content::new(number);
+            change(number, &mut content);
+            for Tensor { name, phase, role, microbatch, values, dtype } in content.tensors {
+                let shape = [(4 * values.len() / dtype.size() / 20) as u64, 20];
+                let view = TensorView { dtype, shape: &shape, bytes: bytemuck::cast_slice(&values) };
+                recorder.observe(Place { name, phase, role, microbatch }, view).unwrap();
+            }
+            recorder.setting("lr", content.lr.to_string());
+            writer.step(&recorder.finish_step(number).unwrap(), number <= 2).unwrap();
+        }
+        Reader::open(&writer.finish(&self.ending).unwrap()).unwrap()
+    }
+
+    fn compare(self, options: Options, change: impl Fn(u64, &mut Content)) -> Findings {
+        compare_logs(BASE.log(|_, _| {}), self.log(change), options)
+    }
+}
+
+fn at(step: u64, change: impl Fn(&mut Content)) -> impl Fn(u64, &mut Content) {
+    move |number, content| {
+        if number == step {
+            change(content)
+        }
+    }
+}
+
+fn allowing_rounding() -> Options {
+    Options { allow_rounding: true, ..Options::default() }
+}
+
+fn ignoring(pattern: &str) -> Options {
+    Options { ignore: vec![pattern.parse().unwrap()], ..Options::default() }
+}
+
+fn within(steps: &str) -> Options {
+    Options { steps: steps.parse().unwrap(), ..Options::default() }
+}
+
+fn flip(value: &mut f32, bit: u32) {
+    *value = f32::from_bits(value.to_bits() ^ 1 << bit);
+}
+
+#[track_caller]
+fn assert_found(findings: &Findings, verdict: Verdict, step: u64, tensor: &str, cause: CauseKind) {
+    let first = findings.first.as_ref().unwrap();
+    let found = (
+        findings.verdict,
+        first.step,
+        first.tensor.as_deref().unwrap_or("?"),
+        findings.cause.as_ref().unwrap().kind,
+    );
+    assert_eq!(found, (verdict, step, tensor, cause), "{findings:#?}");
+}
+
+#[track_caller]
+fn assert_no_verdict(findings: &Findings, complaint: &str) {
+    assert_eq!((findings.verdict, findings.exit_code()), (Verdict::Incomplete, 2));
+    assert!(findings.error.as_ref().unwrap().contains(complaint), "{findings:#?}");
+}
+
+#[test]
+fn equal_runs_are_identical() {
+    let findings = BASE.compare(Options::default(), |_, _| {});
+    assert_eq!((findings.verdict, findings.exit_code(), findings.steps_compared), (Verdict::Identical, 0, 9));
+}
+
+#[test]
+fn first_means_the_order_of_execution() {
+    let findings = BASE.compare(Options::default(), at(5, |content| content.drift(0.1)));
+    assert_found(&findings, Verdict::Diverged, 5, "z_first", CauseKind::Unknown);
+    assert_eq!((findings.steps_compared, findings.identical_steps), (5, Some([0, 4])));
+    approx::assert_abs_diff_eq!(findings.first.unwrap().relative_l2.unwrap(), 0.1, epsilon = 0.05);
+}
+
+#[test]
+fn a_flipped_bit_is_located_on_check_steps_and_between_them() {
+    for (step, bit) in [2, 5].into_iter().flat_map(|step| (0..32).map(move |bit| (step, bit))) {
+        let findings = BASE.compare(
+            allowing_rounding(),
+            at(step, |content| flip(&mut content.values("embed.weight.grad")[47], bit)),
+        );
+        assert_found(&findings, Verdict::Diverged, step, "embed.weight.grad", CauseKind::Corruption);
+        let first = findings.first.unwrap();
+        assert_eq!((first.element, first.bit), (Some(vec![2, 7]), Some(bit)));
+        assert_eq!(first.old.unwrap().0, f64::from(Content::new(step).values("embed.weight.grad")[47]));
+    }
+}
+
+#[test]
+fn elements_narrower_and_wider_than_a_word_are_located() {
+    for (dtype, element, bit) in
+        [(Dtype::Uint8, [9, 10], 3), (Dtype::Bfloat16, [4, 15], 3), (Dtype::Float64, [1, 3], 51)]
+    {
+        let retype = |_: u64, content: &mut Content| {
+            content.tensors.iter_mut().for_each(|tensor| tensor.dtype = dtype)
+        };
+        let run = BASE.log(|step, content| {
+            retype(step, content);
+            at(5, |content| flip(&mut content.values("head.weight")[47], 19))(step, content);
+        });
+        let first = compare_logs(BASE.log(retype), run, Options::default()).first.unwrap();
+        assert_eq!((first.element, first.bit), (Some(element.into()), Some(bit)), "{dtype}");
+    }
+}
+
+#[test]
+fn one_changed_element_in_another_environment_is_corruption_only_if_large() {
+    let flipped = |bit| {
+        THREADED
+            .compare(Options::default(), at(5, move |content| flip(&mut content.values("a_second")[0], bit)))
+    };
+    assert_found(&flipped(0), Verdict::Rounding, 5, "a_second", CauseKind::Unknown);
+    assert_found(&flipped(20), Verdict::Diverged, 5, "a_second", CauseKind::Corruption);
+}
+
+#[test]
+fn what_is_discrete_must_be_exact_however_small_the_difference() {
+    type Change = fn(&mut Content);
+    let cases: [(Change, &str, CauseKind); 6] = [
+        (|content| flip(&mut content.values("x")[3], 0), "x", CauseKind::Data),
+        (|content| flip(&mut content.values("torch.cpu")[3], 0), "torch.cpu", CauseKind::Rng),
+        (|content| content.lr += 1e-16, "lr", CauseKind::Hyperparameter),
+        (|content| content.tensors[3].dtype = Dtype::Int32, "a_second", CauseKind::Unknown),
+        (|content| content.values("x").truncate(580), "x", CauseKind::Data),
+        (|content| drop(content.tensors.remove(5)), "embed.weight.grad", CauseKind::Unknown),
+    ];
+    for (change, tensor, cause) in cases {
+        let findings = THREADED.compare(allowing_rounding(), |step, content| {
+            content.drift(2e-7);
+            at(5, change)(step, content);
+        });
+        assert_found(&findings, Verdict::Diverged, 5, tensor, cause);
+    }
+}
+
+#[test]
+fn an_untied_parameter_differs_at_the_start() {
+    let untie = |content: &mut Content| {
+        content.tensors.push(Tensor { name: "untied", ..Content::new(0).tensors.remove(0) })
+    };
+    assert_found(
+        &BASE.compare(Options::default(), at(0, untie)),
+        Verdict::Diverged,
+        0,
+        "untied",
+        CauseKind::Init,
+    );
+}
+
+#[test]
+fn rounding_passes_only_when_allowed_and_needs_a_reason() {
+    let growing = |step: u64, content: &mut Content| content.drift(1e-7 * 3f32.powi(step as i32));
+    let strict = THREADED.compare(Options::default(), growing);
+    assert_found(&strict, Verdict::Rounding, 1, "z_first", CauseKind::Rounding);
+    assert!(strict.exit_code() == 1 && strict.cause.unwrap().text.contains("threads (1 → 2)"));
+    assert_eq!(THREADED.compare(allowing_rounding(), growing).exit_code(), 0);
+    assert_found(
+        &BASE.compare(allowing_rounding(), growing),
+        Verdict::Diverged,
+        1,
+        "z_first",
+        CauseKind::Unknown,
+    );
+}
+
+#[test]
+fn rounding_does_not_hide_a_later_fault() {
+    type Change = fn(&mut Content);
+    let cases: [(u64, Change, &str, CauseKind); 5] = [
+        (2, |content| content.scale("embed.weight.grad", 1.001), "embed.weight.grad", CauseKind::Unknown),
+        (6, |content| content.scale("embed.weight.grad", 1.001), "?", CauseKind::Unknown),
+        (
+            6,
+            |content| flip(&mut content.values("embed.weight.grad")[9], 30),
+            "embed.weight.grad",
+            CauseKind::Corruption,
+        ),
+        (6, |content| content.values("a_second")[9] = f32::NAN, "a_second", CauseKind::NonFinite),
+        (
+            9,
+            |content| content.scale("norm.running_mean", 1.9),
+            "norm.running_mean",
+            CauseKind::BatchStatistics,
+        ),
+    ];
+    for (fault_step, change, tensor, cause) in cases {
+        let findings = THREADED.compare(allowing_rounding(), |step, content| {
+            content.drift(2e-7);
+            at(fault_step, change)(step, content);
+        });
+        assert_found(&findings, Verdict::Diverged, fault_step, tensor, cause);
+        assert_eq!(findings.drift.unwrap().onset.step, 1);
+    }
+}
+
+#[test]
+fn the_report_says_when_the_drift_is_too_large_to_tell() {
+    let findings = THREADED.compare(allowing_rounding(), |step, content| {
+        content.drift((1e-7 * 10f32.powi(step as i32)).min(0.3))
+    });
+    assert_eq!((findings.verdict, findings.drift.unwrap().too_large_from), (Verdict::Rounding, Some(7)));
+}
+
+#[test]
+fn a_tensor_that_is_mathematically_zero_does_not_decide() {
+    let noise = |size: f32| {
+        move |step: u64, content: &mut Content| {
+            if step > 0 {
+                content.scale("embed.weight.grad", size)
+            }
+        }
+    };
+    let findings = compare_logs(BASE.log(noise(1e-8)), THREADED.log(noise(-2e-8)), Options::default());
+    assert_eq!(findings.verdict, Verdict::Rounding);
+}
+
+#[test]
+fn splits_are_compared_by_their_accumulated_gradients() {
+    let split = |weight: f32| {
+        move |step: u64, content: &mut Content| {
+            let mut second = Content::new(step).tensors;
+            second.retain(|tensor| tensor.microbatch.is_some());
+            second.iter_mut().for_each(|tensor| tensor.microbatch = Some(1));
+            if step > 0 {
+                content.scale("x", 2.0);
+                content.tensors.splice(..6, second.into_iter().chain(Content::new(step).tensors.drain(1..2)));
+                content.drift(weight - 1.0);
+            }
+        }
+    };
+    let correct = BASE.compare(Options::default(), split(1.000_000_2));
+    assert_found(&correct, Verdict::Rounding, 1, "head.weight.grad", CauseKind::Rounding);
+    let wrong = BASE.compare(Options::default(), split(1.01));
+    assert_eq!((wrong.verdict, wrong.first.unwrap().phase), (Verdict::Diverged, Phase::Backward));
+    assert_eq!(BASE.compare(Options::default(), split(1.0)).verdict, Verdict::Rounding);
+}
+
+#[test]
+fn steps_that_one_side_lacks_are_never_skipped_in_silence() {
+    let run = |steps, options| Run { steps, ..BASE }.compare(options, |_, _| {});
+    assert_no_verdict(&run(0..=6, Options::default()), "the run lacks steps 7-9");
+    assert_no_verdict(&run(4..=9, Options::default()), "--steps 4..9");
+    assert_no_verdict(&run(0..=12, Options::default()), "the reference lacks step 10");
+    assert_no_verdict(&run(0..=9, within("5..20")), "neither side has");
+    assert_no_verdict(&run(0..=9, within("15..")), "nothing was compared");
+    assert_no_verdict(&run(20..=29, Options::default()), "nothing was compared");
+    let part = run(4..=12, within("4..9"));
+    assert_eq!((part.exit_code(), part.steps_compared, part.not_compared.len()), (0, 6, 1));
+}
+
+#[test]
+fn a_run_that_broke_off_cannot_pass_but_can_fail() {
+    let broken = || Run { ending: Ending::failed("out of memory"), threads: 2, ..BASE };
+    assert_no_verdict(&broken().compare(Options::default(), |_, _| {}), "out of memory");
+    assert_no_verdict(
+        &broken().compare(allowing_rounding(), |_, content| content.drift(2e-7)),
+        "out of memory",
+    );
+    let keep_going = Options { keep_going: true, ..Options::default() };
+    let diverged = broken().compare(keep_going, at(3, |content| content.drift(0.1)));
+    assert_eq!((diverged.exit_code(), diverged.steps_compared, diverged.steps_differing), (1, 9, 1));
+}
+
+#[test]
+fn tensors_are_left_out_only_by_name() {
+    let without_activation =
+        |_: u64, content: &mut Content| content.tensors.retain(|tensor| tensor.name != "z_first");
+    assert_no_verdict(&BASE.compare(Options::default(), without_activation), "z_first");
+    assert_eq!(BASE.compare(ignoring("z_*"), without_activation).exit_code(), 0);
+    assert_no_verdict(&BASE.compare(ignoring("*"), |_, _| {}), "nothing was compared");
+
+    let both_change = at(5, |content| {
+        ["head.weight.grad", "embed.weight.grad"].into_iter().for_each(|name| content.scale(name, 2.0))
+    });
+    assert_eq!(BASE.compare(ignoring("*.grad"), &both_change).exit_code(), 0);
+    assert_found(
+        &BASE.compare(ignoring("head"), &both_change),
+        Verdict::Diverged,
+        5,
+        "embed.weight.grad",
+        CauseKind::Unknown,
+    );
+}
+
+#[test]
+fn a_colliding_tag_is_caught_by_the_role() {
+    let mut run = BASE.log(at(5, |content| flip(&mut content.values("a_second")[1], 4)));
+    let mut tags = BASE.log(|_, _| {});
+    let mut comparison = Comparison::new(BASE.log(|_, _| {}), run.header(), Options::default());
+    while let Some(step) = run.next_step().unwrap() {
+        comparison.push(&Step { tags: tags.next_step().unwrap().unwrap().tags, ..step });
+    }
+    assert_eq!(comparison.finish(Ok(()), &[]).first.map(|first| first.step), Some(5));
+}

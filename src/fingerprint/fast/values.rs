@@ -1,0 +1,171 @@
+//! The statistics and the sketch: in float32 vectors where that is safe, else in float64.
+
+use fearless_simd::{f32x16, prelude::*, u8x32, u8x64, u16x16, u32x16};
+
+use super::decode;
+use crate::fingerprint::keys::{self, ROW};
+use crate::fingerprint::{BUCKETS, Band, Dtype, LARGE, Values};
+
+/// The squares of a block whose largest magnitude is below this would underflow in float32.
+const TINY: f32 = 1e-17;
+
+#[repr(align(64))]
+struct ColumnWeights([[f32; BUCKETS]; ROW / BUCKETS]);
+
+static COLUMN_WEIGHTS: ColumnWeights = {
+    let mut weights = [[0.0; BUCKETS]; ROW / BUCKETS];
+    let mut column = 0;
+    while column < ROW {
+        weights[column / BUCKETS][column % BUCKETS] = keys::for_column(column).weight;
+        column += 1;
+    }
+    ColumnWeights(weights)
+};
+
+/// Sums over the whole vectors of a block, made on the bet that all its values are ordinary.
+pub struct VectorSums<S: Simd> {
+    simd: S,
+    min: f32x16<S>,
+    max: f32x16<S>,
+    sum: f32x16<S>,
+    squares: f32x16<S>,
+    /// Lane `lane` of `sketch[turn]` belongs to bucket `turn ^ lane`.
+    sketch: [f32x16<S>; BUCKETS],
+}
+
+impl<S: Simd> VectorSums<S> {
+    #[inline(always)]
+    pub fn new(simd: S) -> Self {
+        let zero = f32x16::splat(simd, 0.0);
+        Self {
+            simd,
+            min: f32x16::splat(simd, f32::INFINITY),
+            max: f32x16::splat(simd, f32::NEG_INFINITY),
+            sum: zero,
+            squares: zero,
+            sketch: [zero; BUCKETS],
+        }
+    }
+
+    #[inline(always)]
+    pub fn add_row(&mut self, dtype: Dtype, row: u64, bytes: &[u8], scratch: &mut Option<[f32; ROW]>) {
+        let simd = self.simd;
+        match dtype.real() {
+            Dtype::Float64 => {}
+            Dtype::Float32 => self.add_vectors(
+                row,
+                bytes.as_chunks().0,
+                #[inline(always)]
+                |raw: &[u8; 64]| u8x64::from_slice(simd, raw).bitcast(),
+            ),
+            Dtype::Bfloat16 => self.add_vectors(
+                row,
+                bytes.as_chunks().0,
+                #[inline(always)]
+                |raw: &[u8; 32]| {
+                    let (low, high) = u8x32::from_slice(simd, raw).bitcast::<u16x16<S>>().widen();
+                    let widened: u32x16<S> = low.combine(high);
+                    (widened << 16).bitcast()
+                },
+            ),
+            _ => self.add_vectors(
+                row,
+                decode::to_f32(dtype, bytes, scratch.get_or_insert([0.0; ROW])).as_chunks().0,
+                #[inline(always)]
+                |values: &[f32; BUCKETS]| f32x16::from_slice(simd, values),
+            ),
+        }
+    }
+
+    #[inline(always)]
+    fn add_vectors<Raw>(&mut self, row: u64, vectors: &[Raw], load: impl Fn(&Raw) -> f32x16<S>) {
+        let key = keys::for_row(row);
+        let zero = f32x16::splat(self.simd, 0.0);
+        let (mut min, mut max, mut sum, mut squares) = (self.min, self.max, zero, zero);
+        let vectors = &vectors[..vectors.len().min(ROW / BUCKETS)];
+        // Every 16th vector has the same turn, so up to four are summed before memory is touched.
+        for (first, turn) in keys::TURNS.into_iter().enumerate().take(vectors.len()) {
+            let (mut weighted, mut part_squares) = (zero, zero);
+            for quarter in 0..ROW / BUCKETS / BUCKETS {
+                let index = first + quarter * BUCKETS;
+                let Some(raw) = vectors.get(index) else { break };
+                let values = load(raw);
+                min = min.min(values);
+                max = max.max(values);
+                sum += values;
+                part_squares = values.mul_add(values, part_squares);
+                weighted = values.mul_add(f32x16::from_slice(self.simd, &COLUMN_WEIGHTS.0[index]), weighted);
+            }
+            squares += part_squares;
+            let sums = &mut self.sketch[(turn ^ key.turn) % BUCKETS];
+            *sums = weighted.mul_add(f32x16::splat(self.simd, key.weight), *sums);
+        }
+        (self.min, self.max) = (min, max);
+        self.sum += sum;
+        self.squares += squares;
+    }
+
+    /// The block's values, or nothing if the bet was lost.
+    #[inline(always)]
+    pub fn finish(self, dtype: Dtype, first_row: u64, block: &[u8]) -> Option<Values> {
+        let (min, max, sum) = (self.min.reduce_min(), self.max.reduce_max(), self.sum.reduce_sum());
+        let peak = max.max(-min);
+        if dtype.needs_f64() || sum.is_nan() || peak >= LARGE as f32 || (peak < TINY && peak != 0.0) {
+            return None;
+        }
+        let mut sketch = [0.0; BUCKETS];
+        for (turn, sums) in self.sketch.iter().enumerate() {
+            for (bucket, total) in sketch.iter_mut().enumerate() {
+                *total += f64::from(sums.as_slice()[bucket ^ turn]);
+            }
+        }
+        let mut values = Values {
+            min: min.into(),
+            max: max.into(),
+            sum: sum.into(),
+            ordinary: Band { norm: f64::from(self.squares.reduce_sum()).sqrt(), sketch },
+            ..Values::default()
+        };
+        let size = dtype.real().size();
+        let done = block.len() / (BUCKETS * size) * BUCKETS;
+        if done * size < block.len() {
+            values.add(&carefully(dtype, first_row + (done / ROW) as u64, done % ROW, &block[done * size..]));
+        }
+        Some(values)
+    }
+}
+
+/// Part of one row, in float64 and with no assumption about its values.
+pub fn carefully(dtype: Dtype, row: u64, first_column: usize, bytes: &[u8]) -> Values {
+    let mut values = Values::default();
+    // Squares are summed relative to each band's peak: float64 values can overflow them too.
+    let mut peaks = [0.0f64; 2];
+    let band_of = |value: f64| usize::from(value.abs() >= LARGE);
+    for value in dtype.values(bytes) {
+        if value.is_finite() {
+            peaks[band_of(value)] = peaks[band_of(value)].max(value.abs());
+            values.min = values.min.min(value);
+            values.max = values.max.max(value);
+            values.sum += value;
+        } else {
+            values.nan += u64::from(value.is_nan());
+            values.infinite += u64::from(value.is_infinite());
+        }
+    }
+    let key = keys::for_row(row);
+    let mut bands = [Band::default(); 2];
+    for (column, value) in (first_column..).zip(dtype.values(bytes)) {
+        if value.is_finite() && value != 0.0 {
+            let (vector, lane) = (column / BUCKETS, column % BUCKETS);
+            let weight = f64::from(key.weight) * f64::from(COLUMN_WEIGHTS.0[vector][lane]);
+            let band = &mut bands[band_of(value)];
+            band.sketch[keys::TURNS[vector % BUCKETS] ^ lane ^ key.turn] += weight * value;
+            band.norm += (value / peaks[band_of(value)]).powi(2);
+        }
+    }
+    for (band, peak) in bands.iter_mut().zip(peaks) {
+        band.norm = band.norm.sqrt() * peak;
+    }
+    [values.ordinary, values.large] = bands;
+    values
+}

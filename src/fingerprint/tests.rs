@@ -1,0 +1,274 @@
+use approx::assert_abs_diff_eq;
+use fearless_simd::Level;
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::*;
+
+const DTYPES: [&str; 21] = [
+    "bool",
+    "uint8",
+    "int8",
+    "uint16",
+    "int16",
+    "uint32",
+    "int32",
+    "uint64",
+    "int64",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex32",
+    "complex64",
+    "complex128",
+];
+
+fn dtypes() -> impl Iterator<Item = Dtype> {
+    DTYPES.into_iter().map(|name| serde_json::from_value(json!(name)).unwrap())
+}
+
+fn levels() -> Vec<Level> {
+    let best = Level::new();
+    let mut levels = vec![best, Level::baseline()];
+    #[cfg(target_arch = "x86_64")]
+    levels
+        .extend([best.as_avx2().map(Level::Avx2), best.as_sse4_2().map(Level::Sse4_2)].into_iter().flatten());
+    levels.dedup_by_key(|level| std::mem::discriminant(level));
+    levels
+}
+
+/// Byte `i` is the low byte of `mix(seed + i)`, ANDed with `mask`.
+fn noise(seed: u64, length: usize, mask: u8) -> Vec<u8> {
+    (0..length as u64).map(|index| keys::mix(seed.wrapping_add(index)) as u8 & mask).collect()
+}
+
+fn uniform(seed: u64, count: usize) -> Vec<f32> {
+    let draw = |index| (keys::mix(keys::mix(seed).wrapping_add(index)) >> 40) as f32;
+    (0..count as u64).map(|index| draw(index) / 8_388_608.0 - 1.0).collect()
+}
+
+fn of_f32(values: &[f32]) -> Fingerprint {
+    Fingerprint::of(Dtype::Float32, bytemuck::cast_slice(values))
+}
+
+fn assert_agrees(fast: &Fingerprint, reference: &Fingerprint, count: usize, context: &str) {
+    assert_eq!(fast.bits, reference.bits, "{context}");
+    let (fast, reference) = (fast.values, reference.values);
+    let exact = |values: Values| (values.min, values.max, values.nan, values.infinite);
+    assert_eq!(exact(fast), exact(reference), "{context}");
+    let close =
+        |a: f64, b: f64, scale: f64| (a - b).abs() <= 2e-6 * scale || !scale.is_finite() || !b.is_finite();
+    assert!(close(fast.sum, reference.sum, reference.norm() * (count as f64).sqrt()), "{context}");
+    for (fast, reference) in [(fast.ordinary, reference.ordinary), (fast.large, reference.large)] {
+        assert!(close(fast.norm, reference.norm, reference.norm), "{context}");
+        for (a, b) in fast.sketch.into_iter().zip(reference.sketch) {
+            assert!(close(a, b, reference.norm), "{context}: {a} against {b}");
+        }
+    }
+}
+
+#[test]
+fn every_path_equals_the_reference_at_boundary_lengths() {
+    let counts = [0, 1, 3, 15, 16, 17, 255, 257, 1023, 1024, 1025, 2049, 4097, 16383, 16384, 16401, 33000];
+    for (dtype, count) in dtypes().flat_map(|dtype| counts.map(|count| (dtype, count))) {
+        // Any bits; floats below 2, which the vector sums take; tiny floats; zeros and ones.
+        for mask in [0xff, 0xbf, 0x87, 0x01] {
+            let bytes = noise(count as u64, count * dtype.size() + 1, mask);
+            let unaligned = &bytes[1..];
+            let reference = Fingerprint::reference(dtype, unaligned);
+            for level in levels() {
+                let context = format!("{level:?}, {count} of {dtype}, mask {mask:#x}");
+                assert_agrees(&fast::fingerprint(level, dtype, unaligned), &reference, count, &context);
+            }
+        }
+    }
+}
+
+fn describe(dtype: Dtype, length: usize, mask: u8) -> Value {
+    let Fingerprint { bits, values } = Fingerprint::reference(dtype, &noise(0, length, mask));
+    let tag = Fingerprint { bits, values }.tag();
+    let mut set = Fingerprint::default();
+    set.absorb("layer.weight", &Fingerprint { bits, values });
+    let words = [bits.digest, bits.sum, bits.weighted, bits.squares, set.bits.digest];
+    json!({
+        "dtype": dtype, "bytes": length, "mask": mask, "tag": tag,
+        "digest_sum_weighted_squares_set": words.map(|word| format!("{word:016x}")),
+        "min": values.min, "max": values.max, "sum": values.sum, "nan": values.nan, "infinite": values.infinite,
+        "norms": [values.ordinary.norm, values.large.norm], "sketch": values.ordinary.sketch,
+        "first_of_large_and_set_sketch": [values.large.sketch[0], set.values.ordinary.sketch[0]],
+    })
+}
+
+#[test]
+fn the_reference_gives_the_committed_vectors() {
+    let vectors = include_str!("../../tests/data/fingerprint-vectors.jsonl");
+    let mut covered = Vec::new();
+    for line in vectors.lines() {
+        let vector: Value = serde_json::from_str(line).unwrap();
+        let dtype: Dtype = serde_json::from_value(vector["dtype"].clone()).unwrap();
+        let (length, mask) = (vector["bytes"].as_u64().unwrap(), vector["mask"].as_u64().unwrap());
+        let computed = describe(dtype, length as usize, mask as u8);
+        for (field, expected) in vector.as_object().unwrap() {
+            assert_json_close(&computed[field], expected, &format!("{field} of {length} bytes of {dtype}"));
+        }
+        covered.push(dtype);
+    }
+    assert!(dtypes().all(|dtype| covered.contains(&dtype)));
+}
+
+fn assert_json_close(computed: &Value, expected: &Value, context: &str) {
+    match (computed, expected) {
+        (Value::Array(computed), Value::Array(expected)) => {
+            assert_eq!(computed.len(), expected.len(), "{context}");
+            computed.iter().zip(expected).for_each(|(a, b)| assert_json_close(a, b, context));
+        }
+        (_, Value::Number(number)) if number.is_f64() => {
+            let (computed, expected) = (computed.as_f64().unwrap(), number.as_f64().unwrap());
+            assert!(
+                approx::relative_eq!(computed, expected, epsilon = 0.0, max_relative = 1e-11),
+                "{context}"
+            );
+        }
+        _ => assert_eq!(computed, expected, "{context}"),
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 2000, rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn one_changed_word_is_located(seed: u64, count in 1usize..5000, place: prop::sample::Index, change in 1u32..) {
+        let mut words: Vec<u32> = bytemuck::pod_collect_to_vec(&noise(seed, 4 * count, 0xff));
+        let before = Fingerprint::of(Dtype::Float32, bytemuck::cast_slice(&words));
+        let index = place.index(count);
+        let old = words[index];
+        // Half of the cases flip one bit, the other half change anything.
+        words[index] ^= if seed % 2 == 0 { 1 << (change % 32) } else { change };
+        let after = Fingerprint::of(Dtype::Float32, bytemuck::cast_slice(&words));
+        let expected = ChangedWord { index: index as u64, old, new: words[index] };
+        prop_assert_eq!(locate(&before.bits, &after.bits, count as u64, None), Some(expected));
+        prop_assert_ne!(before.tag(), after.tag());
+
+        let in_set = |tensor| {
+            let mut set = Fingerprint::default();
+            set.absorb("other", &before);
+            set.absorb("this", tensor);
+            set.bits
+        };
+        prop_assert_eq!(locate(&in_set(&before), &in_set(&after), count as u64, Some("this")), Some(expected));
+        prop_assert_eq!(locate(&in_set(&before), &in_set(&after), count as u64, Some("other")), None);
+    }
+
+    #[test]
+    fn two_changes_are_caught_and_never_taken_for_one(
+        seed: u64, count in 2usize..5000, first: prop::sample::Index, gap: prop::sample::Index, bit in 0u32..32,
+    ) {
+        let values = uniform(seed, count);
+        let i = first.index(count);
+        let j = (i + 1 + gap.index(count - 1)) % count;
+        let (mut flipped, mut swapped) = (values.clone(), values.clone());
+        for index in [i, j] {
+            flipped[index] = f32::from_bits(values[index].to_bits() ^ (1 << bit));
+        }
+        swapped.swap(i, j);
+        let before = of_f32(&values);
+        for after in [of_f32(&flipped), of_f32(&swapped)] {
+            prop_assert_ne!(before.digest(), after.digest());
+            prop_assert_eq!(locate(&before.bits, &after.bits, count as u64, None), None);
+        }
+    }
+}
+
+#[test]
+fn an_index_beyond_32_bits_is_located() {
+    for index in [(1 << 31) + 5, (1 << 33) + 7, (3 << 33) - 1] {
+        let (old, new) = (0x3f80_0000u64, 0xbf80_0000u64);
+        let bits = |word: u64| Bits {
+            digest: keys::for_index(index).0.wrapping_mul(word),
+            sum: word,
+            weighted: word.wrapping_mul(index + 1),
+            squares: word * word,
+        };
+        let found = locate(&bits(old), &bits(new), 1 << 36, None);
+        assert_eq!(found, Some(ChangedWord { index, old: old as u32, new: new as u32 }));
+    }
+}
+
+#[test]
+fn negating_float64_changes_the_digest() {
+    let of = |sign: f64| Fingerprint::of(Dtype::Float64, bytemuck::cast_slice(&[sign, 2.0 * sign]));
+    assert_ne!(of(1.0).digest(), of(-1.0).digest());
+}
+
+/// Estimate over truth, sorted, for 400 tensors of `count` values changed by `change`.
+fn estimate_ratios(count: usize, change: impl Fn(u64, &mut [f32])) -> Vec<f64> {
+    let mut ratios: Vec<f64> = (0..400)
+        .map(|seed| {
+            let before = uniform(seed, count);
+            let mut after = before.clone();
+            change(seed, &mut after);
+            let truth = before.iter().zip(&after).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>().sqrt();
+            let stored = |values: &[f32]| of_f32(values).rounded_to_f32().values;
+            Distance::between(&stored(&before), &stored(&after)).absolute / truth
+        })
+        .collect();
+    ratios.sort_by(f64::total_cmp);
+    ratios
+}
+
+#[test]
+fn the_sketch_sizes_differences_within_a_factor_of_two() {
+    let perturb = |stride: usize, size: f32| {
+        move |seed: u64, values: &mut [f32]| {
+            let noise = uniform(!seed, values.len());
+            (seed as usize % stride..values.len()).step_by(stride).for_each(|i| values[i] += size * noise[i]);
+        }
+    };
+    let cases = [(50_000, 1, 1e-6), (50_000, 1, 1.0), (1024, 16, 0.1), (1024, 17, 0.1), (65_536, 1024, 0.1)];
+    for (count, stride, size) in cases {
+        let ratios = estimate_ratios(count, perturb(stride, size));
+        let (low, high) = (ratios[4], ratios[395]);
+        println!("every {stride} of {count} changed by {size}: {low:.2} to {high:.2}");
+        assert!(low > 0.5 && high < 1.6, "every {stride} of {count}: {low} to {high}");
+    }
+}
+
+#[test]
+fn swapped_values_and_rows_never_look_like_rounding() {
+    let swap_values = |seed: u64, values: &mut [f32]| values.swap(seed as usize, seed as usize + 1024);
+    let swap_rows = |seed: u64, values: &mut [f32]| {
+        let (i, j) = (seed as usize % 20, 20 + seed as usize / 20);
+        (0..1024).for_each(|column| values.swap(i * 1024 + column, j * 1024 + column));
+    };
+    assert!(estimate_ratios(2048, swap_values)[0] > 1e-4);
+    assert!(estimate_ratios(40 * 1024, swap_rows)[0] > 1e-4);
+}
+
+#[test]
+fn faults_and_masks_do_not_drown_the_statistics() {
+    let mut values = uniform(1, 4096);
+    values[..4].copy_from_slice(&[f32::NAN, f32::NEG_INFINITY, 3e38, -3e38]);
+    let faulty = of_f32(&values).values;
+    assert_eq!((faulty.nan, faulty.infinite, faulty.max), (1, 1, f64::from(3e38f32)));
+    assert_abs_diff_eq!(faulty.norm() / 3e38, 2f64.sqrt(), epsilon = 1e-6);
+
+    let masked = |scale: f32| {
+        let scores = uniform(2, 4096).into_iter().enumerate();
+        of_f32(&scores.map(|(i, score)| if i % 2 == 0 { -1e9 } else { scale * score }).collect::<Vec<_>>())
+            .values
+    };
+    assert_abs_diff_eq!(Distance::between(&masked(1.0), &masked(1.001)).relative(), 1e-3, epsilon = 5e-4);
+
+    let extreme =
+        |value: f64| Fingerprint::of(Dtype::Float64, bytemuck::cast_slice(&[value; 4])).norm() / value;
+    assert_eq!((extreme(1e300), extreme(1e-300)), (2.0, 2.0));
+}

@@ -1,0 +1,32 @@
+//! Finds the step and the tensor at which a training run first differed from a reference.
+//!
+//! The supported interface is the command line, which [`run_cli`] embeds, and the [`Fingerprint`]
+//! of a tensor. The hidden modules serve this project's own tests and Python package, and may
+//! change in any release. `docs/architecture.md` says how they fit together.
+
+mod cli;
+mod fingerprint;
+mod machine;
+
+#[doc(hidden)]
+pub mod checkpoint;
+#[doc(hidden)]
+pub mod compare;
+#[doc(hidden)]
+pub mod log;
+#[doc(hidden)]
+pub mod pattern;
+#[doc(hidden)]
+pub mod record;
+#[doc(hidden)]
+pub mod report;
+#[doc(hidden)]
+pub mod session;
+#[doc(hidden)]
+pub mod text;
+#[cfg(feature = "train")]
+#[doc(hidden)]
+pub mod train;
+
+pub use cli::run_cli;
+pub use fingerprint::{Dtype, Fingerprint};

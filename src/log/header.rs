@@ -1,0 +1,52 @@
+//! The first line of a log: what ran, and where.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// Named values, in the order in which they were given.
+pub type Settings = serde_json::Map<String, Value>;
+
+/// A struct's fields as settings.
+pub fn to_settings(fields: &impl Serialize) -> anyhow::Result<Settings> {
+    Ok(serde_json::from_value(serde_json::to_value(fields)?)?)
+}
+
+/// Everything about a run that is known before its first step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Header {
+    /// The program and version that wrote the log.
+    pub producer: String,
+    /// `train` or `record`.
+    pub source: String,
+    /// The machine's name. It identifies a log and is never compared.
+    pub host: Option<String>,
+    /// This process's place among `world_size` processes.
+    pub rank: u32,
+    /// How many processes took part.
+    pub world_size: u32,
+    /// Whether a second run in this environment should give the same bits.
+    pub repeatable: bool,
+    /// What was asked for.
+    pub config: Settings,
+    /// What was found: versions, hardware, and flags as read back.
+    pub environment: Settings,
+    /// Faults injected on purpose, for `show`. No comparison reads them.
+    pub injected: Vec<String>,
+}
+
+impl Header {
+    /// A header for a single process on this machine.
+    pub fn new(source: &str, config: Settings, environment: Settings) -> Self {
+        Self {
+            producer: concat!("samerun ", env!("CARGO_PKG_VERSION")).into(),
+            source: source.into(),
+            host: Some(rustix::system::uname().nodename().to_string_lossy().into_owned()),
+            rank: 0,
+            world_size: 1,
+            repeatable: true,
+            config,
+            environment,
+            injected: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Which tensors a step holds, in the order of execution.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::fingerprint::Dtype;
+
+const MOST_TENSORS: usize = 1 << 20;
+const MOST_DIMENSIONS: usize = 64;
+
+/// A tensor's dimensions.
+pub type Shape = Vec<u64>;
+
+/// The number of elements in a tensor of this shape.
+pub fn element_count(shape: &[u64]) -> u64 {
+    shape.iter().fold(1, |count, &size| count.saturating_mul(size))
+}
+
+pub(super) fn check_rank(shape: &[u64]) -> Result<()> {
+    ensure!(
+        shape.len() <= MOST_DIMENSIONS,
+        "a tensor has {} dimensions, and the limit is {MOST_DIMENSIONS}",
+        shape.len()
+    );
+    Ok(())
+}
+
+/// A part of a step. `Data` to `Backward` repeat for each microbatch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    Init,
+    Data,
+    Rng,
+    Forward,
+    Loss,
+    Backward,
+    Optimizer,
+    Buffers,
+}
+
+/// What a tensor is. The tensors of one role in one phase and microbatch share a full fingerprint.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// An argument of the model, or a target.
+    Input,
+    /// The state of a random generator.
+    Generator,
+    /// A module's output.
+    Activation,
+    /// The value that backward starts from.
+    Loss,
+    /// The gradient of a module's output.
+    ActivationGradient,
+    /// A parameter's gradient, as autograd left it.
+    Gradient,
+    /// A parameter's gradient, as the optimizer received it.
+    ReceivedGradient,
+    /// A parameter.
+    Parameter,
+    /// A buffer, such as a running mean.
+    Buffer,
+    /// A tensor that the user added.
+    Custom,
+    /// One kind of optimizer state, such as `exp_avg`.
+    #[serde(untagged)]
+    State {
+        /// The optimizer's name for it.
+        state: String,
+    },
+}
+
+/// One tensor's place in a step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slot {
+    pub name: String,
+    pub phase: Phase,
+    pub role: Role,
+    pub microbatch: Option<u32>,
+    pub group: String,
+    pub dtype: Dtype,
+}
+
+impl Slot {
+    /// What makes this the same tensor as one in another step or log.
+    pub fn identity(&self) -> (Phase, Option<u32>, &Role, &str) {
+        (self.phase, self.microbatch, &self.role, &self.name)
+    }
+
+    /// How many real values a tensor of this slot holds.
+    pub fn value_count(&self, shape: &[u64]) -> u64 {
+        element_count(shape).saturating_mul((self.dtype.size() / self.dtype.real().size()) as u64)
+    }
+}
+
+/// The names behind a step's lists. Consecutive steps usually share one.
+#[derive(Debug)]
+pub struct Layout {
+    /// The tensors.
+    pub slots: Vec<Slot>,
+    /// The hyperparameters.
+    pub settings: Vec<String>,
+    /// The metrics.
+    pub metrics: Vec<String>,
+    /// The slots of each role, with roles in the order of their first slot.
+    pub roles: Vec<Vec<usize>>,
+    /// Each slot's index in `roles`.
+    pub role_of: Vec<usize>,
+}
+
+impl Layout {
+    /// Refuses a layout that names a tensor or a hyperparameter twice.
+    pub fn new(slots: Vec<Slot>, settings: Vec<String>, metrics: Vec<String>) -> Result<Self> {
+        ensure!(
+            slots.len() <= MOST_TENSORS,
+            "a step holds {} tensors, and the limit is {MOST_TENSORS}",
+            slots.len()
+        );
+        let mut roles: Vec<Vec<usize>> = Vec::new();
+        let mut role_of = Vec::with_capacity(slots.len());
+        let (mut role_indices, mut seen) = (HashMap::new(), HashSet::new());
+        for (index, slot) in slots.iter().enumerate() {
+            ensure!(seen.insert(slot.identity()), "the {} phase holds {} twice", slot.phase, slot.name);
+            let role = *role_indices.entry((slot.phase, slot.microbatch, &slot.role)).or_insert(roles.len());
+            if role == roles.len() {
+                roles.push(Vec::new());
+            }
+            roles[role].push(index);
+            role_of.push(role);
+        }
+        let distinct: HashSet<_> = settings.iter().collect();
+        ensure!(distinct.len() == settings.len(), "a hyperparameter is named twice");
+        Ok(Self { slots, settings, metrics, roles, role_of })
+    }
+
+    /// How many microbatches the step was split into.
+    pub fn microbatch_count(&self) -> u32 {
+        let last = self.slots.iter().filter_map(|slot| slot.microbatch).max();
+        last.map_or(0, |last| last.saturating_add(1))
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+impl Role {
+    /// The role's tensors, in words.
+    pub fn plural(&self) -> String {
+        match self {
+            Self::Input => "inputs",
+            Self::Generator => "generator states",
+            Self::Activation => "activations",
+            Self::Loss => "losses",
+            Self::ActivationGradient => "activation gradients",
+            Self::Gradient => "gradients",
+            Self::ReceivedGradient => "received gradients",
+            Self::Parameter => "parameters",
+            Self::Buffer => "buffers",
+            Self::Custom => "added tensors",
+            Self::State { state } => return format!("{state} states"),
+        }
+        .into()
+    }
+}

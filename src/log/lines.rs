@@ -1,0 +1,112 @@
+//! Splits a file into lines, and hands out only those whose seal holds.
+
+use std::io::{BufRead, Read};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::seal::Chain;
+use super::wire::MAGIC;
+use super::{FORMAT_VERSION, Header};
+
+const LONGEST_LINE: u64 = 256 << 20;
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+
+pub struct SealedLines {
+    input: Box<dyn BufRead + Send>,
+    chain: Chain,
+    line: Vec<u8>,
+    pub name: String,
+    pub number: u64,
+}
+
+impl SealedLines {
+    /// Reads as far as the end of the header.
+    pub fn start(input: Box<dyn BufRead + Send>, name: String) -> Result<(Self, Header)> {
+        let mut lines = Self { input, chain: Chain::default(), line: Vec::new(), name, number: 0 };
+        // A short look first: an unrelated file may be huge, and a newer one may be sealed otherwise.
+        lines.read_up_to(64)?;
+        if lines.line.starts_with(BYTE_ORDER_MARK) {
+            lines.line.drain(..BYTE_ORDER_MARK.len());
+        }
+        lines.check_version()?;
+        ensure!(lines.complete_line()?, "{} is cut off inside its header; generate it again", lines.name);
+        let header = serde_json::from_slice(&lines.line);
+        let header = header.with_context(|| format!("{} has a malformed header", lines.name))?;
+        Ok((lines, header))
+    }
+
+    /// Moves to the next line. False if the file ends before that line does.
+    pub fn advance(&mut self) -> Result<bool> {
+        self.line.clear();
+        self.complete_line()
+    }
+
+    pub fn line(&self) -> &[u8] {
+        &self.line
+    }
+
+    /// Refuses anything but white space from here on.
+    pub fn expect_end(&mut self) -> Result<()> {
+        loop {
+            self.line.clear();
+            self.read_up_to(4096)?;
+            ensure!(
+                self.line.trim_ascii().is_empty(),
+                "{} goes on after its end record on line {}: it was edited, or two logs were joined; \
+                 restore it or generate it again",
+                self.name,
+                self.number
+            );
+            if self.line.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn check_version(&self) -> Result<()> {
+        let name = &self.name;
+        ensure!(!self.line.is_empty(), "{name} is empty; make a log with --generate-log");
+        let Some(rest) = self.line.strip_prefix(MAGIC) else {
+            ensure!(!MAGIC.starts_with(&self.line), "{name} is cut off inside its header; generate it again");
+            bail!(
+                "{name} is not a samerun log: it does not start with a samerun header; make one with --generate-log"
+            );
+        };
+        let digits = &rest[..rest.iter().take_while(|byte| byte.is_ascii_digit()).count()];
+        match String::from_utf8_lossy(digits).parse::<u64>() {
+            Ok(version) if version > FORMAT_VERSION => bail!(
+                "{name} has log format version {version}, newer than the version {FORMAT_VERSION} that this \
+                 samerun reads; upgrade samerun"
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn complete_line(&mut self) -> Result<bool> {
+        if !self.line.ends_with(b"\n") {
+            self.read_up_to(LONGEST_LINE)?;
+        }
+        let (name, number) = (&self.name, self.number + 1);
+        if self.line.pop_if(|last| *last == b'\n').is_none() {
+            ensure!(
+                (self.line.len() as u64) < LONGEST_LINE,
+                "line {number} of {name} is longer than the limit of {} MiB",
+                LONGEST_LINE >> 20
+            );
+            return Ok(false);
+        }
+        // Git may have converted the line ends.
+        self.line.pop_if(|last| *last == b'\r');
+        ensure!(
+            self.chain.verify(&self.line),
+            "{name} was edited or damaged: line {number} does not match its seal; restore it or generate it again"
+        );
+        self.number = number;
+        Ok(true)
+    }
+
+    fn read_up_to(&mut self, limit: u64) -> Result<()> {
+        let read = self.input.by_ref().take(limit).read_until(b'\n', &mut self.line);
+        read.map(drop).with_context(|| format!("cannot read {}", self.name))
+    }
+}

@@ -1,0 +1,25 @@
+//! The log: its records, and how they are written and read. `docs/log-format.md` is the specification.
+
+mod destination;
+mod header;
+mod layout;
+mod lines;
+mod number;
+mod packed;
+mod reader;
+mod seal;
+mod step;
+#[cfg(test)]
+mod tests;
+mod wire;
+mod writer;
+
+pub use header::{Header, Settings, to_settings};
+pub use layout::{Layout, Phase, Role, Shape, Slot, element_count};
+pub use number::Number;
+pub use reader::Reader;
+pub use step::{Ending, Microbatch, Outcome, RoleSummary, Step};
+pub use writer::Writer;
+
+/// The newest format that this build reads, and the one that it writes.
+pub const FORMAT_VERSION: u64 = 1;

@@ -1,0 +1,121 @@
+//! Fingerprints and tags as base64, without loss. In decimal they would take three times the room.
+
+use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
+
+use crate::fingerprint::{Band, Bits, Fingerprint, Values};
+
+const WIDE: u8 = 1;
+const HAS_NON_FINITE: u8 = 2;
+const HAS_LARGE: u8 = 4;
+/// Flags, four sums, two counts, three statistics and two whole bands, all wide.
+const MOST_BYTES: usize = 1 + 32 + 16 + 24 + 2 * (2 + 17 * 8);
+
+pub fn pack_tags(tags: &[u32]) -> String {
+    let bytes: Vec<u8> = tags.iter().flat_map(|tag| tag.to_be_bytes().into_iter().skip(1)).collect();
+    BASE64.encode(bytes)
+}
+
+pub fn unpack_tags(text: &str) -> Result<Vec<u32>> {
+    let bytes = BASE64.decode(text).context("the tags are not base64")?;
+    let (tags, rest) = bytes.as_chunks();
+    ensure!(rest.is_empty(), "the last tag is too short");
+    Ok(tags.iter().map(|&[high, middle, low]| u32::from_be_bytes([0, high, middle, low])).collect())
+}
+
+pub fn pack(Fingerprint { bits, values }: &Fingerprint) -> String {
+    let has_large = values.large != Band::default();
+    let bands = &[values.ordinary, values.large][..1 + usize::from(has_large)];
+    let mut masks = Vec::new();
+    let mut floats = vec![values.min, values.max, values.sum];
+    for band in bands {
+        floats.push(band.norm);
+        floats.extend(band.sketch.iter().filter(|&&sum| sum != 0.0));
+        masks.push(band.sketch.iter().rfold(0u16, |mask, &sum| mask << 1 | u16::from(sum != 0.0)));
+    }
+    let wide = floats.iter().any(|&value| f64::from(value as f32) != value);
+    let has_non_finite = values.non_finite() > 0;
+
+    let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
+    let mut bytes =
+        vec![flag(wide, WIDE) | flag(has_non_finite, HAS_NON_FINITE) | flag(has_large, HAS_LARGE)];
+    bytes.extend([bits.digest, bits.sum, bits.weighted, bits.squares].map(u64::to_le_bytes).as_flattened());
+    if has_non_finite {
+        bytes.extend([values.nan, values.infinite].map(u64::to_le_bytes).as_flattened());
+    }
+    bytes.extend(masks.into_iter().flat_map(u16::to_le_bytes));
+    for value in floats {
+        if wide {
+            bytes.extend(value.to_le_bytes());
+        } else {
+            bytes.extend((value as f32).to_le_bytes());
+        }
+    }
+    BASE64.encode(bytes)
+}
+
+pub fn unpack(text: &str) -> Result<Fingerprint> {
+    let mut buffer = [0; MOST_BYTES];
+    let length = BASE64.decode_slice(text, &mut buffer).context("a fingerprint is too long or not base64")?;
+    let mut cursor = Cursor(&buffer[..length]);
+    let fingerprint = cursor.fingerprint().filter(|_| cursor.0.is_empty());
+    fingerprint.with_context(|| format!("the fingerprint {text} is malformed"))
+}
+
+struct Cursor<'a>(&'a [u8]);
+
+impl Cursor<'_> {
+    fn take<const SIZE: usize>(&mut self) -> Option<[u8; SIZE]> {
+        let (bytes, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*bytes)
+    }
+
+    fn integer(&mut self) -> Option<u64> {
+        self.take().map(u64::from_le_bytes)
+    }
+
+    fn float(&mut self, wide: bool) -> Option<f64> {
+        if wide {
+            self.take().map(f64::from_le_bytes)
+        } else {
+            self.take().map(f32::from_le_bytes).map(f64::from)
+        }
+    }
+
+    fn band(&mut self, mask: u16, wide: bool) -> Option<Band> {
+        let mut band = Band { norm: self.float(wide)?, ..Band::default() };
+        for (bucket, sum) in band.sketch.iter_mut().enumerate() {
+            if mask >> bucket & 1 == 1 {
+                *sum = self.float(wide)?;
+            }
+        }
+        Some(band)
+    }
+
+    fn fingerprint(&mut self) -> Option<Fingerprint> {
+        let [flags] = self.take().filter(|[flags]| flags & !(WIDE | HAS_NON_FINITE | HAS_LARGE) == 0)?;
+        let wide = flags & WIDE != 0;
+        let bits = Bits {
+            digest: self.integer()?,
+            sum: self.integer()?,
+            weighted: self.integer()?,
+            squares: self.integer()?,
+        };
+        let (nan, infinite) =
+            if flags & HAS_NON_FINITE != 0 { (self.integer()?, self.integer()?) } else { (0, 0) };
+        let ordinary_mask = u16::from_le_bytes(self.take()?);
+        let large_mask = if flags & HAS_LARGE != 0 { Some(u16::from_le_bytes(self.take()?)) } else { None };
+        let values = Values {
+            min: self.float(wide)?,
+            max: self.float(wide)?,
+            sum: self.float(wide)?,
+            nan,
+            infinite,
+            ordinary: self.band(ordinary_mask, wide)?,
+            large: large_mask.map_or(Some(Band::default()), |mask| self.band(mask, wide))?,
+        };
+        Some(Fingerprint { bits, values })
+    }
+}

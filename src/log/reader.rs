@@ -1,0 +1,211 @@
+//! Reads a log step by step, in memory that does not grow with its length.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+
+use super::lines::SealedLines;
+use super::packed::{unpack, unpack_tags};
+use super::wire::{DetailLine, LAYOUT_IDS, LayoutLine, Line, ShapesLine, StepLine};
+use super::{Ending, Header, Layout, Outcome, RoleSummary, Shape, Slot, Step};
+
+const MOST_NOTES: usize = 100;
+
+/// Reads one log.
+pub struct Reader {
+    lines: SealedLines,
+    header: Header,
+    decoder: Decoder,
+    /// What went wrong after the held step, which is still good.
+    failure: Option<Error>,
+    done: bool,
+}
+
+impl Reader {
+    /// Opens a log and checks its header.
+    pub fn open(path: &Path) -> Result<Self> {
+        let name = path.display().to_string();
+        ensure!(!path.is_dir(), "{name} is a folder; name a log inside it");
+        let file = File::open(path).with_context(|| format!("cannot open {name}"))?;
+        Self::new(BufReader::with_capacity(1 << 16, file), name)
+    }
+
+    /// Reads a log from anywhere. Messages call it `name`.
+    pub fn new(input: impl BufRead + Send + 'static, name: String) -> Result<Self> {
+        let (lines, header) = SealedLines::start(Box::new(input), name)?;
+        Ok(Self { lines, header, decoder: Decoder::default(), failure: None, done: false })
+    }
+
+    /// What messages call this log.
+    pub fn name(&self) -> &str {
+        &self.lines.name
+    }
+
+    /// The header.
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
+    /// The notes read so far.
+    pub fn notes(&self) -> &[String] {
+        &self.decoder.notes
+    }
+
+    /// The next step. After the last one, a log whose run did not finish gives one error.
+    pub fn next_step(&mut self) -> Result<Option<Step>> {
+        while !self.done {
+            match self.read_line() {
+                Ok(Some(step)) => return Ok(Some(step)),
+                Ok(None) => {}
+                Err(error) => (self.failure, self.done) = (Some(error), true),
+            }
+        }
+        match self.decoder.held.take() {
+            Some(step) => Ok(Some(step)),
+            None => self.failure.take().map_or(Ok(None), Err),
+        }
+    }
+
+    fn read_line(&mut self) -> Result<Option<Step>> {
+        if !self.lines.advance()? {
+            bail!(
+                "{} is cut off {}: its run was killed or is still going, or the file was truncated; {}",
+                self.name(),
+                self.position(),
+                self.remedy()
+            );
+        }
+        let whole_step = Line::parse(self.lines.line()).and_then(|line| self.decoder.accept(line));
+        let whole_step = whole_step
+            .with_context(|| format!("line {} of {} is malformed", self.lines.number, self.name()))?;
+        if let Some(Ending { outcome, reason }) = self.decoder.ending.take() {
+            self.done = true;
+            self.lines.expect_end()?;
+            let reason = reason.unwrap_or_else(|| "no reason was given".into());
+            ensure!(
+                outcome == Outcome::Finished,
+                "the run in {} did not finish: it ended {} ({reason}); {}",
+                self.name(),
+                self.position(),
+                self.remedy()
+            );
+        }
+        Ok(whole_step)
+    }
+
+    fn position(&self) -> String {
+        self.decoder.last_number.map_or("before its first step".into(), |last| format!("after step {last}"))
+    }
+
+    fn remedy(&self) -> String {
+        let partly = |last| format!("generate it again, or compare what it has with --steps ..{last}");
+        self.decoder.last_number.map_or("generate it again".into(), partly)
+    }
+}
+
+/// Turns lines into steps.
+#[derive(Default)]
+struct Decoder {
+    layouts: [Option<Known>; LAYOUT_IDS],
+    /// The newest step, held until it is clear whether a detail line follows.
+    held: Option<Step>,
+    last_number: Option<u64>,
+    notes: Vec<String>,
+    ending: Option<Ending>,
+}
+
+struct Known {
+    layout: Arc<Layout>,
+    shapes: Arc<Vec<Shape>>,
+}
+
+impl Decoder {
+    /// Returns a step once nothing more can be added to it.
+    fn accept(&mut self, line: Line) -> Result<Option<Step>> {
+        match line {
+            Line::Layout(line) => self.define(line)?,
+            Line::Shapes(line) => self.reshape(line)?,
+            Line::Step(line) => {
+                let step = self.decode(line)?;
+                return Ok(self.held.replace(step));
+            }
+            Line::Detail(line) => return self.add_detail(&line).map(Some),
+            Line::Note(note) if self.notes.len() < MOST_NOTES => self.notes.push(note.text),
+            Line::Note(_) => {}
+            Line::End(ending) => self.ending = Some(ending),
+        }
+        Ok(None)
+    }
+
+    fn define(&mut self, line: LayoutLine) -> Result<()> {
+        let (slots, shapes) = line
+            .tensors
+            .into_iter()
+            .map(|(name, phase, role, microbatch, group, dtype, shape)| {
+                (Slot { name, phase, role, microbatch, group, dtype }, shape)
+            })
+            .unzip();
+        let layout = Arc::new(Layout::new(slots, line.settings, line.metrics)?);
+        let entry =
+            self.layouts.get_mut(line.id).with_context(|| format!("layout id {} is too large", line.id))?;
+        *entry = Some(Known { layout, shapes: Arc::new(shapes) });
+        Ok(())
+    }
+
+    fn known(&mut self, id: usize) -> Result<&mut Known> {
+        self.layouts.get_mut(id).and_then(Option::as_mut).ok_or_else(|| anyhow!("layout {id} is not defined"))
+    }
+
+    fn reshape(&mut self, line: ShapesLine) -> Result<()> {
+        let shapes = Arc::make_mut(&mut self.known(line.layout)?.shapes);
+        for (shape, slots) in line.changed {
+            super::layout::check_rank(&shape)?;
+            for slot in slots {
+                *shapes.get_mut(slot).with_context(|| format!("there is no tensor {slot}"))? = shape.clone();
+            }
+        }
+        Ok(())
+    }
+
+    fn decode(&mut self, line: StepLine) -> Result<Step> {
+        ensure!(self.last_number < Some(line.step), "step {} is out of order", line.step);
+        let Known { layout, shapes } = self.known(line.layout)?;
+        let tags = unpack_tags(&line.tags.0)?;
+        let fits_layout = tags.len() == layout.slots.len()
+            && line.roles.len() == layout.roles.len()
+            && line.peaks.len() == layout.roles.len()
+            && line.peaks.iter().enumerate().all(|(role, &peak)| layout.role_of.get(peak) == Some(&role))
+            && line.settings.len() == layout.settings.len()
+            && line.metrics.len() == layout.metrics.len();
+        ensure!(fits_layout, "step {} does not fit its layout", line.step);
+        let roles = line.roles.iter().zip(line.peaks);
+        let step = Step {
+            number: line.step,
+            layout: layout.clone(),
+            shapes: shapes.clone(),
+            tags,
+            roles: roles
+                .map(|(text, peak)| Ok(RoleSummary { fingerprint: unpack(&text.0)?, peak }))
+                .collect::<Result<_>>()?,
+            settings: line.settings.into_owned(),
+            metrics: line.metrics.into_owned(),
+            loss: line.loss,
+            microbatches: line.microbatches.into_owned(),
+            detail: None,
+            milliseconds: line.ms,
+        };
+        self.last_number = Some(step.number);
+        Ok(step)
+    }
+
+    fn add_detail(&mut self, line: &DetailLine) -> Result<Step> {
+        let detail = line.tensors.iter().map(|text| unpack(&text.0)).collect::<Result<Vec<_>>>()?;
+        let step = self.held.take_if(|step| step.number == line.step && step.tags.len() == detail.len());
+        let step = step
+            .with_context(|| format!("the detail of step {} does not fit the step before it", line.step))?;
+        Ok(Step { detail: Some(detail), ..step })
+    }
+}

@@ -1,0 +1,118 @@
+//! One step's record, and the record that ends a log.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Layout, Number, Role, Shape};
+use crate::fingerprint::Fingerprint;
+
+/// One optimizer step, or the initial state. Its lists run parallel to those of its layout.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// Counts from 1; 0 is the initial state.
+    pub number: u64,
+    /// The names.
+    pub layout: Arc<Layout>,
+    /// One per slot.
+    pub shapes: Arc<Vec<Shape>>,
+    /// One per slot.
+    pub tags: Vec<u32>,
+    /// One per role.
+    pub roles: Vec<RoleSummary>,
+    /// One per hyperparameter, as text.
+    pub settings: Vec<String>,
+    /// One per metric.
+    pub metrics: Vec<Number>,
+    /// The sum of the microbatches' losses.
+    pub loss: Option<Number>,
+    /// What is known of each microbatch.
+    pub microbatches: Vec<Microbatch>,
+    /// One per slot. A log keeps them on check steps only.
+    pub detail: Option<Vec<Fingerprint>>,
+    /// How long the step took. Never compared.
+    pub milliseconds: Option<f32>,
+}
+
+/// All tensors of one role together.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RoleSummary {
+    /// The tensors' fingerprints, keyed by name and added up.
+    pub fingerprint: Fingerprint,
+    /// The slot that went non-finite first, or else the one with the largest magnitude.
+    pub peak: usize,
+}
+
+/// One forward and backward pass.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Microbatch {
+    /// The value that backward started from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss: Option<Number>,
+    /// The size of the first dimension of its inputs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub samples: Option<u64>,
+    /// All its tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<u64>,
+    /// The tokens that generate loss.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss_tokens: Option<u64>,
+}
+
+/// The last line of a log.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    /// How the run ended.
+    pub outcome: Outcome,
+    /// Why it did not finish.
+    pub reason: Option<String>,
+}
+
+/// How a run ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    /// It took all its steps.
+    Finished,
+    /// samerun stopped it, having found what it was looking for.
+    Stopped,
+    /// An error or a signal ended it.
+    Failed,
+}
+
+impl Ending {
+    /// The ending of a run that took all its steps.
+    pub const FINISHED: Self = Self { outcome: Outcome::Finished, reason: None };
+
+    /// The ending of a run that an error or a signal cut short.
+    pub fn failed(reason: impl Into<String>) -> Self {
+        Self { outcome: Outcome::Failed, reason: Some(reason.into()) }
+    }
+}
+
+impl Step {
+    /// The first role of this kind.
+    pub fn find_role(&self, role: &Role) -> Option<usize> {
+        self.layout.roles.iter().position(|slots| self.layout.slots[slots[0]].role == *role)
+    }
+
+    /// How many real values the slot's tensor holds.
+    pub fn value_count(&self, slot: usize) -> u64 {
+        self.layout.slots[slot].value_count(&self.shapes[slot])
+    }
+
+    /// How many real values the role's tensors hold.
+    pub fn role_value_count(&self, role: usize) -> u64 {
+        self.layout.roles[role].iter().fold(0, |count, &slot| count.saturating_add(self.value_count(slot)))
+    }
+
+    /// Whether any tensor holds a NaN or an infinity that is not a mask's −∞ in the forward pass.
+    pub fn has_non_finite(&self) -> bool {
+        self.layout.roles.iter().zip(&self.roles).any(|(slots, summary)| {
+            let values = &summary.fingerprint.values;
+            let may_be_mask = matches!(self.layout.slots[slots[0]].role, Role::Input | Role::Activation);
+            values.nan > 0 || (values.infinite > 0 && !may_be_mask)
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! The JSON shape of each kind of line.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Ending, Header, Microbatch, Number, Phase, Role, Shape};
+use crate::fingerprint::Dtype;
+
+/// How many layouts a log may hold at once, so that alternating steps need not repeat their names.
+pub const LAYOUT_IDS: usize = 8;
+
+/// What every log starts with, followed by its version.
+pub const MAGIC: &[u8] = b"{\"samerun\":";
+
+#[derive(Serialize)]
+pub struct HeaderLine<'a> {
+    pub samerun: u64,
+    #[serde(flatten)]
+    pub header: &'a Header,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum Line<'a> {
+    Layout(LayoutLine),
+    Shapes(ShapesLine),
+    Step(StepLine<'a>),
+    Detail(DetailLine<'a>),
+    Note(NoteLine),
+    End(Ending),
+}
+
+impl<'a> Line<'a> {
+    /// Goes by the leading `type` field. Serde's own dispatch would copy the whole line first.
+    pub fn parse(line: &'a [u8]) -> anyhow::Result<Self> {
+        let fields = line.strip_prefix(b"{\"type\":\"").unwrap_or_default();
+        Ok(match fields.split(|&byte| byte == b'"').next().unwrap_or_default() {
+            b"layout" => Self::Layout(serde_json::from_slice(line)?),
+            b"shapes" => Self::Shapes(serde_json::from_slice(line)?),
+            b"step" => Self::Step(serde_json::from_slice(line)?),
+            b"detail" => Self::Detail(serde_json::from_slice(line)?),
+            b"note" => Self::Note(serde_json::from_slice(line)?),
+            b"end" => Self::End(serde_json::from_slice(line)?),
+            _ => anyhow::bail!("its type is unknown"),
+        })
+    }
+}
+
+/// Name, phase, role, microbatch, group, dtype and shape.
+pub type TensorEntry = (String, Phase, Role, Option<u32>, String, Dtype, Shape);
+
+#[derive(Serialize, Deserialize)]
+pub struct LayoutLine {
+    pub id: usize,
+    pub tensors: Vec<TensorEntry>,
+    pub settings: Vec<String>,
+    pub metrics: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ShapesLine {
+    pub layout: usize,
+    /// Each new shape, with the slots that have it.
+    pub changed: Vec<(Shape, Vec<usize>)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct StepLine<'a> {
+    pub step: u64,
+    pub layout: usize,
+    pub loss: Option<Number>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ms: Option<f32>,
+    pub microbatches: Cow<'a, [Microbatch]>,
+    pub settings: Cow<'a, [String]>,
+    pub metrics: Cow<'a, [Number]>,
+    #[serde(borrow)]
+    pub tags: Text<'a>,
+    #[serde(borrow)]
+    pub roles: Vec<Text<'a>>,
+    pub peaks: Vec<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct DetailLine<'a> {
+    pub step: u64,
+    #[serde(borrow)]
+    pub tensors: Vec<Text<'a>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct NoteLine {
+    pub text: String,
+}
+
+/// A string that is borrowed from the line even inside a list.
+#[derive(Serialize, Deserialize)]
+pub struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);

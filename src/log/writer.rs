@@ -1,0 +1,149 @@
+//! Appends records to a log, one system call per step, so that a killed run loses no finished step.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use super::destination::Destination;
+use super::packed::{pack, pack_tags};
+use super::seal::Chain;
+use super::wire::{
+    DetailLine, HeaderLine, LAYOUT_IDS, LayoutLine, Line, NoteLine, ShapesLine, StepLine, Text,
+};
+use super::{Ending, FORMAT_VERSION, Header, Layout, Outcome, Shape, Slot, Step};
+use crate::fingerprint::Fingerprint;
+
+/// Writes one log.
+pub struct Writer {
+    destination: Destination,
+    chain: Chain,
+    lines: Vec<u8>,
+    /// The layouts that a reader now knows, by id, with their current shapes.
+    known: Vec<(Arc<Layout>, Arc<Vec<Shape>>)>,
+    layouts_written: usize,
+    /// The newest step's fingerprints, if unwritten: it may turn out to be the last.
+    held_detail: Option<(u64, Vec<Fingerprint>)>,
+    /// After a failed write the file may end in half a line, and nothing more may follow.
+    broken: bool,
+}
+
+impl Writer {
+    /// Fails if [`Writer::create`] would refuse the path, without touching it.
+    pub fn check_path(path: &Path, force: bool) -> Result<()> {
+        Destination::check(path, force)
+    }
+
+    /// Starts a log. With `force`, an existing one stays in place until the new one is whole.
+    pub fn create(path: &Path, force: bool, header: &Header) -> Result<Self> {
+        let header = serde_json::to_vec(&HeaderLine { samerun: FORMAT_VERSION, header })?;
+        let mut writer = Self {
+            destination: Destination::open(path, force)?,
+            chain: Chain::default(),
+            lines: Vec::new(),
+            known: Vec::new(),
+            layouts_written: 0,
+            held_detail: None,
+            broken: false,
+        };
+        writer.chain.seal(&header, &mut writer.lines);
+        if let Err(error) = writer.flush() {
+            writer.destination.discard();
+            return Err(error);
+        }
+        Ok(writer)
+    }
+
+    /// Appends a step, with every tensor's fingerprint if it is a check step.
+    pub fn step(&mut self, step: &Step, is_check_step: bool) -> Result<()> {
+        let layout = self.introduce(step)?;
+        self.push(&Line::Step(StepLine {
+            step: step.number,
+            layout,
+            loss: step.loss,
+            ms: step.milliseconds,
+            microbatches: (&step.microbatches).into(),
+            settings: (&step.settings).into(),
+            metrics: (&step.metrics).into(),
+            tags: Text(pack_tags(&step.tags).into()),
+            roles: step.roles.iter().map(|role| Text(pack(&role.fingerprint).into())).collect(),
+            peaks: step.roles.iter().map(|role| role.peak).collect(),
+        }))?;
+        self.held_detail = step.detail.clone().map(|detail| (step.number, detail));
+        if is_check_step {
+            self.push_held_detail()?;
+        }
+        self.flush()
+    }
+
+    /// Says what the recorder could not see. Reports repeat it.
+    pub fn note(&mut self, text: &str) -> Result<()> {
+        self.push(&Line::Note(NoteLine { text: text.into() }))?;
+        self.flush()
+    }
+
+    /// Ends the log and returns where it is. A failed run never replaces an existing log.
+    pub fn finish(mut self, ending: &Ending) -> Result<PathBuf> {
+        self.push_held_detail()?;
+        self.push(&Line::End(ending.clone()))?;
+        self.flush()?;
+        self.destination.close(ending.outcome != Outcome::Failed)
+    }
+
+    /// Writes whatever a reader lacks to name the step's tensors, and returns the layout's id.
+    fn introduce(&mut self, step: &Step) -> Result<usize> {
+        if let Some(id) = self.known.iter().position(|(layout, _)| Arc::ptr_eq(layout, &step.layout)) {
+            let old_shapes = std::mem::replace(&mut self.known[id].1, step.shapes.clone());
+            let mut changed: BTreeMap<Shape, Vec<usize>> = BTreeMap::new();
+            for (slot, (old, new)) in old_shapes.iter().zip(step.shapes.iter()).enumerate() {
+                if old != new {
+                    changed.entry(new.clone()).or_default().push(slot);
+                }
+            }
+            if !changed.is_empty() {
+                self.push(&Line::Shapes(ShapesLine { layout: id, changed: changed.into_iter().collect() }))?;
+            }
+            return Ok(id);
+        }
+
+        let id = self.layouts_written % LAYOUT_IDS;
+        self.layouts_written += 1;
+        let entry = (step.layout.clone(), step.shapes.clone());
+        match self.known.get_mut(id) {
+            Some(oldest) => *oldest = entry,
+            None => self.known.push(entry),
+        }
+        let tensors = step.layout.slots.iter().cloned().zip(step.shapes.iter().cloned());
+        self.push(&Line::Layout(LayoutLine {
+            id,
+            tensors: tensors
+                .map(|(Slot { name, phase, role, microbatch, group, dtype }, shape)| {
+                    (name, phase, role, microbatch, group, dtype, shape)
+                })
+                .collect(),
+            settings: step.layout.settings.clone(),
+            metrics: step.layout.metrics.clone(),
+        }))?;
+        Ok(id)
+    }
+
+    fn push_held_detail(&mut self) -> Result<()> {
+        let Some((step, detail)) = self.held_detail.take() else { return Ok(()) };
+        let tensors = detail.iter().map(|fingerprint| Text(pack(fingerprint).into())).collect();
+        self.push(&Line::Detail(DetailLine { step, tensors }))
+    }
+
+    fn push(&mut self, line: &Line) -> Result<()> {
+        self.chain.seal(&serde_json::to_vec(line)?, &mut self.lines);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        ensure!(!self.broken, "{} could not be written to its end", self.destination.path().display());
+        let written = self.destination.append(&self.lines);
+        self.broken = written.is_err();
+        self.lines.clear();
+        written
+    }
+}

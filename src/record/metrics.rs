@@ -1,0 +1,104 @@
+//! A step's metrics, for each group and for all parameters. `docs/log-format.md` defines them.
+
+use std::collections::BTreeMap;
+
+use super::TensorView;
+use super::history::History;
+use crate::fingerprint::{Fingerprint, Values};
+use crate::log::{Number, Slot};
+
+pub struct Metrics {
+    /// Of gradients and of parameters.
+    histories: Option<[History; 2]>,
+    groups: BTreeMap<String, Totals>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    gradient: Values,
+    gradient_count: u64,
+    sign_flips: u64,
+    parameter_squares: f64,
+    update_squares: f64,
+}
+
+impl Metrics {
+    pub fn new(keep_history: bool) -> Self {
+        Self { histories: keep_history.then(Default::default), groups: BTreeMap::new() }
+    }
+
+    pub fn add_gradient(&mut self, slot: &Slot, tensor: TensorView, fingerprint: &Fingerprint) {
+        let change = self.histories.as_mut().and_then(|[gradients, _]| gradients.replace(&slot.name, tensor));
+        self.add(
+            slot,
+            &Totals {
+                gradient: fingerprint.values,
+                gradient_count: slot.value_count(tensor.shape),
+                sign_flips: change.unwrap_or_default().sign_flips,
+                ..Totals::default()
+            },
+        );
+    }
+
+    pub fn add_parameter(&mut self, slot: &Slot, tensor: TensorView, fingerprint: &Fingerprint) {
+        let change =
+            self.histories.as_mut().and_then(|[_, parameters]| parameters.replace(&slot.name, tensor));
+        self.add(
+            slot,
+            &Totals {
+                parameter_squares: fingerprint.norm().powi(2),
+                update_squares: change.unwrap_or_default().squared_distance,
+                ..Totals::default()
+            },
+        );
+    }
+
+    fn add(&mut self, slot: &Slot, totals: &Totals) {
+        self.groups.entry(slot.group.clone()).or_default().add(totals);
+    }
+
+    pub fn finish_step(&mut self) -> Vec<(String, Number)> {
+        let groups = std::mem::take(&mut self.groups);
+        let mut all = Totals::default();
+        groups.values().for_each(|totals| all.add(totals));
+        let named = groups.iter().map(|(group, totals)| (group.as_str(), totals)).chain([("all", &all)]);
+        let mut metrics = Vec::new();
+        for (group, totals) in named.filter(|(_, totals)| totals.gradient_count > 0) {
+            for (metric, value) in totals.metrics(self.histories.is_some()) {
+                metrics.push((format!("group:{group}:{metric}"), Number::rounded(value)));
+            }
+        }
+        metrics
+    }
+}
+
+impl Totals {
+    fn add(&mut self, other: &Self) {
+        self.gradient.add(&other.gradient);
+        self.gradient_count += other.gradient_count;
+        self.sign_flips += other.sign_flips;
+        self.parameter_squares += other.parameter_squares;
+        self.update_squares += other.update_squares;
+    }
+
+    fn metrics(&self, has_history: bool) -> Vec<(&'static str, f64)> {
+        let gradient = &self.gradient;
+        let mean = gradient.mean(self.gradient_count);
+        let mean_square = gradient.norm().powi(2) / (self.gradient_count - gradient.non_finite()) as f64;
+        let mut metrics = vec![
+            ("mean", mean),
+            ("var", (mean_square - mean * mean).max(0.0)),
+            ("max_abs", gradient.max_abs()),
+            ("grad_l2", gradient.norm()),
+            ("nonfinite", gradient.non_finite() as f64),
+        ];
+        if has_history {
+            metrics.extend([
+                ("update_l2", self.update_squares.sqrt()),
+                ("sign_flip", self.sign_flips as f64 / self.gradient_count as f64),
+                ("upd_param_ratio", (self.update_squares / self.parameter_squares).sqrt()),
+            ]);
+        }
+        metrics
+    }
+}

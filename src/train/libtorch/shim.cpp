@@ -1,0 +1,168 @@
+// What tch lacks. A function that can fail returns null, or the message of the exception that it caught.
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+#include <torch/version.h>
+
+#include <cstdlib>
+#include <iomanip>
+#include <sstream>
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+using at::Float32Backend;
+using at::Float32Op;
+using at::Tensor;
+
+namespace {
+
+template <typename Body> const char *guarded(Body body) noexcept {
+  thread_local std::string message;
+  try {
+    body();
+    return nullptr;
+  } catch (const c10::Error &error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception &error) {
+    message = error.what();
+  } catch (...) {
+    message = "unknown C++ exception";
+  }
+  return message.c_str();
+}
+
+const std::pair<const char *, Float32Backend> BACKENDS[] = {{"cuda", Float32Backend::CUDA},
+                                                            {"mkldnn", Float32Backend::MKLDNN}};
+const std::pair<const char *, Float32Op> OPERATORS[] = {
+    {"matmul", Float32Op::MATMUL}, {"conv", Float32Op::CONV}, {"rnn", Float32Op::RNN}};
+
+// A Rust closure that may return a new tensor, and the function that frees the closure.
+using Call = Tensor *(*)(void *closure, Tensor *argument);
+using Free = void (*)(void *closure);
+
+struct Callback {
+  std::shared_ptr<void> closure;
+  Call call;
+
+  Tensor operator()(Tensor argument) const {
+    std::unique_ptr<Tensor> replacement(call(closure.get(), &argument));
+    return replacement ? *replacement : Tensor();
+  }
+};
+
+struct AfterAccumulation : torch::autograd::PostAccumulateGradHook {
+  Callback callback;
+
+  explicit AfterAccumulation(Callback callback) : callback(std::move(callback)) {}
+  void operator()(const Tensor &parameter) override { callback(parameter.grad()); }
+};
+
+} // namespace
+
+extern "C" {
+
+const char *samerun_set_variable(const char *name, const char *value) {
+  return guarded([&] { TORCH_CHECK(setenv(name, value, 1) == 0, "cannot set ", name); });
+}
+
+// Every step allocates the same tensors again, and memory handed back must be faulted in anew.
+void samerun_keep_freed_memory() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+#endif
+}
+
+const char *samerun_make_strict() {
+  return guarded([] {
+    auto &context = at::globalContext();
+    context.setDeterministicAlgorithms(true, false);
+    // Our models read no uninitialised memory, and filling it costs time.
+    context.setDeterministicFillUninitializedMemory(false);
+    context.setDeterministicCuDNN(true);
+    context.setBenchmarkCuDNN(false);
+    context.setDeterministicMkldnn(true);
+    for (auto [backend_name, backend] : BACKENDS)
+      for (auto [operator_name, op] : OPERATORS)
+        context.setFloat32Precision(backend, op, at::Float32Precision::IEEE);
+    context.setAllowFP16ReductionCuBLAS(false, true);
+    context.setAllowBF16ReductionCuBLAS(false, true);
+    context.setAllowFP16AccumulationCuBLAS(false);
+    context.setAllowFP16BF16ReductionMathSDP(false);
+    context.setSDPUseMath(true);
+    context.setSDPUseFlash(false);
+    context.setSDPUseMemEfficient(false);
+    context.setSDPUseCuDNN(false);
+  });
+}
+
+// A JSON object, valid until this thread's next call.
+const char *samerun_read_flags(const char **json) {
+  return guarded([&] {
+    const auto &context = at::globalContext();
+    const auto reduced = at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK;
+    std::ostringstream out;
+    out << std::boolalpha << "{\"torch\":\"" << TORCH_VERSION << '"';
+    auto field = [&](const std::string &name, auto value) { out << ",\"" << name << "\":" << value; };
+    field("cpu_capability", std::quoted(at::get_cpu_capability()));
+    field("threads", at::get_num_threads());
+    field("deterministic_algorithms",
+          context.deterministicAlgorithms() && !context.deterministicAlgorithmsWarnOnly());
+    field("cudnn_deterministic", context.deterministicCuDNN());
+    field("cudnn_benchmark", context.benchmarkCuDNN());
+    field("mkldnn_deterministic", context.deterministicMkldnn());
+    for (auto [backend_name, backend] : BACKENDS)
+      for (auto [operator_name, op] : OPERATORS)
+        field(std::string(backend_name) + "_" + operator_name + "_fp32_precision",
+              std::quoted(at::precision2str(context.float32Precision(backend, op))));
+    field("fp16_reduced_precision_reduction", context.allowFP16ReductionCuBLAS() == reduced);
+    field("bf16_reduced_precision_reduction", context.allowBF16ReductionCuBLAS() == reduced);
+    field("fp16_accumulation", context.allowFP16AccumulationCuBLAS());
+    field("sdpa_math", context.userEnabledMathSDP());
+    field("sdpa_flash", context.userEnabledFlashSDP());
+    field("sdpa_memory_efficient", context.userEnabledMemEfficientSDP());
+    field("sdpa_cudnn", context.userEnabledCuDNNSDP());
+    thread_local std::string text;
+    text = out.str() + "}";
+    *json = text.c_str();
+  });
+}
+
+// A negative index means the CPU's generator.
+const char *samerun_generator_state(int cuda_index, Tensor *state) {
+  return guarded([&] {
+    auto device = cuda_index < 0 ? at::Device(at::kCPU) : at::Device(at::kCUDA, cuda_index);
+    auto generator = at::globalContext().defaultGenerator(device);
+    std::lock_guard<std::mutex> lock(generator.mutex());
+    *state = generator.get_state();
+  });
+}
+
+const char *samerun_on_gradient(const Tensor *tensor, void *closure, Call call, Free free) {
+  return guarded([&] {
+    Callback callback{std::shared_ptr<void>(closure, free), call};
+    if (tensor->is_leaf())
+      torch::autograd::impl::set_post_acc_grad_hooks(*tensor, std::make_unique<AfterAccumulation>(callback));
+    else
+      tensor->register_hook(callback);
+  });
+}
+
+const char *samerun_clear_gradient(const Tensor *parameter) {
+  return guarded([&] { parameter->mutable_grad().reset(); });
+}
+
+// tch leaves out these operators' scalar, and a separate multiplication would round differently.
+const char *samerun_addcmul(const Tensor *self, const Tensor *left, const Tensor *right, double value) {
+  return guarded([&] { self->addcmul_(*left, *right, value); });
+}
+
+const char *samerun_addcdiv(const Tensor *self, const Tensor *left, const Tensor *right, double value) {
+  return guarded([&] { self->addcdiv_(*left, *right, value); });
+}
+}

@@ -1,0 +1,61 @@
+//! Finds a model's configuration: among the presets, or in a Hugging Face folder.
+
+use std::num::NonZeroU32;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
+
+use crate::log::Settings;
+
+macro_rules! presets {
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../../models/", $name, ".json")))),*] };
+}
+
+const PRESETS: &[(&str, &str)] = presets!["gpt2-nano", "gpt2-mini", "gpt2-small"];
+
+/// A model before it is built.
+pub struct Description {
+    /// Whether it comes with weights.
+    pub pretrained: bool,
+    /// Its `config.json`.
+    pub model_config: Settings,
+    pub(crate) defaults: Defaults,
+}
+
+/// The training settings that suit a model, under the key `samerun` of a preset.
+#[derive(Deserialize)]
+pub(crate) struct Defaults {
+    pub batch_size: NonZeroU32,
+    pub seq_len: NonZeroU32,
+    pub lr: f64,
+}
+
+impl Description {
+    /// A preset's name wins over a folder of the same name, which can be written `./NAME`.
+    pub fn find(model: &str) -> Result<Self> {
+        if let Some((_, json)) = PRESETS.iter().find(|(name, _)| *name == model) {
+            let mut model_config: Settings = serde_json::from_str(json)?;
+            let defaults = serde_json::from_value(model_config.shift_remove("samerun").unwrap_or_default())?;
+            return Ok(Self { pretrained: false, model_config, defaults });
+        }
+        if !Path::new(model).is_dir() {
+            let names = || PRESETS.iter().map(|(name, _)| *name);
+            bail!(
+                "unknown model {model}: it is neither a preset ({}) nor a folder{}",
+                names().collect::<Vec<_>>().join(", "),
+                match crate::text::suggestion(model, names()) {
+                    suggestion if !model.contains('/') => suggestion,
+                    _ => format!("; for a model on the hub, first run: hf download {model} --local-dir DIR"),
+                }
+            );
+        }
+        let path = Path::new(model).join("config.json");
+        let model_config = serde_json::from_str(&crate::text::read(&path)?);
+        let model_config =
+            model_config.with_context(|| format!("{} is not a JSON object", path.display()))?;
+        let max_length = super::architecture(&model_config)?.task().max_length;
+        let defaults = serde_json::json!({"batch_size": 2, "seq_len": max_length.min(128), "lr": 5e-5});
+        Ok(Self { pretrained: true, model_config, defaults: serde_json::from_value(defaults)? })
+    }
+}

@@ -1,0 +1,123 @@
+//! The one door through which a run's tensors reach the recorder, and faults reach the tensors.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Error, Result, anyhow};
+use fearless_simd::{Level, dispatch};
+use tch::Tensor;
+
+use super::faults::Faults;
+use super::libtorch::{self, with_view};
+use super::random::Stream;
+use crate::log::{Phase, Role};
+use crate::record::{Place, Recorder};
+
+/// Shared with the gradient hooks, which autograd may call from threads of its own.
+#[derive(Clone)]
+pub struct Probe(Arc<Mutex<State>>);
+
+pub struct State {
+    pub recorder: Recorder,
+    pub faults: Faults,
+    pub step: u64,
+    pub microbatch: u32,
+    /// Hooks cannot return errors.
+    hook_error: Option<Error>,
+}
+
+impl Probe {
+    pub fn new(recorder: Recorder, faults: Faults) -> Self {
+        Self(Arc::new(Mutex::new(State { recorder, faults, step: 0, microbatch: 0, hook_error: None })))
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn observe(&self, name: &str, phase: Phase, role: Role, tensor: &Tensor) -> Result<()> {
+        let mut state = self.state();
+        let place = state.place(name, phase, role);
+        state.observe(place, tensor)
+    }
+
+    /// Records the tensor's gradient as `NAME.grad`, whenever autograd produces it.
+    pub fn watch_gradient(&self, name: &str, role: Role, tensor: &Tensor) -> Result<()> {
+        let (probe, name) = (self.clone(), format!("{name}.grad"));
+        libtorch::on_gradient(tensor, move |gradient| {
+            let mut state = probe.state();
+            let observe =
+                std::panic::AssertUnwindSafe(|| state.observe_gradient(&name, role.clone(), gradient));
+            // A panic must not unwind into C++.
+            let outcome = std::panic::catch_unwind(observe)
+                .unwrap_or_else(|_| Err(anyhow!("internal error while recording {name}")));
+            outcome.unwrap_or_else(|error| {
+                state.hook_error.get_or_insert(error);
+                None
+            })
+        })
+    }
+
+    pub fn backward(&self, loss: &Tensor) -> Result<()> {
+        loss.f_backward()?;
+        self.state().hook_error.take().map_or(Ok(()), Err)
+    }
+}
+
+impl State {
+    fn place<'a>(&self, name: &'a str, phase: Phase, role: Role) -> Place<'a> {
+        let microbatch = (Phase::Data..=Phase::Backward).contains(&phase).then_some(self.microbatch);
+        Place { name, phase, role, microbatch }
+    }
+
+    fn observe(&mut self, place: Place, tensor: &Tensor) -> Result<()> {
+        self.faults.strike(self.step, &place, tensor)?;
+        with_view(tensor, |view| match place.role {
+            Role::Gradient => self.recorder.observe_final_gradient(place, view),
+            _ => self.recorder.observe(place, view),
+        })
+    }
+
+    fn observe_gradient(&mut self, name: &str, role: Role, gradient: &Tensor) -> Result<Option<Tensor>> {
+        if !gradient.defined() {
+            return Ok(None);
+        }
+        let place = self.place(name, Phase::Backward, role);
+        // An activation's gradient may be shared with another branch, which a fault must spare.
+        let needs_copy = place.role == Role::ActivationGradient && self.faults.is_due(self.step, &place);
+        let copy = needs_copy.then(|| gradient.f_mul_scalar(1)).transpose()?;
+        self.observe(place, copy.as_ref().unwrap_or(gradient))?;
+        Ok(copy)
+    }
+}
+
+/// What a model's layers need during one forward pass.
+pub struct Pass<'a> {
+    pub probe: &'a Probe,
+    /// One per sample, so that its dropout masks do not depend on how the batch is split.
+    pub sample_streams: &'a [Stream],
+}
+
+impl Pass<'_> {
+    /// Records a module's output, and later its gradient.
+    pub fn output(&self, name: &str, tensor: Tensor) -> Result<Tensor> {
+        self.probe.observe(name, Phase::Forward, Role::Activation, &tensor)?;
+        if tensor.requires_grad() {
+            self.probe.watch_gradient(name, Role::ActivationGradient, &tensor)?;
+        }
+        Ok(tensor)
+    }
+
+    /// Dropout on a tensor whose first dimension is the batch.
+    pub fn dropout(&self, name: &str, tensor: Tensor, rate: f64) -> Result<Tensor> {
+        if rate == 0.0 {
+            return Ok(tensor);
+        }
+        let mut mask = vec![0.0; tensor.numel()];
+        let per_sample = (mask.len() / self.sample_streams.len()).max(1);
+        for (stream, mask) in self.sample_streams.iter().zip(mask.chunks_mut(per_sample)) {
+            dispatch!(Level::new(), _simd => stream.named(name).fill_dropout_mask(rate, mask));
+        }
+        let mask = Tensor::f_from_slice(&mask)?.f_view(&tensor.size()[..])?;
+        Ok(tensor.f_mul(&mask.f_to_kind(tensor.f_kind()?)?.f_to_device(tensor.device())?)?)
+    }
+}
