@@ -14,7 +14,7 @@ DEMO_LOG := target/demo.jsonl
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo test lint bench
+.PHONY: build demo package test lint bench
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -24,15 +24,23 @@ demo: build
 	$(SAMERUN) train --compare-log $(DEMO_LOG)
 	$(SAMERUN) train --compare-log $(DEMO_LOG) --inject bit-flip@172; test $$? -eq 1
 
-test: $(TOOLS)
+# Installs the Python package, as a user would get it, beside that PyTorch.
+package: $(TOOLS)
+	rm -rf target/wheels
+	$(VENV)/bin/maturin build --release --out target/wheels
+	$(VENV)/bin/python -m pip install --force-reinstall target/wheels/*.whl
+
+test: package
 	cargo test $(CARGO_FLAGS)
+	$(VENV)/bin/pytest
 
 lint: $(TOOLS)
 	cargo fmt --all --check
-	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	cargo clippy $(CARGO_FLAGS) --all-targets --workspace -- -D warnings
 	cargo clippy $(CARGO_FLAGS) --all-targets --no-default-features -- -D warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
 
 bench: $(TORCH)
 	cargo bench --locked

@@ -6,14 +6,17 @@
 
 mod cli;
 mod fingerprint;
-mod machine;
 
 #[doc(hidden)]
 pub mod checkpoint;
 #[doc(hidden)]
 pub mod compare;
 #[doc(hidden)]
+pub mod launch;
+#[doc(hidden)]
 pub mod log;
+#[doc(hidden)]
+pub mod machine;
 #[doc(hidden)]
 pub mod pattern;
 #[doc(hidden)]

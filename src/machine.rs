@@ -2,6 +2,9 @@
 
 use crate::log::Settings;
 
+/// The variable that makes cuBLAS deterministic, if it is set before CUDA starts.
+pub const CUBLAS_WORKSPACE: (&str, &str) = ("CUBLAS_WORKSPACE_CONFIG", ":4096:8");
+
 /// Variables that change which kernels run, or in which order they add. Those that only set a
 /// thread count are left out: the count itself is read back.
 const VARIABLES: [&str; 21] = [

@@ -1,19 +1,24 @@
 //! Sends a live run's steps to a new log, to a comparison, or to both.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
 use crate::compare::{Comparison, Findings, Options, Progress};
-use crate::log::{Ending, Header, Outcome, Reader, Step, Writer};
-use crate::record::CheckSchedule;
+use crate::log::{Ending, Header, Outcome, Reader, Step, Writer, ranks};
+use crate::record::{CheckSchedule, Recording};
 
 /// What to do with a run's steps.
+#[derive(Clone)]
 pub struct Plan {
-    generate: Option<PathBuf>,
-    force: bool,
-    reference: Option<Reader>,
-    options: Options,
+    /// The new log, or the set of them.
+    pub generate: Option<PathBuf>,
+    /// Whether it may replace an existing one.
+    pub force: bool,
+    /// The reference, or the set of them.
+    pub compare: Option<PathBuf>,
+    /// How to compare with it.
+    pub options: Options,
 }
 
 /// A run in progress.
@@ -33,6 +38,8 @@ pub struct RunSummary {
     pub steps: u64,
     /// The first and the last step's loss.
     pub losses: Option<[f64; 2]>,
+    /// The first step with a NaN or an infinity.
+    pub first_non_finite_step: Option<u64>,
     /// Where the new log is.
     pub log: Option<PathBuf>,
     /// The comparison's result, if there was a reference.
@@ -44,39 +51,41 @@ pub struct RunSummary {
 }
 
 impl Plan {
-    /// Checks both paths before any work is done, and changes neither.
-    pub fn new(
-        generate: Option<PathBuf>,
-        force: bool,
-        compare: Option<&Path>,
-        options: Options,
-    ) -> Result<Self> {
-        let reference = compare.map(Reader::open).transpose()?;
-        if let Some(generate) = &generate {
-            let same_file = |compare: &Path| {
-                generate.canonicalize().is_ok_and(|new| compare.canonicalize().is_ok_and(|old| new == old))
+    /// Checks both paths before any work is done, changes neither, and returns the reference's header.
+    pub fn check(&self) -> Result<Option<Header>> {
+        let mut reference = None;
+        if let Some(compare) = &self.compare {
+            ensure!(
+                !compare.exists() || compare.is_file() || compare.is_dir(),
+                "{} can be read only once, and a live run reads it twice; save it to a file",
+                compare.display()
+            );
+            reference = Some(Reader::open(compare)?.header().clone());
+        }
+        if let Some(generate) = &self.generate {
+            let is_reference = |compare: &PathBuf| {
+                let written = [generate.clone(), generate.with_added_extension("partial")];
+                written.iter().any(|written| compare.canonicalize().ok() == written.canonicalize().ok())
             };
             ensure!(
-                !compare.is_some_and(same_file),
+                !self.compare.as_ref().is_some_and(is_reference),
                 "{} is both the reference and the new log; give --generate-log another name",
                 generate.display()
             );
-            Writer::check_path(generate, force)?;
+            Writer::check_path(generate, self.force)?;
         }
-        Ok(Self { generate, force, reference, options })
+        Ok(reference)
     }
 
-    /// The reference's header, if there is one.
-    pub fn reference(&self) -> Option<&Header> {
-        self.reference.as_ref().map(Reader::header)
-    }
-
-    /// Creates the new log, if one is wanted.
-    pub fn start(self, header: &Header, schedule: CheckSchedule) -> Result<Session> {
+    /// Opens the reference and creates the new log of the rank that `header` describes.
+    pub fn start(&self, header: &Header, recording: &Recording) -> Result<Session> {
+        let reference =
+            self.compare.as_ref().map(|set| ranks::open(set, header.rank, header.world_size)).transpose()?;
+        let create = |set: &PathBuf| Writer::create(&ranks::path(set, header.rank), self.force, header);
         Ok(Session {
-            writer: self.generate.map(|path| Writer::create(&path, self.force, header)).transpose()?,
-            comparison: self.reference.map(|reference| Comparison::new(reference, header, self.options)),
-            schedule,
+            writer: self.generate.as_ref().map(create).transpose()?,
+            comparison: reference.map(|reference| Comparison::new(reference, header, self.options.clone())),
+            schedule: CheckSchedule::new(recording),
             notes: Vec::new(),
             summary: RunSummary::default(),
             stopped_at_divergence: false,
@@ -88,6 +97,8 @@ impl Session {
     /// Takes the next step, and returns whether the run should go on.
     pub fn push(&mut self, step: &Step) -> Result<bool> {
         self.summary.steps += u64::from(step.number > 0);
+        self.summary.first_non_finite_step =
+            self.summary.first_non_finite_step.or(step.has_non_finite().then_some(step.number));
         if let Some(loss) = step.loss {
             self.summary.losses.get_or_insert([loss.0; 2])[1] = loss.0;
         }
@@ -98,6 +109,19 @@ impl Session {
         }
         self.stopped_at_divergence = progress == Progress::Diverged;
         Ok(progress == Progress::Continue || (progress == Progress::Exhausted && self.writer.is_some()))
+    }
+
+    /// Whether the run was told to stop because it diverged.
+    pub fn has_diverged(&self) -> bool {
+        self.stopped_at_divergence
+    }
+
+    /// Marks the run as stopped because another rank diverged.
+    pub fn stop(&mut self) {
+        self.stopped_at_divergence = true;
+        if let Some(comparison) = &mut self.comparison {
+            comparison.stop();
+        }
     }
 
     /// Says, once, what the recorder could not see.

@@ -16,7 +16,7 @@ pub struct Advisor<'a> {
 
 impl Advisor<'_> {
     pub fn advise(&self, report: &mut Report, reference: Option<&Path>) {
-        let new_log = report.run.as_ref().and_then(|run| run.log.as_deref());
+        let new_log = report.run.as_ref().and_then(|run| run.log.as_deref()).filter(|log| log.is_file());
         report.next = match (&report.findings, reference, new_log) {
             (Some(findings), Some(reference), _) => self.after_comparison(findings, reference),
             (None, _, Some(log)) => {
@@ -29,11 +29,20 @@ impl Advisor<'_> {
     fn after_comparison(&self, findings: &Findings, reference: &Path) -> Option<NextCommand> {
         let first = findings.first.as_ref().filter(|_| !findings.passed)?;
         let (purpose, command) = match (findings.verdict, findings.cause.as_ref()?.kind) {
-            (Verdict::Incomplete, _) => return None,
+            (Verdict::Incomplete | Verdict::Rounding, _) if findings.error.is_some() => return None,
             (Verdict::Rounding, CauseKind::Rounding) => {
                 ("if the change is intended, accept rounding", self.allowing_rounding())
             }
-            _ if !findings.differences.is_empty() && self.source == "train" => {
+            _ if first.tensor.is_none() => {
+                let flags = format!(" --check-step {} --generate-log detailed.jsonl", first.step);
+                (
+                    "make a reference that can name the tensor, and check against that",
+                    self.rerun_with(reference, &flags),
+                )
+            }
+            _ if findings.differences.iter().any(|difference| !difference.is_inert())
+                && self.source == "train" =>
+            {
                 ("see whether the difference stays under the reference's own settings", self.rerun(reference))
             }
             (_, CauseKind::Corruption | CauseKind::Unknown) => {
@@ -48,13 +57,27 @@ impl Advisor<'_> {
     }
 
     fn rerun(&self, reference: &Path) -> String {
-        format!("samerun {} --compare-log {}", self.source, quoted(reference))
+        self.rerun_with(reference, "")
+    }
+
+    fn rerun_with(&self, reference: &Path, flags: &str) -> String {
+        let script = match self.typed.iter().position(|word| word == "--") {
+            _ if self.source == "train" => String::new(),
+            Some(start) if self.typed.iter().any(|word| word == "record") => {
+                self.typed[start..].iter().map(|word| format!(" {}", quoted(word))).collect()
+            }
+            _ => " -- COMMAND".into(),
+        };
+        format!("samerun {} --compare-log {}{flags}{script}", self.source, quoted(reference))
     }
 
     fn allowing_rounding(&self) -> String {
         let mut words: Vec<_> = self.typed.iter().map(quoted).collect();
         let end_of_flags = words.iter().position(|word| word == "--").unwrap_or(words.len());
-        words.insert(end_of_flags, "--allow rounding".into());
+        // The new log exists by now.
+        let has = |flag: &str| words[..end_of_flags].iter().any(|word| word.replace('_', "-").contains(flag));
+        let force = if has("--generate-log") && !has("--force") { " --force" } else { "" };
+        words.insert(end_of_flags, format!("--allow rounding{force}"));
         format!("samerun {}", words.join(" "))
     }
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::advice::Advisor;
 use super::flags::ComparisonFlags;
-use crate::compare::compare_logs;
+use crate::compare::compare_sets;
 use crate::log::Reader;
 use crate::report::Report;
 
@@ -25,7 +25,11 @@ pub struct Arguments {
 pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     let (reference, run) = (Reader::open(&arguments.reference)?, Reader::open(&arguments.run)?);
     let source = reference.header().source.clone();
-    let findings = compare_logs(reference, run, arguments.comparison.options());
+    let findings = compare_sets(
+        (&arguments.reference, reference),
+        (&arguments.run, run),
+        &arguments.comparison.options(),
+    )?;
     let mut report = Report { findings: Some(findings), ..Report::default() };
     Advisor { typed, source: &source }.advise(&mut report, Some(&arguments.reference));
     Ok(report)

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::compare::{Options, StepRange};
 use crate::pattern::Pattern;
-use crate::record::GroupRule;
+use crate::record::{GroupRule, Recording};
 use crate::session::Plan;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -40,6 +40,7 @@ impl ComparisonFlags {
             ignore: self.ignore.clone(),
             allow_rounding: self.allow.contains(&Allowance::Rounding),
             keep_going: self.keep_going,
+            ..Options::default()
         }
     }
 
@@ -55,7 +56,7 @@ pub struct LogFlags {
     /// Write the run to a log [default FILE: samerun.jsonl]
     #[arg(long, alias = "generate_log", value_name = "FILE", num_args = 0..=1, default_missing_value = "samerun.jsonl")]
     pub generate_log: Option<PathBuf>,
-    /// Replace an existing log, once the new one is whole
+    /// Replace an existing log, unless the run fails
     #[arg(long, requires = "generate_log")]
     pub force: bool,
     /// Check the run against this log, and take from it the settings that no flag gives
@@ -75,18 +76,26 @@ pub struct LogFlags {
 }
 
 impl LogFlags {
+    pub fn override_recording(&self, recording: &mut Recording) {
+        recording.check_frequency = self.check_frequency.unwrap_or(recording.check_frequency);
+        recording.check_steps.extend(&self.check_step);
+        if !self.group.is_empty() {
+            recording.groups.clone_from(&self.group);
+        }
+    }
+
     pub fn plan(&self) -> Result<Plan> {
         anyhow::ensure!(
             self.compare_log.is_some() || !self.comparison.any_given(),
             "--allow, --steps, --ignore and --keep-going shape a comparison, so they need --compare-log \
              (--num-steps sets the length of a run)"
         );
-        Plan::new(
-            self.generate_log.clone(),
-            self.force,
-            self.compare_log.as_deref(),
-            self.comparison.options(),
-        )
+        Ok(Plan {
+            generate: self.generate_log.clone(),
+            force: self.force,
+            compare: self.compare_log.clone(),
+            options: self.comparison.options(),
+        })
     }
 }
 

@@ -1,8 +1,10 @@
 //! The command line: one file per command.
 
 mod advice;
+mod check;
 mod compare;
 mod flags;
+mod record;
 mod show;
 #[cfg(feature = "train")]
 mod train;
@@ -45,8 +47,12 @@ enum Command {
         #[arg(allow_hyphen_values = true)]
         ignored: Vec<OsString>,
     },
+    /// Do the same for your own PyTorch script, unmodified
+    Record(Box<record::Arguments>),
     /// Compare two logs
     Compare(compare::Arguments),
+    /// Check a distributed run, with no reference, for replicas that have drifted apart
+    Check(check::Arguments),
     /// Summarise a log, or list one step tensor by tensor
     Show(show::Arguments),
 }
@@ -102,6 +108,8 @@ fn run(Arguments { command, format }: Arguments, typed: &[OsString]) -> Result<O
             "this samerun was built without libtorch, so it has no train; the README says how to build one that has"
         )),
         Command::Compare(arguments) => Ok(Output::of(&compare::run(arguments, typed)?, format)),
+        Command::Record(arguments) => Ok(Output::of(&record::run(*arguments, typed)?, format)),
+        Command::Check(arguments) => Ok(Output::of(&check::run(&arguments)?, format)),
         Command::Show(arguments) => show::run(&arguments, format),
     }
 }

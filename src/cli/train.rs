@@ -34,7 +34,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { settings, inject, logs }: Arguments, typed: &[OsString]) -> Result<Report> {
     let plan = logs.plan()?;
-    let config = settings.resolve(&logs, plan.reference())?;
+    let config = settings.resolve(&logs, plan.check()?.as_ref())?;
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         // The first signal lets the step and the log end properly; a second does not wait.
@@ -49,7 +49,7 @@ pub fn run(Arguments { settings, inject, logs }: Arguments, typed: &[OsString]) 
     let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left")?;
     let progress =
         ProgressBar::new(config.num_steps.get()).with_style(style).with_finish(ProgressFinish::AndClear);
-    let summary = train(config, inject, plan, move |step| {
+    let summary = train(config, inject, &plan, move |step| {
         if let Some(Number(loss)) = step.loss {
             progress.set_message(format!("loss {loss:.4}"));
         }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use similar::{Algorithm, DiffTag, capture_diff_slices};
 
+use super::Options;
 use crate::log::{Layout, Phase, Role, Slot};
-use crate::pattern::Pattern;
 
 /// Slots and settings are indices: the reference's first, then the run's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,13 +36,22 @@ pub struct Alignment {
 type Key<'a> = (Phase, Option<u32>, &'a Role, &'a str);
 
 impl Alignment {
+    /// The slots that both sides have and that are to be compared.
+    pub fn pairs(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.items.iter().filter_map(|item| match *item {
+            Item::Both(reference, run) => Some((reference, run)),
+            _ => None,
+        })
+    }
+
     pub fn is_for(&self, reference: &Arc<Layout>, run: &Arc<Layout>) -> bool {
         Arc::ptr_eq(&self.layouts[0], reference) && Arc::ptr_eq(&self.layouts[1], run)
     }
 
-    pub fn new(reference: &Arc<Layout>, run: &Arc<Layout>, ignore: &[Pattern]) -> Self {
+    pub fn new(reference: &Arc<Layout>, run: &Arc<Layout>, options: &Options) -> Self {
+        let ignore = &options.ignore;
         let counts = [reference.microbatch_count(), run.microbatch_count()];
-        let splits = (counts[0] != counts[1]).then_some(counts);
+        let splits = (counts[0] != counts[1] && !options.only_parameters).then_some(counts);
         let mut items = merge(&keys(reference, splits.is_some()), &keys(run, splits.is_some()));
         let role_pairs = pair_roles(reference, run, &items);
 
@@ -54,6 +63,12 @@ impl Alignment {
         let optimizer_start =
             items.iter().position(|item| phase(item) >= Phase::Optimizer).unwrap_or(items.len());
         items.splice(optimizer_start..optimizer_start, pair_settings(reference, run));
+
+        if options.only_parameters {
+            items.retain(
+                |item| matches!(*item, Item::Both(slot, _) if reference.slots[slot].role == Role::Parameter),
+            );
+        }
 
         let (mut ignored, mut patterns_used) = (Vec::new(), vec![false; ignore.len()]);
         items.retain(|&item| {

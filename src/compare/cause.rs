@@ -51,9 +51,8 @@ pub fn of_rounding(difference: Option<&Difference>, setup: &Setup, splits: Optio
         return cause(CauseKind::Unknown, text);
     }
     let environment = setup.differences.iter().filter(|difference| difference.section == "environment");
-    let mut changes: Vec<_> = environment
-        .map(|change| format!("{} ({} → {})", change.name, change.reference, change.run))
-        .collect();
+    let mut changes: Vec<_> =
+        environment.map(|change| format!("{} ({})", change.name, change.change())).collect();
     changes
         .splice(0..0, splits.map(|[reference, run]| format!("microbatches per step ({reference} → {run})")));
     let origin = match changes.len() {

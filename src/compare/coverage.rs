@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::align::{Alignment, Item};
 use super::differences::is_essential;
 use super::{Options, StepRange};
-use crate::log::Step;
+use crate::log::{Role, Step};
 
 /// Keeps memory and the report bounded.
 const MOST_LISTED: usize = 8;
@@ -20,7 +20,8 @@ pub struct Coverage {
     extra_tensors: Names,
     patterns_used: BTreeSet<usize>,
     splits: Option<[u32; 2]>,
-    compared_a_tensor: bool,
+    /// Something that training computed, rather than was given.
+    pub compared_a_result: bool,
 }
 
 impl Coverage {
@@ -29,8 +30,9 @@ impl Coverage {
             let (names, slot) = match item {
                 Item::Missing(slot) => (&mut self.missing_tensors, &reference.layout.slots[slot]),
                 Item::Extra(slot) => (&mut self.extra_tensors, &run.layout.slots[slot]),
-                Item::Both(..) => {
-                    self.compared_a_tensor = true;
+                Item::Both(slot, _) => {
+                    self.compared_a_result |=
+                        !matches!(reference.layout.slots[slot].role, Role::Input | Role::Generator);
                     continue;
                 }
                 Item::Setting(..) => continue,
@@ -64,8 +66,8 @@ impl Coverage {
             Some(format!(
                 "the run lacks tensors that the reference has ({missing}); leave them out with --ignore PATTERN"
             ))
-        } else if !self.compared_a_tensor {
-            Some("nothing was compared: --ignore leaves no tensor".into())
+        } else if !self.compared_a_result {
+            Some("nothing was compared: --ignore leaves no tensor that training computed".into())
         } else if last == 0 && steps.last != Some(0) {
             Some("no training step was compared: both sides end at step 0".into())
         } else {

@@ -29,11 +29,13 @@ pub struct Changed<'a> {
     pub is_named: bool,
     /// Known on check steps.
     pub own: Option<Measure>,
-    /// Of its whole role, unless the two roles hold different tensors.
+    /// Of its whole role. Between check steps, unknown if the two roles hold different tensors.
     pub role: Option<Measure>,
+    /// Whether `role` also holds the change of a tensor that the user left out.
+    pub includes_ignored: bool,
     /// Whether no other tensor of the role changed.
     pub is_alone: bool,
-    /// The tensor of the run's role that stands out most.
+    /// The tensor of the run's role that stands out most, unless the user left it out.
     pub peak: Option<&'a Slot>,
     pub word: Option<ChangedWord>,
 }
@@ -117,35 +119,61 @@ struct Pair<'a> {
 
 #[derive(Clone, Default)]
 struct RoleState {
-    /// The run's role, if the two fingerprints cover the same tensors and differ.
-    differing_partner: Option<usize>,
-    changed_tensors: usize,
+    /// The fingerprints of the two roles, if they cover the same tensors and differ.
+    totals: Option<Box<[Fingerprint; 2]>>,
     value_count: u64,
+    includes_ignored: bool,
+    peak: Option<usize>,
+    changed_tensors: usize,
 }
 
 impl<'a> Pair<'a> {
     fn new(alignment: &Alignment, reference: &'a Step, run: &'a Step) -> Self {
-        let states = alignment.role_pairs.iter().enumerate().map(|(role, partner)| {
-            let differs = |&partner: &usize| {
-                !reference.roles[role].fingerprint.same_bits(&run.roles[partner].fingerprint)
-            };
-            let differing_partner = partner.filter(differs);
-            let value_count = differing_partner.map_or(0, |_| reference.role_value_count(role));
-            RoleState { differing_partner, changed_tensors: 0, value_count }
-        });
-        let mut pair = Self { reference, run, roles: states.collect() };
-        for &(reference_slot, run_slot) in &alignment.ignored {
-            if pair.bits_differ(reference_slot, run_slot) {
-                pair.roles[reference.layout.role_of[reference_slot]].differing_partner = None;
+        let mut pair = Self { reference, run, roles: vec![RoleState::default(); reference.roles.len()] };
+        for (role, (state, partner)) in pair.roles.iter_mut().zip(&alignment.role_pairs).enumerate() {
+            let Some(partner) = partner.map(|partner| &run.roles[partner]) else { continue };
+            if !reference.roles[role].fingerprint.same_bits(&partner.fingerprint) {
+                state.totals = Some(Box::new([reference.roles[role].fingerprint, partner.fingerprint]));
+                (state.value_count, state.peak) = (reference.role_value_count(role), Some(partner.peak));
             }
         }
-        for item in &alignment.items {
-            if let Item::Both(reference_slot, run_slot) = *item {
-                let changed = usize::from(pair.bits_differ(reference_slot, run_slot));
-                pair.roles[reference.layout.role_of[reference_slot]].changed_tensors += changed;
-            }
+        for &(reference_slot, run_slot) in &alignment.ignored {
+            let differs = pair.bits_differ(reference_slot, run_slot);
+            let state = &mut pair.roles[reference.layout.role_of[reference_slot]];
+            state.includes_ignored |= differs;
+            state.peak.take_if(|peak| *peak == run_slot);
+        }
+        for (reference_slot, run_slot) in alignment.pairs() {
+            let changed = usize::from(pair.bits_differ(reference_slot, run_slot));
+            pair.roles[reference.layout.role_of[reference_slot]].changed_tensors += changed;
+        }
+        if let Some((reference_detail, run_detail)) = reference.detail.as_ref().zip(run.detail.as_ref()) {
+            pair.add_up_anew(alignment, [reference_detail, run_detail]);
         }
         pair
+    }
+
+    /// On a check step, a role whose own totals cover the wrong tensors gets totals of the right ones.
+    fn add_up_anew(&mut self, alignment: &Alignment, [reference, run]: [&[Fingerprint]; 2]) {
+        let mut fresh = vec![false; self.roles.len()];
+        for ((state, partner), is_fresh) in self.roles.iter_mut().zip(&alignment.role_pairs).zip(&mut fresh) {
+            if state.includes_ignored || partner.is_none() {
+                let totals = (state.changed_tensors > 0).then(Box::default);
+                *state = RoleState { totals, changed_tensors: state.changed_tensors, ..RoleState::default() };
+                *is_fresh = true;
+            }
+        }
+        for (reference_slot, run_slot) in alignment.pairs() {
+            let role = self.reference.layout.role_of[reference_slot];
+            let state = &mut self.roles[role];
+            if let Some(totals) = state.totals.as_mut().filter(|_| fresh[role]) {
+                let name = &self.reference.layout.slots[reference_slot].name;
+                totals[0].absorb(name, &reference[reference_slot]);
+                totals[1].absorb(name, &run[run_slot]);
+                state.value_count =
+                    state.value_count.saturating_add(self.reference.value_count(reference_slot));
+            }
+        }
     }
 
     fn details(&self, reference_slot: usize, run_slot: usize) -> Option<(&Fingerprint, &Fingerprint)> {
@@ -172,14 +200,12 @@ impl<'a> Pair<'a> {
         let state = &self.roles[role];
         let is_named = self.bits_differ(reference_slot, run_slot);
         // A short tag can collide, where the role's full digest cannot.
-        let stands_for_role = state.differing_partner.is_some() && state.changed_tensors == 0;
+        let stands_for_role = state.totals.is_some() && state.changed_tensors == 0 && !state.includes_ignored;
         if !is_named && !stands_for_role {
             return None;
         }
 
-        let totals = state
-            .differing_partner
-            .map(|partner| (&reference.roles[role].fingerprint, &run.roles[partner].fingerprint));
+        let totals = state.totals.as_deref().map(|[old, new]| (old, new));
         let details = self.details(reference_slot, run_slot).filter(|_| is_named);
         let words = element_count(shape).saturating_mul(slot.dtype.size() as u64).div_ceil(4);
         let word = match details {
@@ -193,7 +219,8 @@ impl<'a> Pair<'a> {
             own: details.map(|(old, new)| Measure::new(old, new, reference.value_count(reference_slot))),
             role: totals.map(|(old, new)| Measure::new(old, new, state.value_count)),
             is_alone: state.changed_tensors == 1,
-            peak: state.differing_partner.map(|partner| &run.layout.slots[run.roles[partner].peak]),
+            peak: state.peak.map(|peak| &run.layout.slots[peak]),
+            includes_ignored: state.includes_ignored,
             word,
         })))
     }

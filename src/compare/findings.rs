@@ -15,6 +15,10 @@ pub enum Verdict {
     Rounding,
     /// The runs differ by more, or in something discrete.
     Diverged,
+    /// Of one run alone: nothing is wrong.
+    Healthy,
+    /// Of one run alone: something is wrong.
+    Faulty,
     /// Something could not be compared.
     #[default]
     Incomplete,
@@ -27,6 +31,8 @@ pub struct Findings {
     pub verdict: Verdict,
     /// Whether the answer is a pass.
     pub passed: bool,
+    /// How many processes the run had.
+    pub ranks: Option<u32>,
     /// Not counting step 0.
     pub steps_compared: u64,
     /// Of those compared, step 0 included.
@@ -88,6 +94,13 @@ pub struct Location {
     pub operator: Option<String>,
     /// The difference in words.
     pub text: String,
+}
+
+impl Location {
+    /// Sorts locations of different ranks by when they happened.
+    pub fn moment(&self) -> impl Ord + use<> {
+        (self.step, self.microbatch.unwrap_or(u32::MAX), self.phase)
+    }
 }
 
 /// What a distance was measured over.

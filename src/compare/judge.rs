@@ -2,7 +2,7 @@
 
 use super::align::Alignment;
 use super::cause::{self, Reason};
-use super::differences::{Changed, Difference};
+use super::differences::{Changed, Difference, is_essential};
 use super::element::Element;
 use super::limits::{self, Limits};
 use super::setup::Setup;
@@ -16,7 +16,17 @@ pub struct Judge {
     too_large_from: Option<u64>,
     /// Training steps in which every bit agreed, before the onset.
     identical_steps: u64,
+    /// The first step at which a changed gradient, parameter or state could not be sized.
+    pub unsized_state: Option<u64>,
+    pub has_unsized_activations: bool,
     pub divergence: Option<(Location, Cause)>,
+}
+
+enum Ruling {
+    Rounding,
+    /// The size is unknown, or may be that of a tensor that the user left out.
+    Unsized,
+    Fault(Reason),
 }
 
 struct Onset {
@@ -34,6 +44,8 @@ impl Judge {
             onset: None,
             too_large_from: None,
             identical_steps: 0,
+            unsized_state: None,
+            has_unsized_activations: false,
             divergence: None,
         }
     }
@@ -53,26 +65,42 @@ impl Judge {
         }
         self.limits.before_step(reference);
 
-        let first_fault =
-            |judge: &Self, skip: Option<Role>| judge.first_fault(differences, epsilon, alignment, skip);
+        let gradient = changes(differences).find(|changed| changed.slot.role == Role::ReceivedGradient);
+        let gradient_distance =
+            gradient.and_then(|changed| changed.role).map_or(0.0, |role| role.distance.relative());
+        let rulings: Vec<_> = (0..)
+            .zip(differences)
+            .map(|(index, difference)| {
+                self.rule(difference, index == 0, alignment, epsilon, gradient_distance)
+            })
+            .collect();
         // A split may scale its gradients after accumulating them, so what the optimizer got decides.
-        let decisive = first_fault(self, alignment.splits.map(|_| Role::Gradient));
-        let fault = decisive
-            .map(|decisive| alignment.splits.and_then(|_| first_fault(self, None)).unwrap_or(decisive));
+        let counts = |difference: &Difference| {
+            alignment.splits.is_none()
+                || !matches!(difference, Difference::Bits(changed) if changed.slot.role == Role::Gradient)
+        };
+        let mut faults = (0..).zip(&rulings).filter_map(|(index, ruling)| match ruling {
+            Ruling::Fault(reason) => Some((index, *reason)),
+            _ => None,
+        });
+        let is_diverged = faults.clone().any(|(index, _)| counts(&differences[index]));
+        let fault = faults.next().filter(|_| is_diverged);
 
         if self.onset.is_none() && fault.is_none_or(|(index, _)| index > 0) {
             self.onset = Some(self.onset_at(reference.number, differences.first(), alignment));
         }
-        match fault {
-            Some((index, reason)) => self.diverge(reference.number, &differences[index], reason),
-            None => {
-                let judged =
-                    |changed: &&Changed| alignment.splits.is_none() || changed.slot.role != Role::Gradient;
-                let accepted =
-                    changes(differences).filter(judged).filter_map(|changed| changed.role.as_ref());
-                let distances =
-                    accepted.map(|role| role.distance.relative()).filter(|distance| distance.is_finite());
-                self.limits.drift = distances.fold(self.limits.drift, f64::max);
+        if let Some((index, reason)) = fault {
+            return self.diverge(reference.number, &differences[index], reason);
+        }
+        for (difference, ruling) in
+            differences.iter().zip(rulings).filter(|(difference, _)| counts(difference))
+        {
+            match (difference, ruling) {
+                (Difference::Bits(changed), Ruling::Rounding) => self.limits.accept(changed),
+                (Difference::Bits(changed), _) if is_essential(changed.slot) => {
+                    _ = self.unsized_state.get_or_insert(reference.number)
+                }
+                _ => self.has_unsized_activations = true,
             }
         }
     }
@@ -88,36 +116,32 @@ impl Judge {
         Some((drift, cause.clone()))
     }
 
-    fn first_fault(
+    fn rule(
         &self,
-        differences: &[Difference],
-        epsilon: f64,
+        difference: &Difference,
+        opens_step: bool,
         alignment: &Alignment,
-        skip: Option<Role>,
-    ) -> Option<(usize, Reason)> {
-        let gradient = changes(differences).find(|changed| changed.slot.role == Role::ReceivedGradient);
-        let gradient_measure = gradient.and_then(|changed| changed.role.or(changed.own));
-        let gradient_distance = gradient_measure.map_or(0.0, |measure| measure.distance.relative());
-        differences.iter().enumerate().find_map(|(index, difference)| {
-            let Difference::Bits(changed) = difference else { return Some((index, Reason::Discrete)) };
-            if Some(&changed.slot.role) == skip.as_ref() {
-                return None;
-            }
-            let is_first = index == 0 && self.onset.is_none();
-            let same_arithmetic = self.setup.environments_match && alignment.splits.is_none();
-            let reason = if must_be_exact(changed, is_first) {
-                Reason::Discrete
-            } else if is_first && is_corrupt_element(changed, epsilon, same_arithmetic) {
-                Reason::LoneElement
-            } else if self.limits.exceeded_by(changed, epsilon, gradient_distance) {
-                Reason::TooLarge { after_drift: !is_first && self.onset.is_some() }
-            } else if is_first && same_arithmetic && self.nothing_was_reordered(changed) {
-                Reason::Unexplained
-            } else {
-                return None;
-            };
-            Some((index, reason))
-        })
+        epsilon: f64,
+        gradient_distance: f64,
+    ) -> Ruling {
+        let Difference::Bits(changed) = difference else { return Ruling::Fault(Reason::Discrete) };
+        let is_first = opens_step && self.onset.is_none();
+        let same_arithmetic = self.setup.environments_match && alignment.splits.is_none();
+        let is_too_large = self.limits.exceeded_by(changed, epsilon, gradient_distance);
+        let has_culprit = changed.peak.is_some() && changed.role.as_ref().is_some_and(describe::has_outlier);
+        if must_be_exact(changed, is_first) {
+            Ruling::Fault(Reason::Discrete)
+        } else if is_first && is_corrupt_element(changed, epsilon, same_arithmetic) {
+            Ruling::Fault(Reason::LoneElement)
+        } else if is_too_large && (!changed.includes_ignored || has_culprit) {
+            Ruling::Fault(Reason::TooLarge { after_drift: self.onset.is_some() })
+        } else if is_first && same_arithmetic && self.nothing_was_reordered(changed) {
+            Ruling::Fault(Reason::Unexplained)
+        } else if is_too_large || changed.measure().is_none() {
+            Ruling::Unsized
+        } else {
+            Ruling::Rounding
+        }
     }
 
     /// Whether the same code ran on both sides. A script can change in ways that its header does

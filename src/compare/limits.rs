@@ -14,6 +14,11 @@ const FLOOR: f64 = 0.1;
 /// Gradients this far below what is typical are rounding noise themselves.
 const NOISE: f64 = 1e-4;
 
+/// A loss and its gradients shrink by cancellation as training converges, while their errors do
+/// not. So they are measured against their recent peak, which fades by this factor each step.
+const FADE: f64 = 0.9;
+const SHRINKING: [Role; 4] = [Role::Loss, Role::ActivationGradient, Role::Gradient, Role::ReceivedGradient];
+
 /// The relative L2 distance up to which a first difference is rounding.
 pub fn at_onset(epsilon: f64) -> f64 {
     match epsilon {
@@ -31,11 +36,20 @@ pub struct Limits {
     pub drift: f64,
     /// The reference's parameters before this step.
     parameters: Option<Values>,
+    /// How far apart they were accepted to be. Noise stays in them after the updates have died down.
+    parameter_distance: f64,
     /// The share of the parameters whose gradient is nothing but noise.
     noisy_share: f64,
+    /// The fading peak norm of each of [`SHRINKING`].
+    peaks: [f64; 4],
 }
 
 impl Limits {
+    /// Takes over the drift of earlier steps.
+    pub fn inherit(&mut self, earlier: &Self) {
+        *self = Self { parameters: self.parameters, ..*earlier };
+    }
+
     /// Whether even unrelated tensors would now pass for rounding.
     pub fn is_blind(&self) -> bool {
         JUMP * self.drift >= 1.0
@@ -52,18 +66,22 @@ impl Limits {
                 || (measure.distance.absolute > slack && measure.distance.relative_to_at_least(floor) > limit)
         };
         let role_limit = (at_onset(epsilon) / 2.0).max(JUMP * self.drift);
-        let role_exceeds = changed.role.as_ref().is_some_and(|role| exceeds(role, 0.0, role_limit));
+        let role_exceeds =
+            changed.role.as_ref().is_some_and(|role| exceeds(role, self.peak(changed), role_limit));
         let Some(own) = &changed.own else { return role_exceeds };
 
-        let typical = changed
-            .role
-            .as_ref()
-            .filter(|_| changed.slot.phase != Phase::Init)
-            .map_or(0.0, Measure::typical_magnitude);
+        let typical =
+            changed.role.as_ref().filter(|_| changed.slot.phase != Phase::Init).map_or(0.0, |role| {
+                role.typical_magnitude().max(self.peak(changed) / (role.value_count.max(1) as f64).sqrt())
+            });
         let floor = FLOOR * typical * (own.value_count as f64).sqrt();
         let limit =
             if role_exceeds { role_limit } else { at_onset(epsilon).max(TENSOR_SLACK * JUMP * self.drift) };
         exceeds(own, floor, limit)
+    }
+
+    fn peak(&self, changed: &Changed) -> f64 {
+        SHRINKING.iter().position(|role| *role == changed.slot.role).map_or(0.0, |index| self.peaks[index])
     }
 
     /// An adaptive optimizer takes a full step in the direction of however small a gradient. Those
@@ -71,7 +89,17 @@ impl Limits {
     fn update_slack(&self, parameters: &Measure, gradient_distance: f64) -> f64 {
         let Some(before) = self.parameters.as_ref().filter(|_| gradient_distance > 0.0) else { return 0.0 };
         let update = Distance::between(before, &parameters.reference).absolute;
-        update * (0.01 + 4.0 * gradient_distance.sqrt() + 3.0 * self.noisy_share.sqrt())
+        2.0 * self.parameter_distance
+            + update * (0.01 + 4.0 * gradient_distance.sqrt() + 3.0 * self.noisy_share.sqrt())
+    }
+
+    /// Takes a difference that was judged to be rounding into the drift.
+    pub fn accept(&mut self, changed: &Changed) {
+        let Some(role) = changed.role.filter(|role| role.distance.relative().is_finite()) else { return };
+        self.drift = self.drift.max(role.distance.relative_to_at_least(self.peak(changed)));
+        if changed.slot.role == Role::Parameter {
+            self.parameter_distance = role.distance.absolute;
+        }
     }
 
     /// Must see each step of the reference before it is judged.
@@ -92,6 +120,12 @@ impl Limits {
 
     /// Must see each step of the reference after it is judged, or skipped.
     pub fn after_step(&mut self, reference: &Step) {
+        for (role, peak) in SHRINKING.iter().zip(&mut self.peaks) {
+            let norm = reference
+                .find_role(role)
+                .map_or(0.0, |role| reference.roles[role].fingerprint.values.ordinary.norm);
+            *peak = (FADE * *peak).max(norm);
+        }
         self.parameters =
             reference.find_role(&Role::Parameter).map(|role| reference.roles[role].fingerprint.values);
     }

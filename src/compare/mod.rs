@@ -10,6 +10,7 @@ mod findings;
 mod judge;
 mod limits;
 mod options;
+mod ranks;
 mod setup;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ use anyhow::{Error, Result};
 
 pub use findings::{Cause, CauseKind, Drift, Findings, Location, Scope, SettingDifference, Verdict};
 pub use options::{Options, StepRange};
+pub use ranks::{check_replicas, compare_sets, merge};
 
 use crate::log::{Header, Reader, Step};
 use align::Alignment;
@@ -49,6 +51,8 @@ pub struct Comparison {
     options: Options,
     alignments: VecDeque<Alignment>,
     judge: Judge,
+    /// Follows the steps before `--steps`, whose drift is no fault of the steps after them.
+    prelude: Option<Judge>,
     coverage: Coverage,
     findings: Findings,
     progress: Progress,
@@ -69,15 +73,17 @@ pub fn compare_logs(reference: Reader, mut run: Reader, options: Options) -> Fin
 impl Comparison {
     /// Starts a comparison with a run that has this header.
     pub fn new(reference: Reader, run: &Header, options: Options) -> Self {
+        let setup = Setup::new(reference.header(), run);
         Self {
-            judge: Judge::new(Setup::new(reference.header(), run)),
+            prelude: Some(Judge::new(setup.clone())),
+            judge: Judge::new(setup),
             reference,
             ahead: None,
             reference_error: None,
             options,
             alignments: VecDeque::new(),
             coverage: Coverage::default(),
-            findings: Findings::default(),
+            findings: Findings { ranks: Some(run.world_size), ..Findings::default() },
             progress: Progress::Continue,
         }
     }
@@ -88,10 +94,14 @@ impl Comparison {
         if self.progress != Progress::Continue {
             return self.progress;
         }
-        if steps.contains(run.number) {
+        if steps.last.is_none_or(|last| run.number <= last) {
             self.skip_reference_before(run.number);
             match self.ahead.take_if(|reference| reference.number == run.number) {
                 Some(reference) => self.compare(&reference, run),
+                None if self.ahead.is_none() && self.reference_error.is_some() => {
+                    self.progress = Progress::Exhausted
+                }
+                None if !steps.contains(run.number) => {}
                 None if self.ahead.is_some() => self.coverage.extra_steps.add(run.number),
                 None => {
                     self.coverage.extra_steps.add(run.number);
@@ -108,6 +118,11 @@ impl Comparison {
         self.progress
     }
 
+    /// Ends the comparison because another rank diverged, whose findings then speak for the run.
+    pub fn stop(&mut self) {
+        self.progress = Progress::Diverged;
+    }
+
     /// Gives the verdict. `run_ending` says whether the run came to its proper end.
     pub fn finish(mut self, run_ending: Result<()>, run_notes: &[String]) -> Findings {
         let steps = self.options.steps;
@@ -118,8 +133,15 @@ impl Comparison {
         }
         let broke_off = self.reference_error.or(run_ending.err()).map(|error| format!("{error:#}"));
         let mut findings = self.findings;
-        findings.error =
-            broke_off.or_else(|| self.coverage.gap(steps).filter(|_| self.judge.divergence.is_none()));
+        let unsized_state = self.judge.unsized_state.map(|step| {
+            format!(
+                "at step {step}, what --ignore leaves out hides how far the rest differs; \
+                 make both logs with --check-frequency 1"
+            )
+        });
+        let gap = || self.coverage.gap(steps).or(unsized_state).filter(|_| self.judge.divergence.is_none());
+        findings.error = broke_off.or_else(gap);
+        findings.identical_steps.take_if(|_| !self.coverage.compared_a_result);
         findings.not_compared = self.coverage.not_compared(&self.options);
         for note in self.reference.notes().iter().chain(run_notes) {
             if !findings.not_compared.contains(note) {
@@ -128,6 +150,12 @@ impl Comparison {
         }
 
         let (drift, rounding_cause) = self.judge.rounding().unzip();
+        if self.judge.has_unsized_activations {
+            findings.not_compared.push("the size of changes to activations between check steps".into());
+        }
+        findings.not_compared.extend(drift.as_ref().and_then(|drift| drift.too_large_from).map(|step| {
+            format!("all but gross faults from step {step} on: the drift is too large to tell a bug from it")
+        }));
         findings.verdict = match (&self.judge.divergence, &drift, &findings.error) {
             (Some(_), _, _) => Verdict::Diverged,
             (None, Some(_), error) if error.is_none() || !self.options.allow_rounding => Verdict::Rounding,
@@ -161,18 +189,30 @@ impl Comparison {
     }
 
     fn compare(&mut self, reference: &Step, run: &Step) {
+        let is_prelude = !self.options.steps.contains(run.number);
+        if !is_prelude && let Some(prelude) = self.prelude.take() {
+            self.alignments.clear();
+            if prelude.divergence.is_none() {
+                self.judge.limits.inherit(&prelude.limits);
+            }
+        }
         let known =
             self.alignments.iter().position(|alignment| alignment.is_for(&reference.layout, &run.layout));
         if known.is_none() {
-            let alignment = Alignment::new(&reference.layout, &run.layout, &self.options.ignore);
-            self.coverage.add_alignment(&alignment, reference, run);
+            let alignment = Alignment::new(&reference.layout, &run.layout, &self.options);
+            if !is_prelude {
+                self.coverage.add_alignment(&alignment, reference, run);
+            }
             self.alignments.push_front(alignment);
             self.alignments.truncate(RECENT_ALIGNMENTS);
         }
         let alignment = &self.alignments[known.unwrap_or(0)];
         let differences = differences::list(alignment, reference, run);
-        self.judge.step(alignment, reference, &differences);
-        self.judge.limits.after_step(reference);
+        self.prelude.as_mut().unwrap_or(&mut self.judge).step(alignment, reference, &differences);
+        self.prelude.iter_mut().chain([&mut self.judge]).for_each(|judge| judge.limits.after_step(reference));
+        if is_prelude {
+            return;
+        }
 
         let extend = |span: &mut Option<[u64; 2]>| span.get_or_insert([run.number; 2])[1] = run.number;
         extend(&mut self.coverage.compared);

@@ -18,6 +18,8 @@ pub struct Options {
     pub allow_rounding: bool,
     /// Whether to go on after a divergence.
     pub keep_going: bool,
+    /// Whether to look at parameters alone, which is all that replicas share.
+    pub only_parameters: bool,
 }
 
 /// `A..B` with both ends included; either may be left out.
@@ -43,6 +45,7 @@ impl FromStr for StepRange {
         let (first, last) = text.split_once("..").unwrap_or((text, text));
         let end = |text: &str| (!text.is_empty()).then(|| text.parse()).transpose();
         let usage = "write it as A..B, A.., ..B or N, with both ends included";
+        ensure!(!text.is_empty(), usage);
         let range = Self { first: end(first).context(usage)?, last: end(last).context(usage)? };
         ensure!(range.last.is_none_or(|last| range.contains(last)), "the range ends before it starts");
         Ok(range)

@@ -7,11 +7,13 @@ use crate::fingerprint::Dtype;
 use crate::log::{Header, Settings};
 
 /// These change what is recorded, or on which of several equal devices, but never the arithmetic.
-const INERT_CONFIG: [&str; 5] = ["num_steps", "check_frequency", "check_steps", "groups", "device"];
+const INERT_CONFIG: [&str; 6] =
+    ["num_steps", "first_step", "check_frequency", "check_steps", "groups", "device"];
 
 /// TensorFloat-32 has the mantissa of float16.
 const TF32: (&str, Dtype) = ("tf32", Dtype::Float16);
 
+#[derive(Clone)]
 pub struct Setup {
     pub rank: u32,
     pub differences: Vec<SettingDifference>,
@@ -33,7 +35,7 @@ impl Setup {
 
         let mut config = Vec::new();
         list_differences("config", "", &reference.config, &run.config, &mut config);
-        let programs_match = config.iter().all(|difference| INERT_CONFIG.contains(&difference.name.as_str()));
+        let programs_match = config.iter().all(SettingDifference::is_inert);
         // What was asked for and then read back, such as the thread count, is listed once.
         config.retain(|asked| differences.iter().all(|found| found.name != asked.name));
         differences.splice(0..0, config);
@@ -55,6 +57,23 @@ impl Setup {
             config_is_complete: reference.source == "train" && run.source == "train",
             epsilon: [reference, run].into_iter().filter_map(declared_epsilon).reduce(f64::max),
         }
+    }
+}
+
+impl SettingDifference {
+    /// Whether it cannot have changed any bit of the run.
+    pub fn is_inert(&self) -> bool {
+        self.section == "config" && INERT_CONFIG.contains(&self.name.as_str())
+    }
+
+    /// `reference → run`
+    pub fn change(&self) -> String {
+        let [reference, run] = [&self.reference, &self.run].map(|value| match value {
+            Value::Null => "(none)".into(),
+            Value::String(text) => text.clone(),
+            other => other.to_string(),
+        });
+        format!("{reference} → {run}")
     }
 }
 

@@ -375,3 +375,45 @@ fn a_colliding_tag_is_caught_by_the_role() {
     }
     assert_eq!(comparison.finish(Ok(()), &[]).first.map(|first| first.step), Some(5));
 }
+
+#[test]
+fn ignoring_a_tensor_does_not_blind_the_rest_of_its_role() {
+    let with = |fault: fn(&mut Content), step: u64| {
+        THREADED.compare(
+            Options { allow_rounding: true, ..ignoring("head.weight.grad") },
+            move |number, content| {
+                content.drift(2e-7);
+                at(step, fault)(number, content);
+            },
+        )
+    };
+    assert_eq!(with(|_| {}, 5).exit_code(), 0);
+    let spike = with(|content| flip(&mut content.values("embed.weight.grad")[0], 30), 5);
+    assert_found(&spike, Verdict::Diverged, 5, "embed.weight.grad", CauseKind::Corruption);
+    assert_no_verdict(&with(|content| content.scale("embed.weight.grad", 1.1), 5), "--check-frequency 1");
+    assert_eq!(with(|content| content.scale("embed.weight.grad", 1.1), 2).verdict, Verdict::Diverged);
+    assert_eq!(with(|content| content.scale("head.weight.grad", 1.1), 2).exit_code(), 0);
+}
+
+#[test]
+fn drift_from_before_the_range_is_no_fault_but_a_bug_from_before_it_is() {
+    let options = || Options { allow_rounding: true, ..within("7..") };
+    let growing = THREADED.compare(options(), |step, content| content.drift(1e-7 * 4f32.powi(step as i32)));
+    assert_eq!((growing.exit_code(), growing.steps_compared), (0, 3));
+    assert_eq!(THREADED.compare(options(), |_, content| content.drift(1e-3)).verdict, Verdict::Diverged);
+}
+
+#[test]
+fn a_gradient_that_shrinks_by_cancellation_keeps_its_earlier_scale() {
+    let converged = |error: f32| {
+        at(6, move |content| {
+            ["head.weight.grad", "embed.weight.grad"]
+                .into_iter()
+                .for_each(|name| content.scale(name, 1e-4 + error))
+        })
+    };
+    let verdict = |error| {
+        compare_logs(BASE.log(converged(0.0)), THREADED.log(converged(error)), Options::default()).verdict
+    };
+    assert_eq!((verdict(2e-7), verdict(1e-4)), (Verdict::Rounding, Verdict::Diverged));
+}

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{ErrorKind, Write};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -20,6 +21,9 @@ impl Destination {
     /// Fails if [`Destination::open`] would refuse the path, without touching it.
     pub fn check(path: &Path, force: bool) -> Result<()> {
         let shown = path.display();
+        if path == Path::new("-") {
+            bail!("a log cannot go to standard output, which has the report; give it a file name");
+        }
         if path.is_dir() {
             bail!("{shown} is a folder; give the log a file name");
         }
@@ -55,6 +59,10 @@ impl Destination {
         lock(&file, &target)?;
         file.set_len(0).with_context(|| cannot_create(&partial))?;
         Ok(Self { file, path: partial, replaces: Some(target), is_regular: true })
+    }
+
+    pub fn stream(stream: OwnedFd, name: &str) -> Self {
+        Self { file: stream.into(), path: name.into(), replaces: None, is_regular: false }
     }
 
     pub fn path(&self) -> &Path {

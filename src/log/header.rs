@@ -1,5 +1,7 @@
 //! The first line of a log: what ran, and where.
 
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -7,7 +9,7 @@ use serde_json::Value;
 pub type Settings = serde_json::Map<String, Value>;
 
 /// A struct's fields as settings.
-pub fn to_settings(fields: &impl Serialize) -> anyhow::Result<Settings> {
+pub fn to_settings(fields: &impl Serialize) -> Result<Settings> {
     Ok(serde_json::from_value(serde_json::to_value(fields)?)?)
 }
 
@@ -24,6 +26,8 @@ pub struct Header {
     pub rank: u32,
     /// How many processes took part.
     pub world_size: u32,
+    /// Which part of the parameters it holds, if not all. Ranks with the same shard are replicas.
+    pub shard: Option<String>,
     /// Whether a second run in this environment should give the same bits.
     pub repeatable: bool,
     /// What was asked for.
@@ -35,6 +39,21 @@ pub struct Header {
 }
 
 impl Header {
+    /// The settings of the run, if the command `source` made it.
+    pub fn config_of<Config: DeserializeOwned>(&self, source: &str) -> Result<Config> {
+        ensure!(
+            self.source == source,
+            "the reference was made by samerun {0}, so check it with samerun {0} --compare-log",
+            self.source
+        );
+        serde_json::from_value(Value::Object(self.config.clone())).with_context(|| {
+            format!(
+                "the reference, by {}, has settings that this samerun does not know; upgrade samerun",
+                self.producer
+            )
+        })
+    }
+
     /// A header for a single process on this machine.
     pub fn new(source: &str, config: Settings, environment: Settings) -> Self {
         Self {
@@ -43,6 +62,7 @@ impl Header {
             host: Some(rustix::system::uname().nodename().to_string_lossy().into_owned()),
             rank: 0,
             world_size: 1,
+            shard: None,
             repeatable: true,
             config,
             environment,

@@ -6,6 +6,7 @@ mod layout;
 mod lines;
 mod number;
 mod packed;
+pub mod ranks;
 mod reader;
 mod seal;
 mod step;

@@ -22,6 +22,7 @@ pub struct Reader {
     /// What went wrong after the held step, which is still good.
     failure: Option<Error>,
     done: bool,
+    is_cut_off: bool,
 }
 
 impl Reader {
@@ -36,7 +37,7 @@ impl Reader {
     /// Reads a log from anywhere. Messages call it `name`.
     pub fn new(input: impl BufRead + Send + 'static, name: String) -> Result<Self> {
         let (lines, header) = SealedLines::start(Box::new(input), name)?;
-        Ok(Self { lines, header, decoder: Decoder::default(), failure: None, done: false })
+        Ok(Self { lines, header, decoder: Decoder::default(), failure: None, done: false, is_cut_off: false })
     }
 
     /// What messages call this log.
@@ -52,6 +53,16 @@ impl Reader {
     /// The notes read so far.
     pub fn notes(&self) -> &[String] {
         &self.decoder.notes
+    }
+
+    /// How the run ended, once the end record has been read.
+    pub fn ending(&self) -> Option<&Ending> {
+        self.decoder.ending.as_ref()
+    }
+
+    /// Whether the input ended before an end record.
+    pub fn is_cut_off(&self) -> bool {
+        self.is_cut_off
     }
 
     /// The next step. After the last one, a log whose run did not finish gives one error.
@@ -71,6 +82,7 @@ impl Reader {
 
     fn read_line(&mut self) -> Result<Option<Step>> {
         if !self.lines.advance()? {
+            self.is_cut_off = true;
             bail!(
                 "{} is cut off {}: its run was killed or is still going, or the file was truncated; {}",
                 self.name(),
@@ -81,7 +93,7 @@ impl Reader {
         let whole_step = Line::parse(self.lines.line()).and_then(|line| self.decoder.accept(line));
         let whole_step = whole_step
             .with_context(|| format!("line {} of {} is malformed", self.lines.number, self.name()))?;
-        if let Some(Ending { outcome, reason }) = self.decoder.ending.take() {
+        if let Some(Ending { outcome, reason }) = self.decoder.ending.clone() {
             self.done = true;
             self.lines.expect_end()?;
             let reason = reason.unwrap_or_else(|| "no reason was given".into());

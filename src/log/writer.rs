@@ -1,6 +1,7 @@
 //! Appends records to a log, one system call per step, so that a killed run loses no finished step.
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -37,9 +38,18 @@ impl Writer {
 
     /// Starts a log. With `force`, an existing one stays in place until the new one is whole.
     pub fn create(path: &Path, force: bool, header: &Header) -> Result<Self> {
+        Self::start(Destination::open(path, force)?, header)
+    }
+
+    /// Starts a log on a socket or a pipe. Messages call it `name`.
+    pub fn to_stream(stream: OwnedFd, name: &str, header: &Header) -> Result<Self> {
+        Self::start(Destination::stream(stream, name), header)
+    }
+
+    fn start(destination: Destination, header: &Header) -> Result<Self> {
         let header = serde_json::to_vec(&HeaderLine { samerun: FORMAT_VERSION, header })?;
         let mut writer = Self {
-            destination: Destination::open(path, force)?,
+            destination,
             chain: Chain::default(),
             lines: Vec::new(),
             known: Vec::new(),

@@ -66,12 +66,17 @@ static BUILT_IN_PATTERNS: LazyLock<regex::RegexSet> = LazyLock::new(|| {
 
 pub struct Groups {
     rules: Vec<GroupRule>,
+    suggested: HashMap<String, String>,
     known: HashMap<String, String>,
 }
 
 impl Groups {
     pub fn new(rules: Vec<GroupRule>) -> Self {
-        Self { rules, known: HashMap::new() }
+        Self { rules, suggested: HashMap::new(), known: HashMap::new() }
+    }
+
+    pub fn suggest(&mut self, path: &str, group: &str) {
+        self.suggested.insert(path.into(), group.into());
     }
 
     pub fn of(&mut self, name: &str, role: &Role) -> &str {
@@ -87,6 +92,8 @@ impl Groups {
     fn infer(&self, name: &str) -> &str {
         let own = self.rules.iter().find(|rule| rule.pattern.matches(name)).map(|rule| rule.group.as_str());
         let built_in = || BUILT_IN_PATTERNS.matches(name).iter().next().map(|index| BUILT_IN[index].0);
-        own.or_else(built_in).unwrap_or("other")
+        let ends = name.rmatch_indices(['.', '#', '[']).map(|(end, _)| end);
+        let suggested = [name.len()].into_iter().chain(ends).find_map(|end| self.suggested.get(&name[..end]));
+        own.or(suggested.map(String::as_str)).or_else(built_in).unwrap_or("other")
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::TensorView;
 use super::history::History;
 use crate::fingerprint::{Fingerprint, Values};
-use crate::log::{Number, Slot};
+use crate::log::Number;
 
 pub struct Metrics {
     /// Of gradients and of parameters.
@@ -27,34 +27,32 @@ impl Metrics {
         Self { histories: keep_history.then(Default::default), groups: BTreeMap::new() }
     }
 
-    pub fn add_gradient(&mut self, slot: &Slot, tensor: TensorView, fingerprint: &Fingerprint) {
-        let change = self.histories.as_mut().and_then(|[gradients, _]| gradients.replace(&slot.name, tensor));
-        self.add(
-            slot,
-            &Totals {
-                gradient: fingerprint.values,
-                gradient_count: slot.value_count(tensor.shape),
-                sign_flips: change.unwrap_or_default().sign_flips,
-                ..Totals::default()
-            },
-        );
+    pub fn add_gradient(&mut self, name: &str, group: &str, tensor: TensorView, fingerprint: &Fingerprint) {
+        let change = self.histories.as_mut().and_then(|[gradients, _]| gradients.replace(name, tensor));
+        self.groups.entry(group.into()).or_default().add(&Totals {
+            gradient: fingerprint.values,
+            gradient_count: (tensor.bytes.len() / tensor.dtype.real().size()) as u64,
+            sign_flips: change.unwrap_or_default().sign_flips,
+            ..Totals::default()
+        });
     }
 
-    pub fn add_parameter(&mut self, slot: &Slot, tensor: TensorView, fingerprint: &Fingerprint) {
-        let change =
-            self.histories.as_mut().and_then(|[_, parameters]| parameters.replace(&slot.name, tensor));
-        self.add(
-            slot,
-            &Totals {
+    /// Without a group, the parameter is only remembered, as the start of the first update.
+    pub fn add_parameter(
+        &mut self,
+        name: &str,
+        group: Option<&str>,
+        tensor: TensorView,
+        fingerprint: &Fingerprint,
+    ) {
+        let change = self.histories.as_mut().and_then(|[_, parameters]| parameters.replace(name, tensor));
+        if let Some(group) = group {
+            self.groups.entry(group.into()).or_default().add(&Totals {
                 parameter_squares: fingerprint.norm().powi(2),
                 update_squares: change.unwrap_or_default().squared_distance,
                 ..Totals::default()
-            },
-        );
-    }
-
-    fn add(&mut self, slot: &Slot, totals: &Totals) {
-        self.groups.entry(slot.group.clone()).or_default().add(totals);
+            });
+        }
     }
 
     pub fn finish_step(&mut self) -> Vec<(String, Number)> {

@@ -10,10 +10,10 @@ pub(crate) mod tests;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 pub use groups::GroupRule;
-pub use schedule::CheckSchedule;
+pub use schedule::{CheckSchedule, Recording};
 
 use crate::fingerprint::{Dtype, Fingerprint};
 use crate::log::{Layout, Microbatch, Number, Phase, Role, RoleSummary, Shape, Slot, Step, element_count};
@@ -41,6 +41,29 @@ impl TensorView<'_> {
     }
 }
 
+/// What is kept of a tensor.
+#[derive(Clone, PartialEq)]
+pub struct Observation {
+    dtype: Dtype,
+    shape: Shape,
+    fingerprint: Fingerprint,
+}
+
+impl Observation {
+    /// Reads the tensor once.
+    pub fn of(tensor: TensorView) -> Result<Self> {
+        tensor.check()?;
+        let exact = Fingerprint::of(tensor.dtype, tensor.bytes);
+        let fingerprint = if tensor.dtype.needs_f64() { exact } else { exact.rounded_to_f32() };
+        Ok(Self { dtype: tensor.dtype, shape: tensor.shape.into(), fingerprint })
+    }
+
+    /// Whether the two tensors were the same.
+    pub fn same_bits(&self, other: &Self) -> bool {
+        self.fingerprint.same_bits(&other.fingerprint)
+    }
+}
+
 /// Where in a step a tensor was seen.
 #[derive(Clone)]
 pub struct Place<'a> {
@@ -55,6 +78,8 @@ pub struct Recorder {
     groups: Groups,
     metrics: Metrics,
     recent_layouts: VecDeque<Arc<Layout>>,
+    /// Apart from `current`, since a script may bring out a second model halfway through step 1.
+    initial: Unfinished,
     current: Unfinished,
 }
 
@@ -74,34 +99,44 @@ impl Recorder {
             groups: Groups::new(group_rules),
             metrics: Metrics::new(keep_history),
             recent_layouts: VecDeque::new(),
+            initial: Unfinished::default(),
             current: Unfinished::default(),
         }
     }
 
-    /// Fingerprints a tensor.
-    pub fn observe(&mut self, place: Place, tensor: TensorView) -> Result<()> {
+    /// Suggests a group for the tensors at and under `path`. Only a user's rule outranks it.
+    pub fn suggest_group(&mut self, path: &str, group: &str) {
+        self.groups.suggest(path, group);
+    }
+
+    /// Adds a tensor that was fingerprinted earlier.
+    pub fn add(&mut self, place: Place, observation: Observation) {
         let Place { name, phase, role, microbatch } = place;
-        let TensorView { dtype, shape, bytes } = tensor;
-        tensor.check().with_context(|| format!("cannot record {name}"))?;
-        let exact = Fingerprint::of(dtype, bytes);
-        let fingerprint = if dtype.needs_f64() { exact } else { exact.rounded_to_f32() };
+        let Observation { dtype, shape, fingerprint } = observation;
         let group = self.groups.of(name, &role).to_owned();
-        let slot = Slot { name: name.into(), phase, role, microbatch, group, dtype };
-        if slot.role == Role::Parameter {
-            self.metrics.add_parameter(&slot, tensor, &fingerprint);
+        let step = if phase == Phase::Init { &mut self.initial } else { &mut self.current };
+        step.slots.push(Slot { name: name.into(), phase, role, microbatch, group, dtype });
+        step.shapes.push(shape);
+        step.fingerprints.push(fingerprint);
+    }
+
+    /// Fingerprints a tensor and adds it.
+    pub fn observe(&mut self, place: Place, tensor: TensorView) -> Result<()> {
+        let observation = Observation::of(tensor)?;
+        if place.role == Role::Parameter {
+            let group = (place.phase != Phase::Init).then(|| self.groups.of(place.name, &place.role));
+            self.metrics.add_parameter(place.name, group, tensor, &observation.fingerprint);
         }
-        self.current.slots.push(slot);
-        self.current.shapes.push(shape.into());
-        self.current.fingerprints.push(fingerprint);
+        self.add(place, observation);
         Ok(())
     }
 
     /// As [`Recorder::observe`], for the one gradient of each parameter that the metrics describe.
     pub fn observe_final_gradient(&mut self, place: Place, tensor: TensorView) -> Result<()> {
-        self.observe(place, tensor)?;
-        if let Some((slot, fingerprint)) = self.current.slots.last().zip(self.current.fingerprints.last()) {
-            self.metrics.add_gradient(slot, tensor, fingerprint);
-        }
+        let observation = Observation::of(tensor)?;
+        let group = self.groups.of(place.name, &place.role);
+        self.metrics.add_gradient(place.name, group, tensor, &observation.fingerprint);
+        self.add(place, observation);
         Ok(())
     }
 
@@ -115,12 +150,15 @@ impl Recorder {
         self.current.microbatches.push(microbatch);
     }
 
-    /// Hands over everything seen since the last call.
+    /// Hands over the `init` phase if `number` is 0, and else everything else since the last call.
     pub fn finish_step(&mut self, number: u64) -> Result<Step> {
-        let Unfinished { slots, shapes, fingerprints, settings, microbatches } =
-            std::mem::take(&mut self.current);
+        let (step, metrics) = match number {
+            0 => (&mut self.initial, Vec::new()),
+            _ => (&mut self.current, self.metrics.finish_step()),
+        };
+        let Unfinished { slots, shapes, fingerprints, settings, microbatches } = std::mem::take(step);
         let (setting_names, settings) = settings.into_iter().unzip();
-        let (metric_names, metrics) = self.metrics.finish_step().into_iter().unzip();
+        let (metric_names, metrics) = metrics.into_iter().unzip();
         let layout = self.share_layout(slots, setting_names, metric_names)?;
         let losses = microbatches.iter().filter_map(|microbatch| microbatch.loss);
         Ok(Step {

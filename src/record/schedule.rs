@@ -1,23 +1,44 @@
-//! Which steps keep every tensor's own fingerprint.
+//! What is kept of a run, and on which steps.
 
 use std::num::NonZeroU64;
 
+use serde::{Deserialize, Serialize};
+
+use super::GroupRule;
 use crate::log::Step;
 
-/// Picks the check steps. The log's writer adds the last step.
+/// The settings that shape a log, and never the run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Recording {
+    /// Every step that is a multiple of this is a check step.
+    pub check_frequency: NonZeroU64,
+    /// So are these.
+    pub check_steps: Vec<u64>,
+    /// The user's own groups.
+    pub groups: Vec<GroupRule>,
+}
+
+impl Default for Recording {
+    fn default() -> Self {
+        Self {
+            check_frequency: const { NonZeroU64::new(100).unwrap() },
+            check_steps: Vec::new(),
+            groups: Vec::new(),
+        }
+    }
+}
+
+/// Picks the steps that keep every tensor's own fingerprint. The log's writer adds the last step.
 pub struct CheckSchedule {
-    frequency: NonZeroU64,
-    requested: Vec<u64>,
+    recording: Recording,
     seen_non_finite: bool,
 }
 
 impl CheckSchedule {
-    /// The frequency when the user gives none.
-    pub const DEFAULT_FREQUENCY: NonZeroU64 = NonZeroU64::new(100).unwrap();
-
-    /// Steps 0 to 2, every `frequency`-th, the `requested` ones, and the first with a non-finite value.
-    pub fn new(frequency: NonZeroU64, requested: Vec<u64>) -> Self {
-        Self { frequency, requested, seen_non_finite: false }
+    /// Steps 0 to 2, those of `recording`, and the first with a non-finite value.
+    pub fn new(recording: &Recording) -> Self {
+        Self { recording: recording.clone(), seen_non_finite: false }
     }
 
     /// Must see every step, in order.
@@ -26,7 +47,7 @@ impl CheckSchedule {
         self.seen_non_finite |= is_first_non_finite;
         is_first_non_finite
             || step.number <= 2
-            || step.number % self.frequency == 0
-            || self.requested.contains(&step.number)
+            || step.number % self.recording.check_frequency == 0
+            || self.recording.check_steps.contains(&step.number)
     }
 }

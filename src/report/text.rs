@@ -1,7 +1,5 @@
 //! The report for people.
 
-use serde_json::Value;
-
 use super::Report;
 use crate::compare::{Findings, Location, Verdict};
 use crate::log::Number;
@@ -14,6 +12,10 @@ pub fn lines(report: &Report) -> Vec<String> {
     if let Some(run) = &report.run {
         lines.extend(run_line(run, report.findings.is_some()));
         if report.findings.is_none() {
+            lines.extend(
+                run.first_non_finite_step
+                    .map(|step| format!("  Warning: the run has NaN or infinity at step {step}.")),
+            );
             lines.extend(run.notes.iter().map(|note| format!("  Not recorded: {note}")));
         }
     }
@@ -52,19 +54,8 @@ fn comparison(findings: &Findings) -> Vec<String> {
     if !findings.differences.is_empty() {
         lines.push("Settings that differ (reference → run):".into());
     }
-    let shown = |value: &Value| match value {
-        Value::Null => "(none)".into(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
-    };
-    for difference in findings.differences.iter().take(MOST_DIFFERENCES) {
-        lines.push(format!(
-            "  {}: {} → {}",
-            difference.name,
-            shown(&difference.reference),
-            shown(&difference.run)
-        ));
-    }
+    let differences = findings.differences.iter().take(MOST_DIFFERENCES);
+    lines.extend(differences.map(|difference| format!("  {}: {}", difference.name, difference.change())));
     if findings.differences.len() > MOST_DIFFERENCES {
         lines.push(format!(
             "  and {} more, which --format json lists",
@@ -80,13 +71,22 @@ fn comparison(findings: &Findings) -> Vec<String> {
 
 fn headline(findings: &Findings) -> String {
     let before = findings.identical_steps.map(|span| format!(" ({})", identical(span))).unwrap_or_default();
-    let place = findings.first.as_ref().map(place).unwrap_or_default();
+    let place = findings.first.as_ref().map(|first| place(first, findings)).unwrap_or_default();
     match findings.verdict {
         Verdict::Identical => {
-            format!("IDENTICAL: {}", findings.identical_steps.map(identical).unwrap_or_default())
+            let ranks = findings.ranks.filter(|&ranks| ranks > 1).map(|ranks| format!(" ({ranks} ranks)"));
+            format!(
+                "IDENTICAL: {}{}",
+                findings.identical_steps.map(identical).unwrap_or_default(),
+                ranks.unwrap_or_default()
+            )
         }
         Verdict::Rounding if findings.passed => format!("ROUNDING (allowed) from {place}{before}"),
         Verdict::Rounding => format!("ROUNDING from {place}{before}"),
+        Verdict::Healthy => {
+            format!("HEALTHY: the replicas' parameters agree through {}", steps(findings.steps_compared))
+        }
+        Verdict::Faulty => format!("FAULTY at {place}"),
         Verdict::Diverged => format!("DIVERGED at {place}{before}"),
         Verdict::Incomplete => format!(
             "NO VERDICT: {}",
@@ -108,16 +108,10 @@ fn drift(findings: &Findings) -> Vec<String> {
         } else {
             lines.push(format!(
                 "  Rounding differences began at {}: {}",
-                place(&drift.onset),
+                place(&drift.onset, findings),
                 drift.onset.text
             ));
         }
-        let blind = |step| {
-            format!(
-                "  From step {step} on, the drift is too large to tell a bug from it; only gross faults show."
-            )
-        };
-        lines.extend(drift.too_large_from.map(blind));
     } else if is_diverged && findings.steps_differing > 1 {
         lines.push(format!(
             "  Of {} compared, {} differ.",
@@ -128,8 +122,9 @@ fn drift(findings: &Findings) -> Vec<String> {
     lines
 }
 
-fn place(location: &Location) -> String {
+fn place(location: &Location, findings: &Findings) -> String {
     let mut place = format!("step {}", location.step);
+    place.extend((findings.ranks > Some(1)).then(|| format!(", rank {}", location.rank)));
     place.extend(
         location
             .microbatch

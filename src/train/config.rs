@@ -2,14 +2,13 @@
 
 use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::DeviceName;
 use super::models::Description;
-use crate::log::{Header, Settings};
-use crate::record::{CheckSchedule, GroupRule};
+use crate::log::Settings;
+use crate::record::Recording;
 
 /// The settings of `samerun train`, named as its flags are.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,9 +33,8 @@ pub struct Config {
     pub device: DeviceName,
     pub threads: NonZeroU16,
     pub determinism: bool,
-    pub check_frequency: NonZeroU64,
-    pub check_steps: Vec<u64>,
-    pub groups: Vec<GroupRule>,
+    #[serde(flatten)]
+    pub recording: Recording,
 }
 
 impl Config {
@@ -49,7 +47,7 @@ impl Config {
             model_config,
             data: None,
             data_sha256: None,
-            num_steps: CheckSchedule::DEFAULT_FREQUENCY,
+            num_steps: const { NonZeroU64::new(100).unwrap() },
             batch_size: defaults.batch_size,
             seq_len: defaults.seq_len,
             seed: 42,
@@ -61,24 +59,7 @@ impl Config {
             device: DeviceName(tch::Device::Cpu),
             threads: NonZeroU16::MIN,
             determinism: true,
-            check_frequency: CheckSchedule::DEFAULT_FREQUENCY,
-            check_steps: Vec::new(),
-            groups: Vec::new(),
-        })
-    }
-
-    /// The settings of the run that wrote this header.
-    pub fn from_header(header: &Header) -> Result<Self> {
-        ensure!(
-            header.source == "train",
-            "the reference was made by samerun {0}, so check it with samerun {0} --compare-log",
-            header.source
-        );
-        serde_json::from_value(Value::Object(header.config.clone())).with_context(|| {
-            format!(
-                "the reference, by {}, has settings that this samerun does not know; upgrade samerun",
-                header.producer
-            )
+            recording: Recording::default(),
         })
     }
 

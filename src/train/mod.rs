@@ -20,7 +20,6 @@ pub use models::{Description, set_model_option};
 pub use runtime::DeviceName;
 
 use crate::log::{Header, Step, to_settings};
-use crate::record::CheckSchedule;
 use crate::session::{Plan, RunSummary};
 use trainer::Trainer;
 
@@ -30,20 +29,20 @@ use trainer::Trainer;
 pub fn train(
     mut config: Config,
     faults: Vec<Fault>,
-    plan: Plan,
+    plan: &Plan,
     mut after_step: impl FnMut(&Step) -> Result<()>,
 ) -> Result<RunSummary> {
     let environment = runtime::start(&config)?;
     let injected = faults.iter().map(Fault::to_string).collect();
     // The log is created only once a step has worked, so that a failed start leaves nothing behind.
-    let (mut trainer, first_steps) = Trainer::start(&mut config, faults).map_err(without_backtrace)?;
+    let (mut trainer, first_steps) =
+        Trainer::start(&mut config, faults, plan.options.steps.last).map_err(without_backtrace)?;
     let header = Header {
         repeatable: config.determinism || !config.device.0.is_cuda(),
         injected,
         ..Header::new("train", to_settings(&config)?, environment)
     };
-    let mut session =
-        plan.start(&header, CheckSchedule::new(config.check_frequency, config.check_steps.clone()))?;
+    let mut session = plan.start(&header, &config.recording)?;
 
     let later_steps =
         (2..=config.num_steps.get()).map(|number| trainer.step(&config, number).map_err(without_backtrace));

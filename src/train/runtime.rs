@@ -10,8 +10,7 @@ use tch::Device;
 use super::Config;
 use super::libtorch::{self, cuda};
 use crate::log::Settings;
-
-const CUBLAS_WORKSPACE: (&str, &str) = ("CUBLAS_WORKSPACE_CONFIG", ":4096:8");
+use crate::machine::CUBLAS_WORKSPACE;
 
 /// Variables that lower precision or vary the thread count behind libtorch's flags, and their harmless values.
 const OVERRIDES: [(&str, &str); 5] = [

@@ -25,15 +25,23 @@ pub struct Trainer {
 impl Trainer {
     /// Builds the model and the data, completes `config` with what they turned out to be, and
     /// returns steps 0 and 1.
-    pub fn start(config: &mut Config, faults: Vec<Fault>) -> Result<(Self, [Step; 2])> {
+    pub fn start(
+        config: &mut Config,
+        faults: Vec<Fault>,
+        last_compared: Option<u64>,
+    ) -> Result<(Self, [Step; 2])> {
         let architecture = models::architecture(&config.model_config)?;
         config.model_config = architecture.settings()?;
         let data = Data::new(config, &architecture.task())?;
         config.data_sha256 = data.sha256();
         let model = models::build(&*architecture, config)?;
 
-        let faults = Faults::new(faults, model.middle_weight(), config.num_steps.get())?;
-        let probe = Probe::new(Recorder::new(config.groups.clone(), true), faults);
+        let faults = Faults::new(
+            faults,
+            model.middle_weight(),
+            config.num_steps.get().min(last_compared.unwrap_or(u64::MAX)),
+        )?;
+        let probe = Probe::new(Recorder::new(config.recording.groups.clone(), true), faults);
         for parameter in &model.parameters {
             probe.observe(&parameter.name, Phase::Init, Role::Parameter, &parameter.tensor)?;
             probe.watch_gradient(&parameter.name, Role::Gradient, &parameter.tensor)?;

@@ -62,6 +62,9 @@ fn bad_settings_harm_no_log_and_leave_none_behind() {
     assert_eq!((folder.read("ref"), folder.path("").read_dir().unwrap().count()), ("precious".into(), 3));
 
     folder.pass("train --num-steps 1 --generate-log ref --force");
+    folder.refuse("train --compare-log ref --steps ..0 --inject bit-flip@1", "would never strike");
+    folder.write("new.partial", folder.read("ref"));
+    folder.refuse("train --compare-log new.partial --generate-log new --force", "both the reference");
     folder
         .refuse("train --compare-log ref --generate-log ./ref --force", "both the reference and the new log");
 }

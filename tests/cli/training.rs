@@ -93,7 +93,7 @@ fn an_injection_is_no_part_of_a_verdict_or_a_replay() {
 #[test]
 fn another_thread_count_is_rounding_and_hides_no_fault() {
     let folder = Folder::new();
-    folder.pass("train --num-steps 40 --generate-log ref");
+    folder.pass("train --num-steps 40 --seed 1 --lr-schedule cosine --generate-log ref");
     let strict = folder.fail("train --compare-log ref --threads 2");
     assert_eq!(
         json!([strict["verdict"], strict["cause"]["kind"], strict["first"]["step"]]),

@@ -39,7 +39,7 @@ pub struct TrainFlags {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..1 << 53))]
     seed: Option<u64>,
     /// The dropout rate of every layer [default: the model's]
-    #[arg(long, value_name = "P", value_parser = not_negative)]
+    #[arg(long, value_name = "P", value_parser = below_one)]
     dropout: Option<f64>,
     /// The peak learning rate [default: the model's]
     #[arg(long, value_parser = not_negative)]
@@ -97,16 +97,12 @@ impl TrainFlags {
         config.device = self.device.unwrap_or(config.device);
         config.threads = self.threads.and_then(NonZeroU16::new).unwrap_or(config.threads);
         config.determinism = self.enable_determinism || (config.determinism && !self.no_determinism);
-        config.check_frequency = logs.check_frequency.unwrap_or(config.check_frequency);
-        config.check_steps.extend(&logs.check_step);
-        if !logs.group.is_empty() {
-            config.groups.clone_from(&logs.group);
-        }
+        logs.override_recording(&mut config.recording);
         Ok(config)
     }
 
     fn replay(&self, header: &Header, log: &Path) -> Result<Config> {
-        let mut config = Config::from_header(header)?;
+        let mut config: Config = header.config_of("train")?;
         if let (None, Some(data)) = (&self.data, &mut config.data) {
             *data = find_again(data, log, "--data")?;
         }
@@ -139,4 +135,8 @@ fn not_negative(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|number: &f64| number.is_finite() && *number >= 0.0)
         .ok_or("it must be a number, at least 0")
+}
+
+fn below_one(text: &str) -> Result<f64, &'static str> {
+    not_negative(text).ok().filter(|&rate| rate < 1.0).ok_or("it must be at least 0 and below 1")
 }

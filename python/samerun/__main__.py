@@ -1,0 +1,16 @@
+"""The `samerun` command."""
+
+import signal
+import sys
+
+from ._native import run_cli
+
+
+def main() -> None:
+    # Python's own handler would hold Ctrl-C back until the command has ended.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.exit(run_cli(["samerun", *sys.argv[1:]]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""The explicit interface: `record`, `add` and `compare`."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from . import _native
+from ._report import CheckFailed, Report, parse
+
+Path = str | os.PathLike[str]
+
+
+@dataclass
+class Recording:
+    """What `record` yields. Its `report` is there once the block has ended."""
+
+    report: Report | None = None
+
+
+class _Stop(BaseException):
+    """Leaves the block early. A training loop's `except Exception` must not catch it."""
+
+
+def _raise_stop(failure: str | None) -> None:
+    raise _Stop(failure)
+
+
+def _comparing(allow_rounding: bool, steps: str | None, ignore: Sequence[str], keep_going: bool) -> str:
+    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+    return json.dumps(
+        {"allow_rounding": allow_rounding, "steps": steps, "ignore": patterns, "keep_going": keep_going}
+    )
+
+
+@contextmanager
+def record(
+    generate_log: Path | None = None,
+    *,
+    compare_log: Path | None = None,
+    force: bool = False,
+    check_frequency: int | None = None,
+    groups: Sequence[str] = (),
+    allow_rounding: bool = False,
+    steps: str | None = None,
+    ignore: Sequence[str] = (),
+    keep_going: bool = False,
+) -> Iterator[Recording]:
+    """Records the training inside the block. The arguments are the flags of `samerun record`.
+
+    Raises `CheckFailed` unless the result is a pass. A divergence ends the block at its step.
+    """
+    from . import _hooks
+    from ._tracker import Tracker
+
+    if generate_log is None and compare_log is None:
+        raise ValueError("give generate_log, compare_log or both")
+    if check_frequency is not None and check_frequency < 1:
+        raise ValueError(f"check_frequency must be at least 1, not {check_frequency}")
+    options = _comparing(allow_rounding, steps, ignore, keep_going)
+    sink, from_reference = _native.Sink.local(generate_log, force, compare_log, options)
+    config = json.loads(from_reference) | {"num_steps": None, "first_step": None, "determinism": None}
+    config["check_frequency"] = check_frequency or config["check_frequency"]
+    config["groups"] = list(groups) or config["groups"]
+
+    tracker, recording = Tracker(sink, config, _raise_stop), Recording()
+    failure = None
+    try:
+        with _hooks.tracking(tracker):
+            yield recording
+            tracker.flush()
+    except _Stop as stop:
+        failure = stop.args[0]
+    except BaseException as error:
+        failure = f"the block raised {error!r}"
+        raise
+    finally:
+        rendered = sink.finish(failure or tracker.failure)
+        recording.report = parse(rendered) if rendered else None
+    if recording.report is not None and not recording.report.passed:
+        raise CheckFailed(recording.report)
+
+
+def add(name: str, value: object) -> None:
+    """Adds a tensor, an array or a number of your own to the step in progress.
+
+    After `optimizer.step()`, that is the next step. Outside a recording this does nothing.
+    """
+    hooks = sys.modules.get(f"{__package__}._hooks")
+    if hooks is not None:
+        hooks.add(name, value)
+
+
+def compare(
+    reference: Path,
+    run: Path,
+    *,
+    allow_rounding: bool = False,
+    steps: str | None = None,
+    ignore: Sequence[str] = (),
+    keep_going: bool = False,
+) -> Report:
+    """Compares two logs, as `samerun compare` does."""
+    return parse(_native.compare(reference, run, _comparing(allow_rounding, steps, ignore, keep_going)))

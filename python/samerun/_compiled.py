@@ -1,0 +1,49 @@
+"""Keeps samerun's hooks out of what `torch.compile` and other tracers see."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The C side of the compiler, which unlike `torch._dynamo` costs nothing to import.
+_frames: Any = torch._C._dynamo.eval_frame
+
+frame_callback: Callable[[], object] = _frames.get_eval_frame_callback
+"""True between the graph breaks of a compiled function."""
+
+
+def never_compile(function: Function) -> Function:
+    """The compiler may inline `function`, but does not take its frame for one to compile."""
+    if hasattr(_frames, "set_code_exec_strategy"):
+        action = _frames._FrameAction
+        _frames.set_code_exec_strategy(
+            function.__code__, _frames._FrameExecStrategy(action.SKIP, action.DEFAULT)
+        )
+    else:
+        _frames.skip_code(function.__code__)
+    return function
+
+
+def run_eagerly(function: Function) -> Function:
+    """As `torch.compiler.disable`. Only for places where the compiler breaks its graph anyway."""
+
+    @functools.wraps(function)
+    def eager(*args: Any) -> Any:
+        callback = _frames.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            _frames.set_eval_frame(callback)
+
+    eager._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return cast(Function, never_compile(eager))
+
+
+def is_tracing() -> bool:
+    """Under `torch.jit.trace` or a `torch.func` transform, tensors are not what they seem."""
+    return bool(torch._C._get_tracing_state()) or torch._C._functorch.peek_interpreter_stack() is not None

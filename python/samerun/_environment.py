@@ -1,0 +1,129 @@
+"""Describes this process for a log's header, with every flag as read back from torch."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_SECRET = re.compile(r"-.*(token|secret|password|api.?key)$", re.IGNORECASE)
+
+
+def describe(parameters: list[torch.Tensor], compute_dtypes: Iterable[torch.dtype]) -> dict[str, Any]:
+    device = next((parameter.device for parameter in parameters), torch.device("cpu"))
+    flags = _flags()
+    environment = {"device": device.type, **_gpu(device), **flags}
+    dtypes = {*compute_dtypes, *(parameter.dtype for parameter in parameters)}
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point] or [torch.float32]
+    lowest = str(max(floats, key=lambda dtype: torch.finfo(dtype).eps)).removeprefix("torch.")
+    backend = "cuda" if device.type == "cuda" else "mkldnn"
+    precisions = {value for name, value in flags.items() if name.startswith(backend)}
+    if lowest == "float32":
+        lowest = (
+            "bfloat16"
+            if "bf16" in precisions
+            else "tf32"
+            if "tf32" in precisions and backend == "cuda"
+            else lowest
+        )
+    environment["compute_dtype"] = lowest
+
+    is_distributed = dist.is_available() and dist.is_initialized()
+    world_size = dist.get_world_size() if is_distributed else 1
+    return {
+        "rank": dist.get_rank() if is_distributed else 0,
+        "world_size": world_size,
+        "shard": _shard(parameters),
+        "repeatable": device.type == "cpu" or flags["deterministic_algorithms"],
+        "config": _script() | {"local_world_size": int(os.environ.get("LOCAL_WORLD_SIZE", world_size))},
+        "environment": environment,
+    }
+
+
+def precision_switches() -> dict[str, Any]:
+    """The float32 precision of each backend and operator. Empty before torch 2.9."""
+    backends: Any = torch.backends
+    if not hasattr(backends, "fp32_precision"):
+        return {}
+    cuda = {
+        "cuda_matmul": backends.cuda.matmul,
+        "cuda_conv": backends.cudnn.conv,
+        "cuda_rnn": backends.cudnn.rnn,
+    }
+    return cuda | {f"mkldnn_{name}": getattr(backends.mkldnn, name) for name in ("matmul", "conv", "rnn")}
+
+
+def _flags() -> dict[str, Any]:
+    backends: Any = torch.backends
+    precisions = {name: switch.fp32_precision for name, switch in precision_switches().items()}
+    if not precisions:
+        matmul, cudnn = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
+        allowed = {"cuda_matmul": matmul, "cuda_conv": cudnn, "cuda_rnn": cudnn}
+        precisions = {name: "tf32" if is_allowed else "ieee" for name, is_allowed in allowed.items()}
+    return {
+        "torch": torch.__version__.partition("+")[0],
+        "cpu_capability": backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled()
+        and not torch.is_deterministic_algorithms_warn_only_enabled(),
+        "cudnn_deterministic": backends.cudnn.deterministic,
+        "cudnn_benchmark": backends.cudnn.benchmark,
+        "mkldnn_enabled": backends.mkldnn.enabled,
+        "mkldnn_deterministic": backends.mkldnn.deterministic,
+        **{f"{name}_fp32_precision": precision for name, precision in precisions.items()},
+        "fp16_reduced_precision_reduction": backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
+        "bf16_reduced_precision_reduction": backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+        "fp16_accumulation": getattr(backends.cuda.matmul, "allow_fp16_accumulation", False),
+        "sdpa_math": backends.cuda.math_sdp_enabled(),
+        "sdpa_flash": backends.cuda.flash_sdp_enabled(),
+        "sdpa_memory_efficient": backends.cuda.mem_efficient_sdp_enabled(),
+        "sdpa_cudnn": backends.cuda.cudnn_sdp_enabled(),
+    }
+
+
+def _gpu(device: torch.device) -> dict[str, Any]:
+    if device.type != "cuda":
+        return {}
+    return {
+        "gpu": torch.cuda.get_device_name(device),
+        "cuda": torch.version.cuda,
+        "cudnn": torch.backends.cudnn.version(),
+    }
+
+
+def _shard(parameters: list[torch.Tensor]) -> str | None:
+    """This rank's coordinates along the mesh dimensions over which parameters are sharded."""
+    coordinates = set()
+    for parameter in parameters:
+        if mesh := getattr(parameter, "device_mesh", None):
+            placed = zip(parameter.placements, mesh.get_coordinate() or (), strict=False)  # type: ignore[attr-defined]
+            coordinates.add(tuple(index for placement, index in placed if not placement.is_replicate()))
+        elif hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param"):
+            coordinates.add((dist.get_rank(),))
+    return str(sorted(coordinates)) if any(coordinates) else None
+
+
+def _script() -> dict[str, str | None]:
+    """The script's own command line, which unlike its launcher's holds no port or host."""
+    script, *arguments = sys.argv or [""]
+    words = [Path(script).name]
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        flag, has_value, _ = argument.partition("=")
+        is_secret = has_value and _SECRET.match(flag)
+        words.append(
+            f"{flag}=***" if is_secret else "***" if _SECRET.match(before) and "=" not in before else argument
+        )
+    source = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
+    digest = (
+        hashlib.sha256(source.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
+        if source.is_file()
+        else None
+    )
+    return {"command": " ".join(words).encode(errors="replace").decode(), "script_sha256": digest}

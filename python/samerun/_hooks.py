@@ -1,0 +1,228 @@
+"""Where samerun enters torch. Nothing is put on a model, so it still pickles and deep-copies.
+
+Module calls and `backward` are wrapped, since torch's global hooks see neither keyword inputs nor backward.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import get_worker_info
+
+from . import _compiled
+from ._passes import Pass
+from ._tracker import Tracker
+
+tracker: Tracker | None = None
+_installed: ExitStack | None = None
+_STEP_WRAPPER = Optimizer.profile_hook_step(print).__code__
+
+
+class _Thread(threading.local):
+    in_module = False
+    current: Pass | None = None
+    """None during evaluation."""
+    optimizer_steps = 0
+
+
+_thread = _Thread()
+
+
+def install() -> None:
+    global _installed
+    _installed = ExitStack()
+    for owner, name, wrap in (
+        (nn.Module, "__call__", _wrap_call),
+        (torch.autograd, "backward", _wrap_backward),
+        (Optimizer, "__init__", _wrap_optimizer_init),
+        (torch.amp.GradScaler, "scale", _wrap_scale),
+        (torch.amp.GradScaler, "step", _wrap_scaler_step),
+    ):
+        original = getattr(owner, name)
+        setattr(owner, name, _compiled.never_compile(functools.wraps(original)(wrap(original))))
+        _installed.callback(setattr, owner, name, original)
+    _installed.enter_context(register_optimizer_step_pre_hook(_compiled.run_eagerly(_before_step)))
+    _installed.enter_context(register_optimizer_step_post_hook(_compiled.run_eagerly(_after_step)))
+
+
+@contextmanager
+def tracking(inner: Tracker) -> Iterator[None]:
+    """Sends everything to `inner` for a while, and then leaves torch as it was."""
+    global tracker, _installed
+    outer, was_installed = tracker, _installed is not None
+    if outer is not None:
+        outer.note("the steps inside a samerun.record() block")
+    if not was_installed:
+        install()
+    inner.optimizers.update(
+        (id(each), each) for each in gc.get_objects() if issubclass(type(each), Optimizer)
+    )
+    tracker = inner
+    try:
+        yield
+    finally:
+        tracker = outer
+        inner.release()
+        if not was_installed and _installed is not None:
+            _installed.close()
+            _installed = None
+
+
+def add(name: str, value: object) -> None:
+    is_evaluating = _thread.in_module and _thread.current is None
+    if tracker is not None and not is_evaluating and not tracker.passes.in_backward:
+        tracker.add(name, value, _thread.current)
+
+
+def _wrap_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or _compiled.frame_callback() or tracker is None:
+            return original(module, *args, **kwargs)
+        return _call(tracker, original, module, args, kwargs)
+
+    return call
+
+
+def _call(active: Tracker, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if _compiled.is_tracing() or hasattr(module, "_is_replica"):
+        return original(module, *args, **kwargs)
+    if _thread.in_module or active.passes.in_backward:
+        current = _thread.current
+        output = original(module, *args, **kwargs)
+        if current is not None or active.passes.in_backward:
+            active.guard(active.output, current, module, output)
+        return output
+    if get_worker_info() is not None:
+        return original(module, *args, **kwargs)
+
+    current = active.guard(active.begin_forward, module, args, kwargs) if _may_be_training() else None
+    _thread.in_module, _thread.current = True, current
+    try:
+        output = original(module, *args, **kwargs)
+    finally:
+        _thread.in_module, _thread.current = False, None
+    if current is not None:
+        active.guard(active.output, current, module, output)
+        active.guard(active.passes.end_forward, current, output)
+    if next(module.parameters(), None) is not None:
+        active.guard(active.passes.mark_computed, output, (args, kwargs))
+    return output
+
+
+def _may_be_training() -> bool:
+    """Reentrant checkpointing turns off forward-mode gradients too, which `no_grad` does not."""
+    return torch.is_grad_enabled() or not (
+        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
+def _wrap_backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        # Reentrant checkpointing calls it from within itself.
+        if torch.compiler.is_compiling() or tracker is None or tracker.passes.in_backward:
+            return original(tensors, *args, **kwargs)
+        return _backward(tracker, lambda: original(tensors, *args, **kwargs), tensors)
+
+    return backward
+
+
+@_compiled.run_eagerly
+def _backward(active: Tracker, run: Callable[[], Any], tensors: Any) -> Any:
+    given = tensors if isinstance(tensors, tuple | list) else [tensors]
+    losses = [each for each in given if isinstance(each, Tensor)]
+    active.guard(active.begin_backward, losses)
+    try:
+        result = run()
+    except BaseException:
+        active.passes.abandon_backward()
+        raise
+    active.guard(active.end_backward, losses)
+    return result
+
+
+def _wrap_optimizer_init(original: Callable[..., Any]) -> Callable[..., Any]:
+    def init(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if tracker is not None:
+            tracker.optimizers[id(optimizer)] = optimizer
+
+    return init
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    active = tracker
+    if active is None:
+        return None
+    active.insist()
+    if _is_inside_another_step():
+        return None
+    _thread.optimizer_steps += 1
+    active.guard(active.before_step, optimizer)
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        active.guard(active.receive, optimizer)
+        return None
+
+    def closure_then_receive() -> Any:
+        loss = closure()
+        active.guard(active.receive, optimizer)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], closure_then_receive, *args[2:]), kwargs
+    return args, kwargs | {"closure": closure_then_receive}
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if tracker is not None and not _is_inside_another_step():
+        tracker.guard(tracker.after_step, optimizer)
+
+
+def _is_inside_another_step() -> bool:
+    """As under `super().step()` or a wrapping optimizer. A counter would miss a step that raised."""
+    frame: FrameType | None = sys._getframe()
+    steps = 0
+    while frame is not None:
+        steps += frame.f_code is _STEP_WRAPPER
+        frame = frame.f_back
+    return steps > 1
+
+
+def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
+    def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        if not torch.compiler.is_compiling() and tracker is not None and scaler.is_enabled():
+            tracker.loss_scale = scaler.get_scale()
+        return scaled
+
+    return scale
+
+
+def _wrap_scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
+    def step(scaler: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        before = _thread.optimizer_steps
+        result = original(scaler, optimizer, *args, **kwargs)
+        if not torch.compiler.is_compiling() and tracker is not None and _thread.optimizer_steps == before:
+            _skipped_step(tracker, optimizer)
+        return result
+
+    return step
+
+
+@_compiled.run_eagerly
+def _skipped_step(active: Tracker, optimizer: Optimizer) -> None:
+    """It counts as a step, so that step numbers stay those of the training loop."""
+    active.guard(active.before_step, optimizer)
+    active.guard(active.receive, optimizer, True)
+    active.guard(active.after_step, optimizer)

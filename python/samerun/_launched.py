@@ -1,0 +1,69 @@
+"""Records a process that runs under `samerun record`."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import multiprocessing.util
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+from . import _hooks, _native, _strict
+from ._tracker import Tracker
+
+
+def attach(invitation_json: str) -> None:
+    """Called by the launcher's `sitecustomize.py`, right after torch has loaded."""
+    invitation = json.loads(invitation_json)
+    if invitation["version"] != _native.VERSION:
+        raise _native.Error(
+            f"its samerun package is {_native.VERSION} and the command is {invitation['version']}; "
+            "install the same version of both"
+        )
+    if strict := invitation["config"]["determinism"]:
+        _strict.start(strict["seed"], strict["threads"])
+    process = _Process(invitation)
+    _hooks.install()
+    # A forked child has steps of its own or none, and must not speak on its parent's connection.
+    os.register_at_fork(after_in_child=process.begin)
+    atexit.register(process.end)
+
+
+class _Process:
+    def __init__(self, invitation: dict[str, Any]) -> None:
+        self.invitation = invitation
+        self.begin()
+
+    def begin(self) -> None:
+        self.sink = _native.Sink.launched(self.invitation["folder"])
+        self.tracker = _hooks.tracker = Tracker(self.sink, self.invitation["config"], self.stop)
+        self.tracker.on_start = self.end_with_multiprocessing
+        self.was_stopped = False
+
+    def end_with_multiprocessing(self) -> None:
+        """Its children leave without running `atexit`."""
+        multiprocessing.util.Finalize(None, self.end, exitpriority=0)
+
+    def stop(self, failure: str | None) -> None:
+        code = 0 if failure is None else 2
+        if self.was_stopped:
+            # The script caught the exit and trained on.
+            sys.stdout.flush()
+            os._exit(code)
+        self.was_stopped = True
+        if failure is not None:
+            print(f"samerun: {failure}", file=sys.stderr)
+        self.finish(failure)
+        raise SystemExit(code)
+
+    def end(self) -> None:
+        with suppress(SystemExit):
+            self.tracker.flush()
+        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        self.finish(None if uncaught is None else f"the script raised {uncaught!r}")
+
+    def finish(self, failure: str | None) -> None:
+        with suppress(_native.Error):
+            self.sink.finish(failure)

@@ -1,0 +1,115 @@
+"""Finds the tensors in nested values, and gets at their bytes without disturbing the run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+Memory = tuple[str, tuple[int, ...], int, object]
+"""Dtype, shape, address, and the tensor that owns the address."""
+
+_DTYPES = {
+    getattr(torch, name): name
+    for name in (
+        *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
+        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+        *("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"),
+    )
+    if hasattr(torch, name)
+}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_DEEPEST_NESTING = 8
+# A sparse gradient is made dense, so that an element can be named. An adjacency matrix is too large.
+_LARGEST_DENSE_MATRIX = 1 << 24
+
+
+class Unreadable(Exception):
+    """The tensor has no bytes that can be read now."""
+
+
+def walk(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor in `value`, named like `batch.image` or `states[0]`."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif depth == _DEEPEST_NESTING:
+        return
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from walk(f"{name}.{key}" if name else str(key), item, depth + 1)
+    elif isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            if not isinstance(item, int | float | str):
+                yield from walk(f"{name}[{index}]", item, depth + 1)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type | torch.nn.Module):
+        yield from walk(
+            name, {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}, depth
+        )
+
+
+def memory(tensor: Tensor) -> Memory:
+    """In place for a contiguous CPU tensor, and else from one copy."""
+    if not _can_read_in_place(tensor):
+        # The script's own modes must not see these operators: some count them.
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+            tensor = _plain_copy(_unwrapped(tensor))
+    return _DTYPES[tensor.dtype], tensor.shape, tensor.data_ptr(), tensor
+
+
+def _can_read_in_place(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.dtype in _DTYPES
+        and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and tensor.is_contiguous()
+        and _has_memory(tensor)
+    )
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """FSDP frees a parameter's storage while the tensor lives on."""
+    try:
+        return tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0
+    except (NotImplementedError, RuntimeError):
+        return False
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    """A DTensor's local shard, and likewise the data inside other wrapper subclasses."""
+    if hasattr(tensor, "trigger_wait"):
+        return _unwrapped(tensor.trigger_wait())
+    if hasattr(tensor, "__tensor_flatten__"):
+        return _unwrapped(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
+        raise Unreadable(f"tensors of the type {type(tensor).__name__}")
+    return tensor
+
+
+def _plain_copy(tensor: Tensor) -> Tensor:
+    if tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        raise Unreadable("tensors on the meta device or in a CUDA graph")
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        tensor = tensor.int_repr()
+    elif tensor.is_nested:
+        tensor = tensor.contiguous().values()
+    elif tensor.is_mkldnn:
+        tensor = tensor.to_dense()
+    elif tensor.layout is not torch.strided:
+        tensor = _from_sparse(tensor.cpu())
+    if not _has_memory(tensor):
+        raise Unreadable("tensors whose storage was freed")
+    if tensor.dtype not in _DTYPES:
+        tensor = tensor.view(torch.uint8)
+    return tensor.resolve_conj().resolve_neg().contiguous().cpu()
+
+
+def _from_sparse(tensor: Tensor) -> Tensor:
+    if tensor.dense_dim() > 0 or tensor.numel() <= _LARGEST_DENSE_MATRIX:
+        return tensor.to_dense()
+    entries = tensor.to_sparse_coo().coalesce()
+    return torch.cat([part.reshape(-1).view(torch.uint8) for part in (entries.indices(), entries.values())])

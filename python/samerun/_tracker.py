@@ -1,0 +1,311 @@
+"""Turns what the hooks see into steps."""
+
+from __future__ import annotations
+
+import functools
+import json
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import _environment, _optimizers, _strict
+from ._models import Models, is_compiled, wrapped
+from ._native import Error, Observation, Recorder, Sink
+from ._passes import Pass, Passes
+from ._tensors import Memory, Unreadable, memory, walk
+
+Result = TypeVar("Result")
+
+
+class Tracker:
+    """One process's recording. `stop` must raise; it gets the failure, if there was one."""
+
+    def __init__(self, sink: Sink, config: dict[str, Any], stop: Callable[[str | None], None]) -> None:
+        self.sink, self.config, self._stop = sink, config, stop
+        self.on_start: Callable[[], None] = lambda: None
+        self.failure: str | None = None
+        self.recorder = Recorder(json.dumps(config))
+        self.models = Models(self.recorder.suggest_group)
+        self.passes = Passes(self.recorder, self._observe, self.guard)
+        self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self.loss_scale: float | None = None
+        self._number: int | None = None
+        """Of the step in progress, once the first has ended."""
+        self._steps_before: int | None = 0
+        self._is_stopped = False
+        self._is_resume_checked = False
+        self._notes: dict[str, bool] = {}
+        self._compute_dtypes: set[torch.dtype] = set()
+        self._initial: set[str] = set()
+        self._hooks: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._loose_names: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._started = time.perf_counter()
+        self._received: list[Optimizer] = []
+        self._stepped: list[Optimizer] = []
+        self._with_gradient: dict[int, Tensor] = {}
+        self._recorded: set[tuple[str, str]] = set()
+
+    def guard(self, action: Callable[..., Result], *arguments: object) -> Result | None:
+        """A fault in samerun must fail the recording, even in a script that catches everything."""
+        if self._is_stopped:
+            return None
+        try:
+            return action(*arguments)
+        except Exception as error:
+            self.failure = (
+                str(error) if isinstance(error, Error) else f"internal error, please report it: {error!r}"
+            )
+            self._halt()
+            return None
+
+    def _halt(self) -> None:
+        self._is_stopped = True
+        self._stop(self.failure)
+
+    def insist(self) -> None:
+        if self._is_stopped:
+            self._stop(self.failure)
+
+    def note(self, text: str) -> None:
+        self._notes.setdefault(text, False)
+
+    def release(self) -> None:
+        handle: RemovableHandle
+        for handle in list(self._hooks.values()):
+            handle.remove()
+
+    # Forward
+
+    def begin_forward(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> Pass:
+        if self._stepped and next(module.parameters(), None) is not None:
+            self._end_step()
+        self._use(module)
+        for device in ("cpu", "cuda"):
+            if self._number is None and torch.is_autocast_enabled(device):
+                self._compute_dtypes.add(torch.get_autocast_dtype(device))
+        return self.passes.begin_forward(module, args, kwargs)
+
+    def output(self, current: Pass | None, module: nn.Module, output: object) -> None:
+        """`current` is None for a module that backward recomputes."""
+        compiled = is_compiled(module)
+        inner = wrapped(module)
+        if compiled:
+            self.note("activations inside torch.compile, and their gradients")
+        if (inner is None or compiled) and (
+            found := self.models.find(module) or (inner and self.models.find(inner))
+        ):
+            if current is None:
+                self.passes.recomputed(found[0], output)
+            else:
+                self.passes.output(current, found[0], output)
+
+    def add(self, name: str, value: object, current: Pass | None) -> None:
+        tensors = list(walk(name, value)) or [(name, _as_tensor(name, value))]
+        for part, tensor in tensors:
+            if seen := self.guard(self._observe, tensor):
+                self.passes.add(part, seen, current)
+
+    def _use(self, module: nn.Module) -> None:
+        model = self.models.use(module, self._trained, may_replace=self._number is not None)
+        if model is not None and self._number is None:
+            if self.config["determinism"]:
+                _strict.set_flags()
+            for role, kind in (("parameter", "_parameters"), ("buffer", "_buffers")):
+                for name, tensor in model.tensors(kind):
+                    self._record_initial(self.models.parameter_name(tensor) or name, role, tensor)
+
+    def _trained(self) -> list[set[int]]:
+        return [set(map(id, _optimizers.parameters(optimizer))) for optimizer in self.optimizers.values()]
+
+    def _record_initial(self, name: str, role: str, tensor: Tensor) -> None:
+        # A lazy module's parameters are taken when the optimizer first sees them.
+        if name not in self._initial and not torch.nn.parameter.is_lazy(tensor):
+            self._initial.add(name)
+            self._record(name, "init", role, tensor)
+
+    # Backward
+
+    def begin_backward(self, losses: Sequence[Tensor]) -> None:
+        if self._stepped:
+            self._end_step()
+        for parameter in self._candidates():
+            if parameter not in self._hooks and parameter.requires_grad and parameter.is_leaf:
+                hook = functools.partial(self.guard, self._on_gradient)
+                self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
+        self.passes.begin_backward(losses)
+
+    def _candidates(self) -> list[Tensor]:
+        optimized = (
+            each for optimizer in self.optimizers.values() for each in _optimizers.parameters(optimizer)
+        )
+        owned = (each for model in self.models.in_step for _, each in model.tensors("_parameters"))
+        return [
+            each for each in (optimized if self.optimizers else owned) if not torch.nn.parameter.is_lazy(each)
+        ]
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        if self.passes.in_backward and parameter.grad is not None:
+            self._with_gradient[id(parameter)] = parameter
+            self.passes.parameter_gradient(self._name(parameter), parameter.grad)
+
+    def end_backward(self, losses: Sequence[Tensor]) -> None:
+        # FSDP sets gradients itself, and an earlier microbatch's gradient still counts in this one.
+        for parameter in reversed(self._candidates()):
+            counts = id(parameter) in self._with_gradient or hasattr(parameter, "device_mesh")
+            if counts and not self.passes.has_gradient(self._name(parameter)):
+                self._on_gradient(parameter)
+        scalars = [float(loss.detach().real) for loss in losses if loss.numel() == 1]
+        self.passes.commit(sum(scalars) / (self.loss_scale or 1) if scalars else None)
+        self._end_step_if_done()
+
+    def _name(self, parameter: Tensor) -> str:
+        name = self.models.parameter_name(parameter) or self._loose_names.get(parameter)
+        if name is None:
+            for model in self.models.known:
+                self.models.refresh(model)
+            name = self.models.parameter_name(parameter) or self._name_loose(parameter)
+        return str(name)
+
+    def _name_loose(self, parameter: Tensor) -> str:
+        """A tensor that belongs to no module that ran is named by its place in its optimizer."""
+        self._loose_names[parameter] = f"params[{len(self._loose_names)}]"
+        for optimizer in self.optimizers.values():
+            if any(each is parameter for each in _optimizers.parameters(optimizer)):
+                for index, each in enumerate(_optimizers.parameters(optimizer)):
+                    if self.models.parameter_name(each) is None:
+                        self._loose_names[each] = f"params[{index}]"
+        return str(self._loose_names[parameter])
+
+    # Optimizer
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self.optimizers[id(optimizer)] = optimizer
+        if any(optimizer is stepped for stepped in self._stepped):
+            self._end_step()
+        if not self._is_resume_checked:
+            self._is_resume_checked = True
+            self._steps_before = _optimizers.steps_taken(optimizer)
+
+    def receive(self, optimizer: Optimizer, is_skipped: bool = False) -> None:
+        """Records what the optimizer starts from. With a closure, that is after the closure's first call."""
+        if any(optimizer is received for received in self._received):
+            return
+        self._received.append(optimizer)
+        prefix = f"optimizer{len(self._received)}." if len(self._received) > 1 else ""
+        scaler = {"loss_scale": self.loss_scale, "skipped_for_overflow": is_skipped}
+        settings = {name: str(value) for name, value in scaler.items() if value} | dict(
+            _optimizers.hyperparameters(optimizer)
+        )
+        for name, value in settings.items():
+            self.recorder.setting(prefix + name, value)
+        if not prefix:
+            self.passes.commit_added()
+        for parameter in _optimizers.parameters(optimizer):
+            if self._number is None:
+                self._record_initial(self._name(parameter), "parameter", parameter)
+            if parameter.grad is not None:
+                self._record(
+                    f"{self._name(parameter)}.grad", "optimizer", "received_gradient", parameter.grad
+                )
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        for parameter in _optimizers.parameters(optimizer):
+            name = self._name(parameter)
+            for kind, piece, tensor in _optimizers.state(optimizer, parameter):
+                self._record(f"{name}.{piece}", "optimizer", f"state:{kind}", tensor)
+            # A frozen parameter was recorded at step 0, and a change to it shows in the next forward pass.
+            if parameter.requires_grad or parameter.grad is not None:
+                self._record(name, "optimizer", "parameter", parameter)
+            self._with_gradient.pop(id(parameter), None)
+        self._stepped.append(optimizer)
+        self._end_step_if_done()
+
+    # Steps
+
+    def _end_step_if_done(self) -> None:
+        """Optimizers that step one after another share a step, which stays open while gradients wait."""
+        if self._stepped and not self.passes.in_backward:
+            waiting = self._with_gradient.keys()
+            if not waiting or all(waiting.isdisjoint(parameters) for parameters in self._trained()):
+                self._end_step()
+
+    def flush(self) -> None:
+        if self._stepped:
+            self.guard(self._end_step)
+
+    def _end_step(self) -> None:
+        for model in self.models.in_step:
+            for name, buffer in model.tensors("_buffers", persistent_only=True):
+                self._record(name, "buffers", "buffer", buffer)
+        if self.passes.count == 0:
+            self.note("forward passes and their gradients, in steps without a call of backward()")
+        elif not self.models.in_step:
+            self.note("inputs and activations, in steps that call no nn.Module outside torch.compile")
+        milliseconds = round((time.perf_counter() - self._started) * 1e3, 3)
+        is_first = self._number is None
+        number = self._start() if self._number is None else self._number
+        for text in [text for text, is_sent in self._notes.items() if not is_sent]:
+            self.sink.note(text)
+            self._notes[text] = True
+        # A resume has no step 0.
+        goes_on = not (is_first and number == 1) or self.sink.push(self.recorder, 0, None)
+        goes_on = goes_on and self.sink.push(self.recorder, number, milliseconds)
+        self._number = number + 1
+        self.models.end_step()
+        self.passes.end_step()
+        self._begin_step()
+        if not goes_on:
+            self._halt()
+
+    def _start(self) -> int:
+        """Opens the sink, and returns the number of this process's first step."""
+        parameters = [each for optimizer in self._stepped for each in _optimizers.parameters(optimizer)]
+        process = _environment.describe(parameters, self._compute_dtypes)
+        taken_earlier = self.sink.start(json.dumps(process), json.dumps(self.config))
+        self.on_start()
+        if self.config["first_step"] and not taken_earlier:
+            return int(self.config["first_step"])
+        if self._steps_before is None and not taken_earlier:
+            self.note(
+                "the step that this run resumed from: its optimizer keeps no count, so pass --first-step"
+            )
+        return (self._steps_before or taken_earlier) + 1
+
+    def _memory(self, tensor: Tensor) -> Memory | None:
+        try:
+            return memory(tensor)
+        except Unreadable as reason:
+            self.note(str(reason))
+            return None
+
+    def _observe(self, tensor: Tensor) -> Observation | None:
+        readable = self._memory(tensor)
+        return None if readable is None else Observation(readable)
+
+    def _record(self, name: str, phase: str, role: str, tensor: Tensor) -> None:
+        if readable := self._memory(tensor):
+            # Two optimizers may hold the same parameter, or give the same name to loose ones.
+            while phase != "init" and (name, role) in self._recorded:
+                name += "'"
+            if phase != "init":
+                self._recorded.add((name, role))
+            self.recorder.observe(name, phase, role, readable)
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"cannot add {name}: a {type(value).__name__} is no tensor, array or number"
+        ) from error

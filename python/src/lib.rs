@@ -1,0 +1,61 @@
+//! `samerun._native`: the recorder, the log and the comparator, for the hooks in `python/samerun`.
+
+mod recorder;
+mod request;
+mod sink;
+mod tensor;
+
+use pyo3::prelude::*;
+
+pyo3::create_exception!(
+    samerun,
+    Error,
+    pyo3::exceptions::PyException,
+    "samerun could not do what was asked."
+);
+
+fn to_python(error: anyhow::Error) -> PyErr {
+    Error::new_err(format!("{error:#}"))
+}
+
+/// A report's exit code, its JSON and its text.
+type Rendered = (u8, String, String);
+
+fn render(report: &samerun::report::Report) -> Rendered {
+    use samerun::report::Format;
+    (report.exit_code(), report.render(Format::Json), report.render(Format::Text))
+}
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+    use std::path::PathBuf;
+
+    use pyo3::prelude::*;
+    use samerun::compare::compare_sets;
+    use samerun::log::Reader;
+    use samerun::report::Report;
+
+    #[pymodule_export]
+    use super::{Error, recorder::Recorder, sink::Sink, tensor::Observation};
+    use super::{Rendered, render, request::Comparing, to_python};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn run_cli(py: Python, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| samerun::run_cli(arguments))
+    }
+
+    #[pyfunction]
+    fn compare(py: Python, reference: PathBuf, run: PathBuf, options: &str) -> PyResult<Rendered> {
+        let options = Comparing::parse(options).map_err(to_python)?;
+        let compare =
+            || compare_sets((&reference, Reader::open(&reference)?), (&run, Reader::open(&run)?), &options);
+        Ok(render(&match py.detach(compare) {
+            Ok(findings) => Report { findings: Some(findings), ..Report::default() },
+            Err(error) => Report::failed(&error),
+        }))
+    }
+}

@@ -1,0 +1,83 @@
+//! The library's recorder, as a Python class.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use pyo3::prelude::*;
+use samerun::log::{Microbatch, Number, Role, Step};
+use samerun::record::{self, Place, Recording};
+
+use crate::tensor::{Memory, Observation, from_name};
+use crate::to_python;
+
+/// Locked, since autograd calls hooks from threads of its own.
+#[pyclass(frozen)]
+pub struct Recorder(Mutex<record::Recorder>);
+
+impl Recorder {
+    fn lock(&self) -> MutexGuard<'_, record::Recorder> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn finish_step(&self, number: u64) -> Result<Step> {
+        self.lock().finish_step(number)
+    }
+}
+
+fn place<'a>(name: &'a str, phase: &str, role: &str, microbatch: Option<u32>) -> Result<Place<'a>> {
+    let role = match role.strip_prefix("state:") {
+        Some(state) => Role::State { state: state.into() },
+        None => from_name(role)?,
+    };
+    Ok(Place { name, phase: from_name(phase)?, role, microbatch })
+}
+
+#[pymethods]
+impl Recorder {
+    #[new]
+    fn new(config: &str) -> PyResult<Self> {
+        let recording: Recording = serde_json::from_str(config).map_err(|error| to_python(error.into()))?;
+        Ok(Self(Mutex::new(record::Recorder::new(recording.groups, false))))
+    }
+
+    fn suggest_group(&self, path: &str, group: &str) {
+        self.lock().suggest_group(path, group);
+    }
+
+    fn add(
+        &self,
+        name: &str,
+        phase: &str,
+        role: &str,
+        microbatch: Option<u32>,
+        observation: &Observation,
+    ) -> PyResult<()> {
+        self.lock().add(place(name, phase, role, microbatch).map_err(to_python)?, observation.0.clone());
+        Ok(())
+    }
+
+    /// For what belongs to no microbatch. The gradients that the optimizer received feed the metrics.
+    fn observe(&self, py: Python, name: &str, phase: &str, role: &str, memory: Memory) -> PyResult<()> {
+        let observe = || match place(name, phase, role, None)? {
+            place if place.role == Role::ReceivedGradient => {
+                self.lock().observe_final_gradient(place, memory.view()?)
+            }
+            place => self.lock().observe(place, memory.view()?),
+        };
+        py.detach(observe).map_err(to_python)
+    }
+
+    fn setting(&self, name: &str, value: String) {
+        self.lock().setting(name, value);
+    }
+
+    fn microbatch(
+        &self,
+        loss: Option<f64>,
+        samples: Option<u64>,
+        tokens: Option<u64>,
+        loss_tokens: Option<u64>,
+    ) {
+        self.lock().microbatch(Microbatch { loss: loss.map(Number), samples, tokens, loss_tokens });
+    }
+}

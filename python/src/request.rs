@@ -1,0 +1,51 @@
+//! What Python asks for, as JSON, turned into the library's own types.
+
+use anyhow::{Context, Result};
+use samerun::compare::Options;
+use samerun::log::{Header, Settings};
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+pub struct Comparing {
+    allow_rounding: bool,
+    steps: Option<String>,
+    ignore: Vec<String>,
+    keep_going: bool,
+}
+
+impl Comparing {
+    pub fn parse(json: &str) -> Result<Options> {
+        let Self { allow_rounding, steps, ignore, keep_going } = serde_json::from_str(json)?;
+        Ok(Options {
+            steps: steps
+                .map(|steps| steps.parse())
+                .transpose()
+                .context("steps is not a range")?
+                .unwrap_or_default(),
+            ignore: ignore.iter().map(|pattern| pattern.parse()).collect::<Result<_>>()?,
+            allow_rounding,
+            keep_going,
+            ..Options::default()
+        })
+    }
+}
+
+/// What only the script's process knows about its run.
+#[derive(Deserialize)]
+pub struct Process {
+    rank: u32,
+    world_size: u32,
+    shard: Option<String>,
+    repeatable: bool,
+    config: Settings,
+    environment: Settings,
+}
+
+impl Process {
+    pub fn parse(json: &str) -> Result<Header> {
+        let Self { rank, world_size, shard, repeatable, config, mut environment } =
+            serde_json::from_str(json)?;
+        environment.extend(samerun::machine::describe());
+        Ok(Header { rank, world_size, shard, repeatable, ..Header::new("record", config, environment) })
+    }
+}

@@ -1,0 +1,88 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import samerun
+import torch
+
+pytest_plugins = ["pytester"]
+SCRIPTS = Path(__file__).parent / "scripts"
+SAMERUN = [sys.executable, "-m", "samerun"]
+
+
+class Shell:
+    """Runs the command line in a scratch folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+    def run(self, arguments, *command, **variables):
+        words = [*SAMERUN, "--format", "json", *arguments.split(), *(("--", *command) if command else ())]
+        done = subprocess.run(
+            words,
+            cwd=self.folder,
+            env=self.environment | variables,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.stdout, done.stderr
+        return json.loads(done.stdout) | {"exit": done.returncode, "stderr": done.stderr}
+
+    def passes(self, arguments, *command, **variables):
+        report = self.run(arguments, *command, **variables)
+        assert report["exit"] == 0, report
+        return report
+
+    def script(self, source, name="script.py"):
+        (self.folder / name).write_text(textwrap.dedent(source))
+        return [sys.executable, name]
+
+
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(tmp_path)
+
+
+class Twice:
+    """Records training functions in this process, from the same seed."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.shell = Shell(folder)
+
+    def record(self, name, train, **options):
+        torch.manual_seed(0)
+        with samerun.record(self.folder / name, force=True, **options):
+            return train()
+
+    def compare(self, reference, run=None, **options):
+        self.record("reference", reference)
+        self.record("run", run or reference)
+        return samerun.compare(self.folder / "reference", self.folder / "run", **options)
+
+    def step(self, number=1, log="reference"):
+        return self.shell.passes(f"show {log} --step {number}")
+
+    def names(self, role, number=1):
+        return [tensor["name"] for tensor in self.step(number)["tensors"] if tensor["role"] == role]
+
+
+@pytest.fixture
+def twice(tmp_path):
+    torch.set_num_threads(1)
+    return Twice(tmp_path)
+
+
+def where(report):
+    data = report.data if isinstance(report, samerun.Report) else report
+    first = data["first"] or {}
+    return data["verdict"], first.get("step"), first.get("phase"), first.get("tensor")
+
+
+IDENTICAL = ("identical", None, None, None)

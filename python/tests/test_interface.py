@@ -1,0 +1,81 @@
+"""The explicit interface and the pytest fixture."""
+
+import pytest
+import samerun
+import torch
+from conftest import where
+from samerun import _native, _tensors
+from torch import nn
+
+
+def train(steps=4, change_at=None, taken=None):
+    torch.manual_seed(0)
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(1, steps + 1):
+        samerun.add("position", step + (step == change_at))
+        model(torch.randn(4, 3)).sum().backward()
+        optimizer.step()
+        if taken is not None:
+            taken.append(step)
+
+
+def test_a_divergence_ends_the_block_and_raises_the_report(tmp_path):
+    with samerun.record(tmp_path / "log"):
+        train()
+    with samerun.record(compare_log=tmp_path / "log") as again:
+        train()
+    assert again.report.verdict == "identical"
+
+    taken = []
+    recording = samerun.record(compare_log=tmp_path / "log")
+    with pytest.raises(samerun.CheckFailed, match="DIVERGED at step 3") as caught, recording:
+        train(change_at=3, taken=taken)
+    assert (where(caught.value.report), taken) == (("diverged", 3, "forward", "position"), [1, 2])
+
+
+def test_nothing_recorded_or_compared_is_no_pass(tmp_path):
+    with pytest.raises(samerun.CheckFailed, match="no optimizer step"), samerun.record(tmp_path / "log"):
+        pass
+    with pytest.raises(KeyError), samerun.record(tmp_path / "log"):
+        train()
+        raise KeyError("late")
+    report = samerun.compare(tmp_path / "log", tmp_path / "log")
+    assert (bool(report), report.exit_code) == (False, 2)
+    assert "KeyError" in str(report)
+    assert samerun.compare(tmp_path / "log", tmp_path / "log", steps="..4")
+    with pytest.raises(samerun.Error, match="already exists"), samerun.record(tmp_path / "log"):
+        train()
+
+
+def test_the_fixture_rewrites_its_golden_only_when_asked(pytester, monkeypatch):
+    pytester.makepyfile(
+        test_it="""
+        import os, torch
+
+        def test_training(samerun_golden):
+            weight = torch.ones(3, requires_grad=True)
+            optimizer = torch.optim.SGD([weight], lr=float(os.environ.get("RATE", 0.1)))
+            with samerun_golden():
+                weight.sum().backward()
+                optimizer.step()
+        """
+    )
+    golden = pytester.path / "golden/test_it/test_training.jsonl"
+    pytester.runpytest_subprocess().stdout.fnmatch_lines(["*--samerun-update*", "*1 failed*"])
+    assert not golden.exists()
+    pytester.runpytest_subprocess("--samerun-update").assert_outcomes(passed=1)
+    written = golden.read_bytes()
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    monkeypatch.setenv("RATE", "0.2")
+    pytester.runpytest_subprocess().stdout.fnmatch_lines(["*lr: 0.1 became 0.2*", "*1 failed*"])
+    assert golden.read_bytes() == written
+
+
+def test_a_contiguous_tensor_is_read_in_place_and_any_other_in_logical_order():
+    tensor = torch.arange(12.0).reshape(3, 4)
+    assert _tensors.memory(tensor)[2] == tensor.data_ptr()
+    observe = lambda tensor: _native.Observation(_tensors.memory(tensor))  # noqa: E731
+    assert observe(tensor.t().contiguous().t()).same_bits(observe(tensor))
+    assert observe(tensor.to_sparse()).same_bits(observe(tensor))
+    assert not observe(tensor.t()).same_bits(observe(tensor))

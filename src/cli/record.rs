@@ -1,0 +1,64 @@
+//! `samerun record`
+
+use std::ffi::OsString;
+use std::num::NonZeroU64;
+
+use anyhow::Result;
+
+use super::advice::Advisor;
+use super::flags::{LogFlags, at_least_one};
+use crate::launch::{self, Config, Strict};
+use crate::report::Report;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  samerun record --generate-log ref.jsonl -- python train.py
+  samerun record --compare-log ref.jsonl -- python train.py
+  samerun record --generate-log ddp.jsonl --num-steps 50 -- torchrun --nproc-per-node 2 train.py")]
+pub struct Arguments {
+    /// Stop the script after this many optimizer steps
+    #[arg(long, value_name = "N", value_parser = at_least_one::<NonZeroU64>)]
+    num_steps: Option<NonZeroU64>,
+    /// The number of the script's first step, for a resume whose optimizer does not count its steps
+    #[arg(long, value_name = "N", value_parser = at_least_one::<NonZeroU64>)]
+    first_step: Option<NonZeroU64>,
+    /// Seed every generator, and use deterministic algorithms and full precision, as train does
+    #[arg(long, conflicts_with = "no_determinism")]
+    enable_determinism: bool,
+    /// Only observe (the default), even if the reference was made with --enable-determinism
+    #[arg(long)]
+    no_determinism: bool,
+    /// The seed until the script sets its own [default: 42]
+    #[arg(long, value_name = "N", requires = "enable_determinism")]
+    seed: Option<u32>,
+    /// The CPU threads until the script sets its own [default: 1]
+    #[arg(long, value_name = "N", requires = "enable_determinism", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// The command that trains
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    logs: LogFlags,
+}
+
+pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
+    let logs = &arguments.logs;
+    let plan = logs.plan()?;
+    let mut config = Config::from_reference(plan.check()?.as_ref())?;
+    config.num_steps = arguments.num_steps.or(config.num_steps);
+    config.first_step = arguments.first_step;
+    if arguments.no_determinism {
+        config.determinism = None;
+    } else if arguments.enable_determinism {
+        let Strict { seed, threads } = config.determinism.unwrap_or_default();
+        config.determinism = Some(Strict {
+            seed: arguments.seed.unwrap_or(seed),
+            threads: arguments.threads.unwrap_or(threads),
+        });
+    }
+    logs.override_recording(&mut config.recording);
+
+    let mut report = Report::of_run(launch::record(&arguments.command, &config, &plan)?);
+    Advisor { typed, source: "record" }.advise(&mut report, logs.compare_log.as_deref());
+    Ok(report)
+}

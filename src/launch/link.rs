@@ -1,0 +1,66 @@
+//! The training process's end of the socket.
+
+use std::io::Read;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::Config;
+use crate::log::{Ending, Header, Step, Writer};
+
+/// Holds an [`Invitation`] as JSON. `sitecustomize.py` reads it too.
+pub(super) const VARIABLE: &str = "SAMERUN_RECORD";
+pub(super) const SOCKET: &str = "socket";
+pub(super) const GO_ON: u8 = 1;
+pub(super) const STOP: u8 = 0;
+
+/// What `record` tells the processes under it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Invitation {
+    version: String,
+    folder: PathBuf,
+    config: Config,
+}
+
+impl Invitation {
+    pub fn new(folder: &Path, config: &Config) -> Self {
+        Self { version: env!("CARGO_PKG_VERSION").into(), folder: folder.into(), config: config.clone() }
+    }
+}
+
+/// A connection to `samerun record`.
+pub struct Link {
+    writer: Writer,
+    replies: UnixStream,
+}
+
+impl Link {
+    /// Connects, and returns the last step that an earlier process of this rank took, or 0.
+    pub fn connect(folder: &Path, header: &Header) -> Result<(Self, u64)> {
+        let mut replies = UnixStream::connect(folder.join(SOCKET)).context("cannot reach samerun record")?;
+        let writer = Writer::to_stream(replies.try_clone()?.into(), "to samerun record", header)?;
+        let mut last_step = [0; 8];
+        replies.read_exact(&mut last_step).context("samerun record has gone")?;
+        Ok((Self { writer, replies }, u64::from_le_bytes(last_step)))
+    }
+
+    /// Sends a step, and returns whether the run should go on.
+    pub fn push(&mut self, step: &Step) -> Result<bool> {
+        self.writer.step(step, true)?;
+        let mut reply = [STOP];
+        self.replies.read_exact(&mut reply).context("samerun record has gone")?;
+        Ok(reply == [GO_ON])
+    }
+
+    /// Says what could not be seen.
+    pub fn note(&mut self, text: &str) -> Result<()> {
+        self.writer.note(text)
+    }
+
+    /// Says how this process ended.
+    pub fn finish(self, ending: &Ending) -> Result<()> {
+        self.writer.finish(ending).map(drop)
+    }
+}

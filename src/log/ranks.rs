@@ -1,0 +1,41 @@
+//! A distributed run has one log per rank, and the path of rank 0's names the set.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Header, Reader};
+
+/// `ref.jsonl` for rank 0, `ref.rank1.jsonl` for rank 1.
+pub fn path(set: &Path, rank: u32) -> PathBuf {
+    if rank == 0 {
+        return set.into();
+    }
+    let in_set = set.with_extension(format!("rank{rank}"));
+    set.extension().map_or(in_set.clone(), |extension| in_set.with_added_extension(extension))
+}
+
+/// Opens one rank's log of a set, and checks that it is that.
+pub fn open(set: &Path, rank: u32, world_size: u32) -> Result<Reader> {
+    let reader = Reader::open(&path(set, rank));
+    let reader = match rank {
+        0 => reader?,
+        _ => reader.with_context(|| {
+            format!("{} needs the logs of all its {world_size} ranks beside it", set.display())
+        })?,
+    };
+    require(&reader, rank, world_size)?;
+    Ok(reader)
+}
+
+/// Refuses a log of another rank, or of a run with another number of them.
+pub fn require(reader: &Reader, rank: u32, world_size: u32) -> Result<()> {
+    let Header { rank: found, world_size: of, .. } = *reader.header();
+    ensure!(
+        (found, of) == (rank, world_size),
+        "{} is rank {found} of {of} processes, so it cannot stand for rank {rank} of {world_size}; \
+         use the same number of processes on both sides",
+        reader.name()
+    );
+    Ok(())
+}
