@@ -14,7 +14,7 @@ DEMO_LOG := target/demo.jsonl
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo package test lint bench
+.PHONY: build demo package golden test lint bench
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -23,6 +23,13 @@ demo: build
 	$(SAMERUN) train --model gpt2-nano --num-steps 200 --generate-log $(DEMO_LOG) --force
 	$(SAMERUN) train --compare-log $(DEMO_LOG)
 	$(SAMERUN) train --compare-log $(DEMO_LOG) --inject bit-flip@172; test $$? -eq 1
+
+# Rewrites the reference logs. Any change in them is a change to what old logs replay as.
+golden: build
+	for log in golden/*.jsonl; do \
+	  $(SAMERUN) train --model $$(basename $$log .jsonl) --portable --num-steps 6 --anonymous \
+	    --generate-log $$log --force || exit; \
+	done
 
 # Installs the Python package, as a user would get it, beside that PyTorch.
 package: $(TOOLS)

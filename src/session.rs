@@ -40,6 +40,10 @@ pub struct RunSummary {
     pub losses: Option<[f64; 2]>,
     /// The first step with a NaN or an infinity.
     pub first_non_finite_step: Option<u64>,
+    /// How fast it went, for `train`.
+    pub timing: Option<Timing>,
+    /// Where it ran, for `train`.
+    pub device: Option<String>,
     /// Where the new log is.
     pub log: Option<PathBuf>,
     /// The comparison's result, if there was a reference.
@@ -48,6 +52,13 @@ pub struct RunSummary {
     pub notes: Vec<String>,
     /// What cut the run short, if there was no reference.
     pub error: Option<String>,
+}
+
+/// The mean over the steps after warm-up, recording included.
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub step_ms: f64,
+    pub samples_per_second: f64,
 }
 
 impl Plan {

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _environment, _optimizers, _strict
+from . import _environment, _graph, _optimizers, _strict
 from ._models import Models, is_compiled, wrapped
 from ._native import Error, Observation, Recorder, Sink
 from ._passes import Pass, Passes
@@ -41,6 +41,7 @@ class Tracker:
         self._steps_before: int | None = 0
         self._is_stopped = False
         self._is_resume_checked = False
+        self._has_kinks = False
         self._notes: dict[str, bool] = {}
         self._compute_dtypes: set[torch.dtype] = set()
         self._initial: set[str] = set()
@@ -142,6 +143,8 @@ class Tracker:
             if parameter not in self._hooks and parameter.requires_grad and parameter.is_leaf:
                 hook = functools.partial(self.guard, self._on_gradient)
                 self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
+        if self._number is None:
+            self._has_kinks = self._has_kinks or _graph.has_kinks(losses)
         self.passes.begin_backward(losses)
 
     def _candidates(self) -> list[Tensor]:
@@ -271,7 +274,9 @@ class Tracker:
         """Opens the sink, and returns the number of this process's first step."""
         parameters = [each for optimizer in self._stepped for each in _optimizers.parameters(optimizer)]
         process = _environment.describe(parameters, self._compute_dtypes)
-        taken_earlier = self.sink.start(json.dumps(process), json.dumps(self.config))
+        taken_earlier = self.sink.start(
+            json.dumps(process | {"has_kinks": self._has_kinks}), json.dumps(self.config)
+        )
         self.on_start()
         if self.config["first_step"] and not taken_earlier:
             return int(self.config["first_step"])

@@ -37,15 +37,23 @@ pub struct Process {
     world_size: u32,
     shard: Option<String>,
     repeatable: bool,
+    has_kinks: bool,
     config: Settings,
     environment: Settings,
 }
 
 impl Process {
     pub fn parse(json: &str) -> Result<Header> {
-        let Self { rank, world_size, shard, repeatable, config, mut environment } =
+        let Self { rank, world_size, shard, repeatable, has_kinks, config, mut environment } =
             serde_json::from_str(json)?;
         environment.extend(samerun::machine::describe());
-        Ok(Header { rank, world_size, shard, repeatable, ..Header::new("record", config, environment) })
+        Ok(Header {
+            rank,
+            world_size,
+            shard,
+            repeatable,
+            has_kinks,
+            ..Header::new("record", config, environment)
+        })
     }
 }

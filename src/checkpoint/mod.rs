@@ -21,6 +21,7 @@ const LONGEST_HEADER: u64 = 100_000_000;
 #[derive(Default)]
 pub struct Checkpoint {
     tensors: BTreeMap<String, Stored>,
+    metadata: BTreeMap<String, String>,
 }
 
 struct Stored {
@@ -37,6 +38,13 @@ struct ShardIndex {
 }
 
 impl Checkpoint {
+    /// Opens one safetensors file.
+    pub fn open_file(path: &Path) -> Result<Self> {
+        let mut checkpoint = Self::default();
+        checkpoint.add_file(path)?;
+        Ok(checkpoint)
+    }
+
     /// Opens the weights of a Hugging Face folder.
     pub fn open_folder(folder: &Path) -> Result<Self> {
         let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
@@ -60,6 +68,7 @@ impl Checkpoint {
         let (start, metadata) = read_header(&file).with_context(|| {
             format!("{} is not a whole safetensors file; download or save it again", path.display())
         })?;
+        self.metadata.extend(metadata.metadata().clone().unwrap_or_default());
         for (name, info) in metadata.tensors() {
             let (begin, end) = info.data_offsets;
             let shape = info.shape.iter().map(|&size| size as u64).collect();
@@ -73,6 +82,16 @@ impl Checkpoint {
             self.tensors.insert(name, stored);
         }
         Ok(())
+    }
+
+    /// An entry of the files' free-form metadata.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.metadata.get(key).map(String::as_str)
+    }
+
+    /// The tensors' names, sorted.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
     }
 
     /// Whether there is a tensor of this name.

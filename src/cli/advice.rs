@@ -75,7 +75,7 @@ impl Advisor<'_> {
         let mut words: Vec<_> = self.typed.iter().map(quoted).collect();
         let end_of_flags = words.iter().position(|word| word == "--").unwrap_or(words.len());
         // The new log exists by now.
-        let has = |flag: &str| words[..end_of_flags].iter().any(|word| word.replace('_', "-").contains(flag));
+        let has = |flag: &str| words[..end_of_flags].iter().any(|word| word.contains(flag));
         let force = if has("--generate-log") && !has("--force") { " --force" } else { "" };
         words.insert(end_of_flags, format!("--allow rounding{force}"));
         format!("samerun {}", words.join(" "))

@@ -54,16 +54,16 @@ impl ComparisonFlags {
 #[command(next_help_heading = "Logs")]
 pub struct LogFlags {
     /// Write the run to a log [default FILE: samerun.jsonl]
-    #[arg(long, alias = "generate_log", value_name = "FILE", num_args = 0..=1, default_missing_value = "samerun.jsonl")]
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "samerun.jsonl")]
     pub generate_log: Option<PathBuf>,
-    /// Replace an existing log, unless the run fails
-    #[arg(long, requires = "generate_log")]
+    /// Replace an existing log or checkpoint; a run that fails replaces no log
+    #[arg(long)]
     pub force: bool,
     /// Check the run against this log, and take from it the settings that no flag gives
-    #[arg(long, alias = "compare_log", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     pub compare_log: Option<PathBuf>,
     /// Keep every tensor's own fingerprint on every N-th step [default: 100]
-    #[arg(long, alias = "check_frequency", value_name = "N", value_parser = at_least_one::<NonZeroU64>)]
+    #[arg(long, value_name = "N", value_parser = at_least_one::<NonZeroU64>)]
     pub check_frequency: Option<NonZeroU64>,
     /// Do so on these steps as well
     #[arg(long, value_name = "STEP", value_delimiter = ',')]

@@ -4,7 +4,11 @@ mod advice;
 mod check;
 mod compare;
 mod flags;
+#[cfg(feature = "train")]
+mod models;
 mod record;
+#[cfg(feature = "train")]
+mod selftest;
 mod show;
 #[cfg(feature = "train")]
 mod train;
@@ -42,7 +46,7 @@ enum Command {
     #[cfg(feature = "train")]
     Train(Box<train::Arguments>),
     #[cfg(not(feature = "train"))]
-    #[command(hide = true)]
+    #[command(hide = true, aliases = ["models", "selftest"])]
     Train {
         #[arg(allow_hyphen_values = true)]
         ignored: Vec<OsString>,
@@ -55,6 +59,13 @@ enum Command {
     Check(check::Arguments),
     /// Summarise a log, or list one step tensor by tensor
     Show(show::Arguments),
+    /// Check this machine, with no files at hand
+    #[cfg(feature = "train")]
+    Selftest(selftest::Arguments),
+    /// List the built-in models
+    #[cfg(feature = "train")]
+    #[command(after_help = "Example:\n  samerun models --format json")]
+    Models,
 }
 
 /// What a command prints, and its exit code.
@@ -71,7 +82,7 @@ impl Output {
 
 /// Runs the `samerun` command line, program name first, and returns its exit code.
 pub fn run_cli(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
-    let arguments: Vec<OsString> = arguments.into_iter().map(Into::into).collect();
+    let arguments: Vec<OsString> = with_hyphens(arguments.into_iter().map(Into::into).collect());
     let (format, outcome) = match Arguments::try_parse_from(&arguments) {
         Ok(parsed) => (
             parsed.format,
@@ -105,13 +116,28 @@ fn run(Arguments { command, format }: Arguments, typed: &[OsString]) -> Result<O
         Command::Train(arguments) => Ok(Output::of(&train::run(*arguments, typed)?, format)),
         #[cfg(not(feature = "train"))]
         Command::Train { .. } => Err(anyhow!(
-            "this samerun was built without libtorch, so it has no train; the README says how to build one that has"
+            "this samerun was built without libtorch, so it has no train, selftest or models; the README says how to build one that has"
         )),
         Command::Compare(arguments) => Ok(Output::of(&compare::run(arguments, typed)?, format)),
         Command::Record(arguments) => Ok(Output::of(&record::run(*arguments, typed)?, format)),
         Command::Check(arguments) => Ok(Output::of(&check::run(&arguments)?, format)),
         Command::Show(arguments) => show::run(&arguments, format),
+        #[cfg(feature = "train")]
+        Command::Selftest(arguments) => selftest::run(&arguments, format),
+        #[cfg(feature = "train")]
+        Command::Models => models::run(format),
     }
+}
+
+/// Rewrites `--batch_size=2` as `--batch-size=2`, up to the `--` before a wrapped command.
+fn with_hyphens(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    for argument in arguments.iter_mut().take_while(|argument| *argument != "--") {
+        if let Some(flag) = argument.to_str().filter(|flag| flag.starts_with("--")) {
+            let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+            *argument = (name.replace('_', "-") + value).into();
+        }
+    }
+    arguments
 }
 
 /// A report that nobody received is no pass.

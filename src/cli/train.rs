@@ -1,8 +1,12 @@
 //! `samerun train`
 
-mod settings;
+mod model_flags;
+pub mod settings;
+mod superbench;
 
 use std::ffi::OsString;
+use std::num::NonZeroU64;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -11,45 +15,92 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::advice::Advisor;
-use super::flags::LogFlags;
-use crate::log::Number;
+use super::flags::{LogFlags, at_least_one};
+use crate::log::{Number, Writer};
 use crate::report::Report;
-use crate::train::{Fault, train};
+use crate::session::Timing;
+use crate::train::{Config, Fault, Job, Resume, Saving, train};
 use settings::TrainFlags;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   samerun train --model gpt2-nano --num-steps 600 --generate-log ref.jsonl
   samerun train --compare-log ref.jsonl
-  samerun train --compare-log ref.jsonl --inject bit-flip@372")]
+  samerun train --compare-log ref.jsonl --inject bit-flip@372
+
+Flags may be written with underscores, as SuperBench's are.")]
 pub struct Arguments {
     #[command(flatten)]
     settings: TrainFlags,
     /// Corrupt the run on purpose: bit-flip@STEP[,tensor=NAME][,element=FLAT_INDEX][,bit=B]
     #[arg(long, value_name = "FAULT", help_heading = "Faults")]
     inject: Vec<Fault>,
+    /// Write a safetensors checkpoint after the last step
+    #[arg(long, value_name = "FILE", help_heading = "Checkpoints")]
+    save_checkpoint: Option<PathBuf>,
+    /// Write it after every N-th step too, each time in place of the last
+    #[arg(long, value_name = "N", requires = "save_checkpoint", value_parser = at_least_one::<NonZeroU64>, help_heading = "Checkpoints")]
+    checkpoint_every: Option<NonZeroU64>,
+    /// Go on from this checkpoint, with its settings, up to --num-steps
+    #[arg(long, value_name = "FILE", help_heading = "Checkpoints")]
+    resume: Option<PathBuf>,
+    /// Append the run's results to a SuperBench results-summary.jsonl
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    superbench_results: Option<PathBuf>,
+    /// Leave the host's name and the timings out of the log, so that the same run gives the same file
+    #[arg(long, requires = "generate_log", help_heading = "Logs")]
+    anonymous: bool,
+    /// All settings as JSON, for reruns by `bisect`
+    #[arg(long, hide = true)]
+    config_json: Option<String>,
     #[command(flatten)]
     logs: LogFlags,
 }
 
-pub fn run(Arguments { settings, inject, logs }: Arguments, typed: &[OsString]) -> Result<Report> {
-    let plan = logs.plan()?;
-    let config = settings.resolve(&logs, plan.check()?.as_ref())?;
-    let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        // The first signal lets the step and the log end properly; a second does not wait.
-        signal_hook::flag::register_conditional_shutdown(
-            signal,
-            super::NO_VERDICT.into(),
-            interrupted.clone(),
-        )?;
-        signal_hook::flag::register(signal, interrupted.clone())?;
+pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
+    let logs = &arguments.logs;
+    let mut plan = logs.plan()?;
+    let resume = arguments.resume.as_deref().map(Resume::open).transpose()?;
+    let reference = plan.check()?.map(|header| header.config_of::<Config>("train")).transpose()?;
+    let resumed = resume.as_ref().map(|resume| resume.config.clone()).zip(arguments.resume.as_deref());
+    let mut config = match &arguments.config_json {
+        Some(json) => serde_json::from_str(json)?,
+        None => arguments.settings.resolve(reference.zip(logs.compare_log.as_deref()).or(resumed))?,
+    };
+    logs.override_recording(&mut config.recording);
+    if let Some(resume) = &resume {
+        plan.options.steps.first.get_or_insert(resume.step.saturating_add(1));
     }
+    if let Some(path) = &arguments.save_checkpoint {
+        let is_log = [&logs.generate_log, &logs.compare_log].contains(&&arguments.save_checkpoint);
+        ensure!(
+            !is_log && (path.is_file() || !path.exists()),
+            "{} is a log or no plain file; give the checkpoint another name",
+            path.display()
+        );
+        Writer::check_path(path, logs.force || arguments.resume == arguments.save_checkpoint)?;
+    }
+    arguments.superbench_results.iter().try_for_each(|path| Writer::check_path(path, true))?;
 
+    let interrupted = stop_on_signals()?;
     let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left")?;
     let progress =
         ProgressBar::new(config.num_steps.get()).with_style(style).with_finish(ProgressFinish::AndClear);
-    let summary = train(config, inject, &plan, move |step| {
+    let (mut checks, mut timed) = (superbench::Checks::default(), (0, 0.0));
+    let last_warmup = config.num_warmup.saturating_add(resume.as_ref().map_or(0, |resume| resume.step));
+    let saving = arguments.save_checkpoint.map(|path| Saving { path, every: arguments.checkpoint_every });
+    let job = Job {
+        config: config.clone(),
+        faults: arguments.inject,
+        resume,
+        saving,
+        anonymous: arguments.anonymous,
+    };
+    let mut summary = train(job, &plan, |step| {
+        checks.add(step, &config);
+        if let Some(milliseconds) = step.milliseconds.filter(|_| step.number > last_warmup) {
+            timed = (timed.0 + 1u64, timed.1 + f64::from(milliseconds));
+        }
         if let Some(Number(loss)) = step.loss {
             progress.set_message(format!("loss {loss:.4}"));
         }
@@ -58,7 +109,33 @@ pub fn run(Arguments { settings, inject, logs }: Arguments, typed: &[OsString]) 
         Ok(())
     })?;
 
+    let step_ms = (timed.0 > 0).then(|| timed.1 / timed.0 as f64);
+    let timing = step_ms.map(|step_ms| Timing {
+        step_ms,
+        samples_per_second: 1e3 * f64::from(config.batch_size.get()) / step_ms,
+    });
+    (summary.timing, summary.device) = (timing, Some(config.device.to_string()));
     let mut report = Report::of_run(summary);
+    if let Some(path) = &arguments.superbench_results {
+        match checks.write(path, &config, timing, report.exit_code()) {
+            Err(error) if report.exit_code() != 0 => super::say(&format!("error: {error:#}")),
+            written => written?,
+        }
+    }
     Advisor { typed, source: "train" }.advise(&mut report, logs.compare_log.as_deref());
     Ok(report)
+}
+
+/// The first signal lets the step and the log end properly; a second does not wait.
+fn stop_on_signals() -> Result<Arc<AtomicBool>> {
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_shutdown(
+            signal,
+            super::NO_VERDICT.into(),
+            interrupted.clone(),
+        )?;
+        signal_hook::flag::register(signal, interrupted.clone())?;
+    }
+    Ok(interrupted)
 }

@@ -4,7 +4,7 @@ use super::align::Alignment;
 use super::cause::{self, Reason};
 use super::differences::{Changed, Difference, is_essential};
 use super::element::Element;
-use super::limits::{self, Limits};
+use super::limits::{self, Circumstances, Limits};
 use super::setup::Setup;
 use super::{Cause, Drift, Location, describe};
 use crate::log::{Phase, Role, Step};
@@ -60,19 +60,27 @@ impl Judge {
         }
         let epsilon = [self.setup.epsilon, alignment.epsilon].into_iter().flatten().reduce(f64::max);
         let epsilon = epsilon.unwrap_or(f32::EPSILON.into());
-        if self.limits.is_blind() {
+        if self.limits.is_blind(self.setup.has_kinks) {
             self.too_large_from.get_or_insert(reference.number);
         }
         self.limits.before_step(reference);
 
-        let gradient = changes(differences).find(|changed| changed.slot.role == Role::ReceivedGradient);
-        let gradient_distance =
-            gradient.and_then(|changed| changed.role).map_or(0.0, |role| role.distance.relative());
+        let distance = |role: Role| {
+            let measures = changes(differences)
+                .filter(|changed| changed.slot.role == role)
+                .filter_map(|changed| changed.role);
+            measures.map(|measure| measure.distance.relative()).fold(0.0, f64::max)
+        };
+        // Across splits the activations are not compared, and differ by about one ε.
+        let forward_distance = if alignment.splits.is_some() { epsilon } else { distance(Role::Activation) };
+        let circumstances = Circumstances {
+            epsilon,
+            gradient_distance: distance(Role::ReceivedGradient),
+            kink_distance: self.setup.has_kinks.then_some(forward_distance),
+        };
         let rulings: Vec<_> = (0..)
             .zip(differences)
-            .map(|(index, difference)| {
-                self.rule(difference, index == 0, alignment, epsilon, gradient_distance)
-            })
+            .map(|(index, difference)| self.rule(difference, index == 0, alignment, circumstances))
             .collect();
         // A split may scale its gradients after accumulating them, so what the optimizer got decides.
         let counts = |difference: &Difference| {
@@ -121,17 +129,16 @@ impl Judge {
         difference: &Difference,
         opens_step: bool,
         alignment: &Alignment,
-        epsilon: f64,
-        gradient_distance: f64,
+        circumstances: Circumstances,
     ) -> Ruling {
         let Difference::Bits(changed) = difference else { return Ruling::Fault(Reason::Discrete) };
         let is_first = opens_step && self.onset.is_none();
         let same_arithmetic = self.setup.environments_match && alignment.splits.is_none();
-        let is_too_large = self.limits.exceeded_by(changed, epsilon, gradient_distance);
+        let is_too_large = self.limits.exceeded_by(changed, circumstances);
         let has_culprit = changed.peak.is_some() && changed.role.as_ref().is_some_and(describe::has_outlier);
         if must_be_exact(changed, is_first) {
             Ruling::Fault(Reason::Discrete)
-        } else if is_first && is_corrupt_element(changed, epsilon, same_arithmetic) {
+        } else if is_first && is_corrupt_element(changed, circumstances.epsilon, same_arithmetic) {
             Ruling::Fault(Reason::LoneElement)
         } else if is_too_large && (!changed.includes_ignored || has_culprit) {
             Ruling::Fault(Reason::TooLarge { after_drift: self.onset.is_some() })

@@ -8,6 +8,9 @@ use crate::log::{Phase, Role, Step};
 const JUMP: f64 = 30.0;
 /// How much further than its role a single tensor may be.
 const TENSOR_SLACK: f64 = 4.0;
+/// Where activations differ by `d`, a ReLU or a router flips and changes its layer by more than `e`
+/// with a chance of about `d / e²`. So `KINK · √d` is passed about once in a thousand steps.
+const KINK: f64 = 30.0;
 /// A tensor is measured against at least this share of what is typical in its role, so that one
 /// that is mathematically zero does not decide by its relative error.
 const FLOOR: f64 = 0.1;
@@ -29,11 +32,24 @@ pub fn at_onset(epsilon: f64) -> f64 {
     }
 }
 
+/// What is known of a step before its differences are judged one by one.
+#[derive(Clone, Copy)]
+pub struct Circumstances {
+    /// Of the lowest compute dtype.
+    pub epsilon: f64,
+    /// How far apart this step's gradients are.
+    pub gradient_distance: f64,
+    /// How far apart its activations are, in a model that has kinks.
+    pub kink_distance: Option<f64>,
+}
+
 /// Follows the drift of two runs that differ by rounding.
 #[derive(Default)]
 pub struct Limits {
     /// The largest relative distance of any role that was accepted so far.
     pub drift: f64,
+    /// The same for activations alone.
+    forward_drift: f64,
     /// The reference's parameters before this step.
     parameters: Option<Values>,
     /// How far apart they were accepted to be. Noise stays in them after the updates have died down.
@@ -51,12 +67,18 @@ impl Limits {
     }
 
     /// Whether even unrelated tensors would now pass for rounding.
-    pub fn is_blind(&self) -> bool {
-        JUMP * self.drift >= 1.0
+    pub fn is_blind(&self, has_kinks: bool) -> bool {
+        JUMP * self.drift >= 1.0 || (has_kinks && KINK * self.forward_drift.sqrt() >= 1.0)
     }
 
-    /// `gradient_distance` is how far apart this step's gradients are, if they were compared before.
-    pub fn exceeded_by(&self, changed: &Changed, epsilon: f64, gradient_distance: f64) -> bool {
+    pub fn exceeded_by(&self, changed: &Changed, circumstances: Circumstances) -> bool {
+        let Circumstances { epsilon, gradient_distance, kink_distance } = circumstances;
+        let kink = kink_distance.map_or(0.0, |this_step| {
+            let upstream = if changed.slot.phase >= Phase::Backward { this_step } else { 0.0 };
+            // Past that the comparison is blind, but a gross fault must still show.
+            (KINK * upstream.max(self.forward_drift).sqrt()).min(2.0)
+        });
+        let later = (JUMP * self.drift).max(kink);
         let slack = match (&changed.slot.role, changed.slot.phase, &changed.role) {
             (Role::Parameter, Phase::Optimizer, Some(role)) => self.update_slack(role, gradient_distance),
             _ => 0.0,
@@ -65,7 +87,7 @@ impl Limits {
             measure.finiteness_differs()
                 || (measure.distance.absolute > slack && measure.distance.relative_to_at_least(floor) > limit)
         };
-        let role_limit = (at_onset(epsilon) / 2.0).max(JUMP * self.drift);
+        let role_limit = (at_onset(epsilon) / 2.0).max(later);
         let role_exceeds =
             changed.role.as_ref().is_some_and(|role| exceeds(role, self.peak(changed), role_limit));
         let Some(own) = &changed.own else { return role_exceeds };
@@ -75,8 +97,7 @@ impl Limits {
                 role.typical_magnitude().max(self.peak(changed) / (role.value_count.max(1) as f64).sqrt())
             });
         let floor = FLOOR * typical * (own.value_count as f64).sqrt();
-        let limit =
-            if role_exceeds { role_limit } else { at_onset(epsilon).max(TENSOR_SLACK * JUMP * self.drift) };
+        let limit = if role_exceeds { role_limit } else { at_onset(epsilon).max(TENSOR_SLACK * later) };
         exceeds(own, floor, limit)
     }
 
@@ -97,6 +118,9 @@ impl Limits {
     pub fn accept(&mut self, changed: &Changed) {
         let Some(role) = changed.role.filter(|role| role.distance.relative().is_finite()) else { return };
         self.drift = self.drift.max(role.distance.relative_to_at_least(self.peak(changed)));
+        if changed.slot.role == Role::Activation {
+            self.forward_drift = self.forward_drift.max(role.distance.relative());
+        }
         if changed.slot.role == Role::Parameter {
             self.parameter_distance = role.distance.absolute;
         }

@@ -7,8 +7,16 @@ use crate::fingerprint::Dtype;
 use crate::log::{Header, Settings};
 
 /// These change what is recorded, or on which of several equal devices, but never the arithmetic.
-const INERT_CONFIG: [&str; 6] =
-    ["num_steps", "first_step", "check_frequency", "check_steps", "groups", "device"];
+const INERT_CONFIG: [&str; 8] = [
+    "num_warmup",
+    "pin_memory",
+    "num_steps",
+    "first_step",
+    "check_frequency",
+    "check_steps",
+    "groups",
+    "device",
+];
 
 /// TensorFloat-32 has the mantissa of float16.
 const TF32: (&str, Dtype) = ("tf32", Dtype::Float16);
@@ -23,6 +31,7 @@ pub struct Setup {
     pub programs_match: bool,
     /// Whether the configuration describes the whole program, as that of `train` does.
     pub config_is_complete: bool,
+    pub has_kinks: bool,
     /// Of the lowest compute dtype that either header declares.
     pub epsilon: Option<f64>,
 }
@@ -53,6 +62,7 @@ impl Setup {
             rank: run.rank,
             differences,
             environments_match,
+            has_kinks: reference.has_kinks || run.has_kinks,
             programs_match,
             config_is_complete: reference.source == "train" && run.source == "train",
             epsilon: [reference, run].into_iter().filter_map(declared_epsilon).reduce(f64::max),

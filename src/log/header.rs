@@ -13,6 +13,11 @@ pub fn to_settings(fields: &impl Serialize) -> Result<Settings> {
     Ok(serde_json::from_value(serde_json::to_value(fields)?)?)
 }
 
+/// This machine's name.
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
 /// Everything about a run that is known before its first step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Header {
@@ -30,6 +35,8 @@ pub struct Header {
     pub shard: Option<String>,
     /// Whether a second run in this environment should give the same bits.
     pub repeatable: bool,
+    /// Whether the model has ReLUs, maxima or routers, whose decisions rounding can flip.
+    pub has_kinks: bool,
     /// What was asked for.
     pub config: Settings,
     /// What was found: versions, hardware, and flags as read back.
@@ -59,11 +66,12 @@ impl Header {
         Self {
             producer: concat!("samerun ", env!("CARGO_PKG_VERSION")).into(),
             source: source.into(),
-            host: Some(rustix::system::uname().nodename().to_string_lossy().into_owned()),
+            host: Some(host_name()),
             rank: 0,
             world_size: 1,
             shard: None,
             repeatable: true,
+            has_kinks: false,
             config,
             environment,
             injected: Vec::new(),

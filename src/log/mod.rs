@@ -15,7 +15,7 @@ mod tests;
 mod wire;
 mod writer;
 
-pub use header::{Header, Settings, to_settings};
+pub use header::{Header, Settings, host_name, to_settings};
 pub use layout::{Layout, Phase, Role, Shape, Slot, element_count};
 pub use number::Number;
 pub use reader::Reader;

@@ -11,6 +11,8 @@ pub struct Metrics {
     /// Of gradients and of parameters.
     histories: Option<[History; 2]>,
     groups: BTreeMap<String, Totals>,
+    /// What the gradients still carry of a loss scale.
+    pub gradient_scale: f64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -24,7 +26,7 @@ struct Totals {
 
 impl Metrics {
     pub fn new(keep_history: bool) -> Self {
-        Self { histories: keep_history.then(Default::default), groups: BTreeMap::new() }
+        Self { histories: keep_history.then(Default::default), groups: BTreeMap::new(), gradient_scale: 1.0 }
     }
 
     pub fn add_gradient(&mut self, name: &str, group: &str, tensor: TensorView, fingerprint: &Fingerprint) {
@@ -62,7 +64,7 @@ impl Metrics {
         let named = groups.iter().map(|(group, totals)| (group.as_str(), totals)).chain([("all", &all)]);
         let mut metrics = Vec::new();
         for (group, totals) in named.filter(|(_, totals)| totals.gradient_count > 0) {
-            for (metric, value) in totals.metrics(self.histories.is_some()) {
+            for (metric, value) in totals.metrics(self.histories.is_some(), self.gradient_scale) {
                 metrics.push((format!("group:{group}:{metric}"), Number::rounded(value)));
             }
         }
@@ -79,15 +81,15 @@ impl Totals {
         self.update_squares += other.update_squares;
     }
 
-    fn metrics(&self, has_history: bool) -> Vec<(&'static str, f64)> {
+    fn metrics(&self, has_history: bool, scale: f64) -> Vec<(&'static str, f64)> {
         let gradient = &self.gradient;
         let mean = gradient.mean(self.gradient_count);
         let mean_square = gradient.norm().powi(2) / (self.gradient_count - gradient.non_finite()) as f64;
         let mut metrics = vec![
-            ("mean", mean),
-            ("var", (mean_square - mean * mean).max(0.0)),
-            ("max_abs", gradient.max_abs()),
-            ("grad_l2", gradient.norm()),
+            ("mean", mean / scale),
+            ("var", (mean_square - mean * mean).max(0.0) / (scale * scale)),
+            ("max_abs", gradient.max_abs() / scale),
+            ("grad_l2", gradient.norm() / scale),
             ("nonfinite", gradient.non_finite() as f64),
         ];
         if has_history {

@@ -140,6 +140,11 @@ impl Recorder {
         Ok(())
     }
 
+    /// Says that the gradients behind the metrics are multiplied by this loss scale.
+    pub fn set_gradient_scale(&mut self, scale: f64) {
+        self.metrics.gradient_scale = scale;
+    }
+
     /// Notes a hyperparameter, which must match exactly.
     pub fn setting(&mut self, name: &str, value: String) {
         self.current.settings.push((name.into(), value));

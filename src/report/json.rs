@@ -18,7 +18,10 @@ pub fn report(report: &Report) -> String {
     let run = report.run.as_ref().map(|run| {
         let [first_loss, last_loss] = [0, 1].map(|end| run.losses.map(|losses| Number(losses[end])));
         let log = run.log.as_ref().map(|path| path.to_string_lossy());
-        json!({"steps": run.steps, "first_loss": first_loss, "last_loss": last_loss, "log": log, "notes": run.notes})
+        json!({"steps": run.steps, "first_loss": first_loss, "last_loss": last_loss, "log": log, "notes": run.notes,
+            "device": run.device,
+            "step_ms": run.timing.map(|timing| timing.step_ms),
+            "samples_per_second": run.timing.map(|timing| timing.samples_per_second)})
     });
     fields.insert("run".into(), json!(run));
     fields.insert("next".into(), json!(report.next.as_ref().map(|next| &next.command)));

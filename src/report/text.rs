@@ -11,6 +11,13 @@ pub fn lines(report: &Report) -> Vec<String> {
     let mut lines = report.findings.as_ref().map(comparison).unwrap_or_default();
     if let Some(run) = &report.run {
         lines.extend(run_line(run, report.findings.is_some()));
+        lines.extend(run.timing.zip(run.device.as_ref()).map(|(timing, device)| {
+            format!(
+                "{:.3} ms a step and {:.3} samples a second on {device}",
+                Number(timing.step_ms),
+                Number(timing.samples_per_second)
+            )
+        }));
         if report.findings.is_none() {
             lines.extend(
                 run.first_non_finite_step

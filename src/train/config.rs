@@ -3,10 +3,13 @@
 use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 
 use anyhow::Result;
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use tch::Device;
 
 use super::DeviceName;
-use super::models::Description;
+use super::libtorch::cuda::expected_gpus;
+use super::models::{Description, architecture, parameter_count};
 use crate::log::Settings;
 use crate::record::Recording;
 
@@ -18,23 +21,70 @@ pub struct Config {
     /// Whether `model` is a folder with weights, rather than a preset.
     pub pretrained: bool,
     pub model_config: Settings,
+    pub model_action: Action,
+    pub precision: Precision,
     pub data: Option<String>,
     pub data_sha256: Option<String>,
+    pub sample_count: Option<NonZeroU32>,
+    pub masked_fraction: f64,
     pub num_steps: NonZeroU64,
     pub batch_size: NonZeroU32,
-    pub seq_len: NonZeroU32,
+    pub microbatch_size: Option<NonZeroU32>,
+    pub loss_weighting: Weighting,
+    pub seq_len: Option<NonZeroU32>,
     pub seed: u64,
+    pub optimizer: OptimizerKind,
     pub lr: f64,
     pub lr_warmup_steps: u64,
     /// The step at which a cosine decay reaches zero. Apart from `num_steps`, so that a shorter replay agrees.
     pub lr_decay_steps: Option<NonZeroU64>,
-    pub weight_decay: f64,
+    pub momentum: f64,
+    /// If not the optimizer's default.
+    pub weight_decay: Option<f64>,
     pub clip_grad_norm: Option<f64>,
     pub device: DeviceName,
+    pub pin_memory: bool,
     pub threads: NonZeroU16,
     pub determinism: bool,
+    pub portable: bool,
+    pub num_warmup: u64,
     #[serde(flatten)]
     pub recording: Recording,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Train,
+    Inference,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    #[value(alias = "fp32")]
+    Float32,
+    #[value(alias = "bf16")]
+    Bfloat16,
+    #[value(alias = "fp16")]
+    Float16,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum OptimizerKind {
+    #[default]
+    Adamw,
+    Sgd,
+}
+
+/// What a microbatch's mean loss is weighted by. Only the first is right when samples are masked.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Weighting {
+    LossTokens,
+    Tokens,
+    Samples,
 }
 
 impl Config {
@@ -45,22 +95,60 @@ impl Config {
             model: model.into(),
             pretrained,
             model_config,
+            model_action: Action::Train,
+            precision: Precision::Float32,
             data: None,
             data_sha256: None,
+            sample_count: None,
+            masked_fraction: 0.0,
             num_steps: const { NonZeroU64::new(100).unwrap() },
             batch_size: defaults.batch_size,
+            microbatch_size: None,
+            loss_weighting: Weighting::LossTokens,
             seq_len: defaults.seq_len,
             seed: 42,
+            optimizer: defaults.optimizer,
             lr: defaults.lr,
             lr_warmup_steps: 0,
             lr_decay_steps: None,
-            weight_decay: 0.01,
+            momentum: 0.9,
+            weight_decay: None,
             clip_grad_norm: None,
-            device: DeviceName(tch::Device::Cpu),
+            device: DeviceName(if defaults.prefers_gpu && expected_gpus() > 0 {
+                Device::Cuda(0)
+            } else {
+                Device::Cpu
+            }),
+            pin_memory: false,
             threads: NonZeroU16::MIN,
             determinism: true,
+            portable: false,
+            num_warmup: 0,
             recording: Recording::default(),
         })
+    }
+
+    /// Shortens a default `seq_len` to what the model can take.
+    pub fn fit_seq_len(&mut self) -> Result<()> {
+        let limit = architecture(&self.model_config)?
+            .0
+            .task()
+            .max_length()
+            .and_then(|limit| NonZeroU32::new(limit as u32));
+        self.seq_len = self.seq_len.map(|length| length.min(limit.unwrap_or(length)));
+        Ok(())
+    }
+
+    pub fn parameter_count(&self) -> Result<f64> {
+        parameter_count(&*architecture(&self.model_config)?.0)
+    }
+
+    pub(super) fn samples_per_microbatch(&self) -> usize {
+        self.microbatch_size.unwrap_or(self.batch_size).min(self.batch_size).get() as usize
+    }
+
+    pub(super) fn length(&self) -> usize {
+        self.seq_len.map_or(64, |length| length.get() as usize)
     }
 
     /// The learning rate of a step.

@@ -59,15 +59,14 @@ pub struct Faults {
 }
 
 impl Faults {
-    /// A fault that names no tensor strikes the gradient of `default_parameter`.
-    pub fn new(mut pending: Vec<Fault>, default_parameter: &str, last_step: u64) -> Result<Self> {
+    /// A fault that names no tensor strikes the first of `defaults` at step 0, and later the second.
+    pub fn new(mut pending: Vec<Fault>, defaults: [&str; 2], last_step: u64) -> Result<Self> {
         for fault in &mut pending {
             ensure!(
                 fault.step <= last_step,
                 "--inject {fault} would never strike: the run ends at step {last_step}"
             );
-            let suffix = if fault.step == 0 { "" } else { ".grad" };
-            fault.tensor.get_or_insert_with(|| format!("{default_parameter}{suffix}"));
+            fault.tensor.get_or_insert_with(|| defaults[usize::from(fault.step > 0)].into());
         }
         Ok(Self { pending })
     }

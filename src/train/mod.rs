@@ -4,60 +4,105 @@ mod config;
 mod data;
 mod faults;
 mod libtorch;
+mod memory;
 mod models;
 mod optimizer;
 mod probe;
 mod random;
+mod resume;
 mod runtime;
 mod trainer;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 
-pub use config::Config;
-pub use data::token_batch;
+pub use config::{Action, Config, OptimizerKind, Precision, Weighting};
+pub use data::export_batch;
 pub use faults::Fault;
-pub use models::{Description, set_model_option};
-pub use runtime::DeviceName;
+pub use libtorch::cuda::expected_gpus;
+pub use models::{Description, preset_names, set_model_option};
+pub use resume::{Resume, Saving};
+pub use runtime::{DeviceName, can_be_portable};
 
 use crate::log::{Header, Step, to_settings};
 use crate::session::{Plan, RunSummary};
+use memory::Estimate;
 use trainer::Trainer;
+
+/// A run's settings, and what is done to it and with it that no replay repeats.
+pub struct Job {
+    pub config: Config,
+    pub faults: Vec<Fault>,
+    pub resume: Option<Resume>,
+    pub saving: Option<Saving>,
+    /// Leave the host's name and the timings out of the log.
+    pub anonymous: bool,
+}
 
 /// Trains, and hands each step to the plan. An error from `after_step` ends the run.
 ///
 /// libtorch's settings hold for a whole process, so a process trains once.
-pub fn train(
-    mut config: Config,
-    faults: Vec<Fault>,
-    plan: &Plan,
-    mut after_step: impl FnMut(&Step) -> Result<()>,
-) -> Result<RunSummary> {
-    let environment = runtime::start(&config)?;
+pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<()>) -> Result<RunSummary> {
+    let Job { mut config, faults, resume, saving, anonymous } = job;
+    let (first, last) =
+        (resume.as_ref().map_or(1, |resume| resume.step.saturating_add(1)), config.num_steps.get());
+    ensure!(
+        first <= last,
+        "the checkpoint has taken {} steps already; ask for more with --num-steps",
+        first - 1
+    );
+    ensure!(
+        saving.is_none() || config.model_action == Action::Train,
+        "inference changes nothing, so there is no checkpoint to save"
+    );
+    let architecture;
+    (architecture, config.model_config) = models::architecture(&config.model_config)?;
+    let (environment, gpu) = runtime::start(&config)?;
+    Estimate::new(&config, &*architecture)?.require(&config.model, gpu.as_ref())?;
+
     let injected = faults.iter().map(Fault::to_string).collect();
+    let last_compared = last.min(plan.options.steps.last.unwrap_or(last));
+    let started = Trainer::new(config, &*architecture, resume.as_ref(), faults, last_compared);
+    let (mut trainer, initial) = started.map_err(without_backtrace)?;
     // The log is created only once a step has worked, so that a failed start leaves nothing behind.
-    let (mut trainer, first_steps) =
-        Trainer::start(&mut config, faults, plan.options.steps.last).map_err(without_backtrace)?;
-    let header = Header {
-        repeatable: config.determinism || !config.device.0.is_cuda(),
-        injected,
-        ..Header::new("train", to_settings(&config)?, environment)
-    };
+    let mut ready = vec![trainer.step(first, true).map_err(without_backtrace)?];
+    ready.extend(resume.is_none().then_some(initial));
+
+    let config = &trainer.config;
+    let mut header = Header::new("train", to_settings(config)?, environment);
+    header.repeatable = config.determinism || gpu.is_none();
+    (header.has_kinks, header.injected) = (architecture.has_kinks(), injected);
+    header.host.take_if(|_| anonymous);
     let mut session = plan.start(&header, &config.recording)?;
 
-    let later_steps =
-        (2..=config.num_steps.get()).map(|number| trainer.step(&config, number).map_err(without_backtrace));
-    let run = || {
-        for step in first_steps.into_iter().map(Ok).chain(later_steps) {
-            let step = step?;
-            if !session.push(&step)? {
+    let mut run = || {
+        for number in if resume.is_some() { first } else { 0 }..=last {
+            let mut step =
+                ready.pop().map_or_else(|| trainer.step(number, false).map_err(without_backtrace), Ok)?;
+            let milliseconds = step.milliseconds;
+            step.milliseconds.take_if(|_| anonymous);
+            let goes_on = session.push(&step)?;
+            // A state that has diverged must not replace a good checkpoint.
+            if let Some(Saving { path, every }) =
+                saving.as_ref().filter(|_| number > 0 && !session.has_diverged())
+                && (number == last || !goes_on || every.is_some_and(|every| number % every == 0))
+            {
+                trainer.save(path, number)?;
+            }
+            after_step(&Step { milliseconds, ..step })?;
+            if !goes_on {
                 break;
             }
-            after_step(&step)?;
         }
         Ok(())
     };
     let result = run();
     Ok(session.finish(result))
+}
+
+/// Roughly how many bytes of memory a run on the CPU needs.
+pub fn memory_needed(config: &Config) -> Result<f64> {
+    let estimate = Estimate::new(config, &*models::architecture(&config.model_config)?.0)?;
+    Ok(estimate.device + estimate.host)
 }
 
 /// libtorch appends dozens of C++ frames to its messages.

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Error, Result, anyhow};
 use fearless_simd::{Level, dispatch};
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::faults::Faults;
 use super::libtorch::{self, with_view};
@@ -21,13 +21,22 @@ pub struct State {
     pub faults: Faults,
     pub step: u64,
     pub microbatch: u32,
+    /// Whether the gradients of this microbatch are the step's whole.
+    pub is_last_microbatch: bool,
     /// Hooks cannot return errors.
     hook_error: Option<Error>,
 }
 
 impl Probe {
     pub fn new(recorder: Recorder, faults: Faults) -> Self {
-        Self(Arc::new(Mutex::new(State { recorder, faults, step: 0, microbatch: 0, hook_error: None })))
+        Self(Arc::new(Mutex::new(State {
+            recorder,
+            faults,
+            step: 0,
+            microbatch: 0,
+            is_last_microbatch: true,
+            hook_error: None,
+        })))
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -72,7 +81,7 @@ impl State {
     fn observe(&mut self, place: Place, tensor: &Tensor) -> Result<()> {
         self.faults.strike(self.step, &place, tensor)?;
         with_view(tensor, |view| match place.role {
-            Role::Gradient => self.recorder.observe_final_gradient(place, view),
+            Role::Gradient if self.is_last_microbatch => self.recorder.observe_final_gradient(place, view),
             _ => self.recorder.observe(place, view),
         })
     }
@@ -95,9 +104,17 @@ pub struct Pass<'a> {
     pub probe: &'a Probe,
     /// One per sample, so that its dropout masks do not depend on how the batch is split.
     pub sample_streams: &'a [Stream],
+    /// What layers compute in. Parameters stay in float32.
+    pub kind: Kind,
+    pub is_training: bool,
 }
 
 impl Pass<'_> {
+    /// The tensor in the dtype that layers compute in.
+    pub fn cast(&self, tensor: &Tensor) -> Result<Tensor> {
+        Ok(tensor.f_to_kind(self.kind)?)
+    }
+
     /// Records a module's output, and later its gradient.
     pub fn output(&self, name: &str, tensor: Tensor) -> Result<Tensor> {
         self.probe.observe(name, Phase::Forward, Role::Activation, &tensor)?;
@@ -109,7 +126,7 @@ impl Pass<'_> {
 
     /// Dropout on a tensor whose first dimension is the batch.
     pub fn dropout(&self, name: &str, tensor: Tensor, rate: f64) -> Result<Tensor> {
-        if rate == 0.0 {
+        if rate == 0.0 || !self.is_training {
             return Ok(tensor);
         }
         let mut mask = vec![0.0; tensor.numel()];

@@ -25,6 +25,11 @@ impl Stream {
         ((u128::from(self.0) * u128::from(bound)) >> 64) as u64
     }
 
+    /// In [0, 1).
+    pub fn uniform(self) -> f64 {
+        (self.0 >> 11) as f64 / (1u64 << 53) as f64
+    }
+
     /// Close to a standard normal: a sum of four uniform draws, which needs no inexact function.
     pub fn normal(self) -> f32 {
         let sum: u64 = [0, 16, 32, 48].iter().map(|shift| self.0 >> shift & 0xffff).sum();

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tch::Device;
 
 use super::Config;
+use super::config::Precision;
 use super::libtorch::{self, cuda};
 use crate::log::Settings;
 use crate::machine::CUBLAS_WORKSPACE;
@@ -25,6 +26,10 @@ const OVERRIDES: [(&str, &str); 5] = [
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct DeviceName(pub Device);
+
+impl DeviceName {
+    pub const CPU: Self = Self(Device::Cpu);
+}
 
 impl FromStr for DeviceName {
     type Err = Error;
@@ -62,36 +67,76 @@ impl From<DeviceName> for String {
     }
 }
 
-/// Must be the process's first use of libtorch. Returns the environment for the log's header.
-pub fn start(config: &Config) -> Result<Settings> {
-    let mut environment = Settings::new();
-    environment.insert("device".into(), if config.device.0.is_cuda() { "cuda" } else { "cpu" }.into());
-    if config.determinism {
-        libtorch::set_variable(CUBLAS_WORKSPACE.0, CUBLAS_WORKSPACE.1)?;
+/// The widest kernels that every x86-64 processor since 2013 runs alike.
+const PORTABLE: [(&str, &str); 3] =
+    [("ATEN_CPU_CAPABILITY", "avx2"), ("MKL_CBWR", "COMPATIBLE"), ("ONEDNN_MAX_CPU_ISA", "AVX2")];
+
+/// Whether `--portable` gives the same bits here as on other such processors.
+pub fn can_be_portable() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Must be the process's first use of libtorch. Returns the header's environment, and the GPU.
+pub fn start(config: &Config) -> Result<(Settings, Option<cuda::Gpu>)> {
+    let is_portable = config.portable && can_be_portable();
+    let variables =
+        PORTABLE.into_iter().filter(|_| is_portable).chain(config.determinism.then_some(CUBLAS_WORKSPACE));
+    for (name, value) in variables {
+        libtorch::set_variable(name, value)?;
     }
-    if let Device::Cuda(index) = config.device.0 {
-        let gpu = cuda::load(index)
-            .with_context(|| format!("cannot train on {} (pass --device cpu for the CPU)", config.device))?;
-        environment.insert("gpu".into(), gpu.name.into());
-        environment.insert("cuda_driver".into(), gpu.driver.into());
-        environment.insert("cudnn".into(), tch::utils::version_cudnn().into());
-    }
+    let gpu = if let Device::Cuda(index) = config.device.0 { Some(cuda::load(index)) } else { None };
+    let gpu = gpu
+        .transpose()
+        .with_context(|| format!("cannot train on {} (pass --device cpu for the CPU)", config.device))?;
     libtorch::keep_freed_memory();
+    libtorch::warn_only_once();
     tch::set_num_threads(config.threads.get().into());
     // This seeds the generators of all devices.
     tch::manual_seed(config.seed as i64);
     if config.determinism {
         libtorch::make_strict()?;
     }
+    if config.portable {
+        libtorch::avoid_tuned_kernels()?;
+    }
 
-    environment.extend(libtorch::read_flags()?);
-    environment.extend(crate::machine::describe());
-    environment.shift_remove("PYTHONHASHSEED");
-    let uses_tf32 = config.device.0.is_cuda() && environment.values().any(|value| value == "tf32");
-    environment.insert("compute_dtype".into(), if uses_tf32 { "tf32" } else { "float32" }.into());
+    let mut environment = describe(config, gpu.as_ref())?;
     if config.determinism {
         require_strict(&environment, config.threads.get())?;
     }
+    if is_portable {
+        let capability = &environment["cpu_capability"];
+        ensure!(
+            capability == "AVX2",
+            "--portable did not take: libtorch has chosen its {capability} kernels already"
+        );
+        environment.insert("cpu".into(), "any x86-64 with AVX2".into());
+    }
+    Ok((environment, gpu))
+}
+
+fn describe(config: &Config, gpu: Option<&cuda::Gpu>) -> Result<Settings> {
+    let mut environment = Settings::new();
+    environment.insert("device".into(), if gpu.is_some() { "cuda" } else { "cpu" }.into());
+    if let Some(gpu) = gpu {
+        environment.insert("gpu".into(), gpu.name.as_str().into());
+        environment.insert("cuda_driver".into(), gpu.driver.as_str().into());
+        environment.insert("cudnn".into(), tch::utils::version_cudnn().into());
+    }
+    environment.extend(libtorch::read_flags()?);
+    environment.extend(crate::machine::describe());
+    environment.shift_remove("PYTHONHASHSEED");
+    if tch::utils::has_mkl() {
+        environment.shift_remove("OPENBLAS_CORETYPE");
+    }
+    let uses_tf32 = gpu.is_some()
+        && config.precision == Precision::Float32
+        && environment.values().any(|value| value == "tf32");
+    environment
+        .insert("compute_dtype".into(), if uses_tf32 { "tf32".into() } else { json!(config.precision) });
     Ok(environment)
 }
 
@@ -146,7 +191,10 @@ mod tests {
         strict.insert("threads".into(), 1.into());
         strict.insert(CUBLAS_WORKSPACE.0.into(), CUBLAS_WORKSPACE.1.into());
         require_strict(&strict, 1).unwrap();
-        for name in strict.keys().filter(|name| !["torch", "cpu_capability"].contains(&name.as_str())) {
+        for name in strict
+            .keys()
+            .filter(|name| !["torch", "cpu_capability", "mkldnn_enabled"].contains(&name.as_str()))
+        {
             let mut lax = strict.clone();
             lax[name] = "other".into();
             assert!(require_strict(&lax, 1).unwrap_err().to_string().contains(name), "{name}");

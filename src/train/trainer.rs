@@ -1,110 +1,219 @@
 //! One training step, phase by phase.
 
+use std::ops::Range;
+use std::path::Path;
 use std::time::Instant;
 
-use anyhow::Result;
-use tch::{Device, Reduction, Tensor};
+use anyhow::{Context, Result};
+use tch::{Device, Kind, Reduction, Tensor};
 
+use super::config::{Action, Precision, Weighting};
 use super::data::{Batch, Data, IGNORED_LABEL};
 use super::faults::{Fault, Faults};
-use super::models::{self, Built};
-use super::optimizer::AdamW;
+use super::models::{Architecture, Model, Named, Store};
+use super::optimizer::{Optimizer, moment_kinds};
 use super::probe::{Pass, Probe};
 use super::random::Stream;
+use super::resume::{self, Resume};
 use super::{Config, libtorch};
+use crate::checkpoint::Checkpoint;
 use crate::log::{Microbatch, Number, Phase, Role, Step};
 use crate::record::Recorder;
 
 pub struct Trainer {
-    model: Built,
+    pub config: Config,
+    model: Box<dyn Model>,
+    parameters: Vec<Named>,
+    buffers: Vec<Named>,
     data: Data,
-    optimizer: AdamW,
+    /// None for inference.
+    optimizer: Option<Optimizer>,
     probe: Probe,
 }
 
 impl Trainer {
-    /// Builds the model and the data, completes `config` with what they turned out to be, and
-    /// returns steps 0 and 1.
-    pub fn start(
-        config: &mut Config,
+    /// Builds the model and the data, and returns the initial state too.
+    pub fn new(
+        mut config: Config,
+        architecture: &dyn Architecture,
+        resume: Option<&Resume>,
         faults: Vec<Fault>,
-        last_compared: Option<u64>,
-    ) -> Result<(Self, [Step; 2])> {
-        let architecture = models::architecture(&config.model_config)?;
-        config.model_config = architecture.settings()?;
-        let data = Data::new(config, &architecture.task())?;
+        last_step: u64,
+    ) -> Result<(Self, Step)> {
+        let data = Data::new(&config, architecture.task())?;
         config.data_sha256 = data.sha256();
-        let model = models::build(&*architecture, config)?;
+        let folder = (config.pretrained && resume.is_none())
+            .then(|| Checkpoint::open_folder(Path::new(&config.model)))
+            .transpose()?;
+        let mut store = Store::new(
+            resume.map(|resume| &resume.tensors).or(folder.as_ref()),
+            config.seed,
+            config.device.0,
+        );
+        let model = architecture.build(&mut store)?;
+        let Store { parameters, buffers, .. } = store;
+        let is_training = config.model_action == Action::Train;
 
-        let faults = Faults::new(
-            faults,
-            model.middle_weight(),
-            config.num_steps.get().min(last_compared.unwrap_or(u64::MAX)),
-        )?;
-        let probe = Probe::new(Recorder::new(config.recording.groups.clone(), true), faults);
-        for parameter in &model.parameters {
+        let weights: Vec<_> = parameters.iter().filter(|parameter| parameter.tensor.dim() > 1).collect();
+        let middle = &weights.get(weights.len() / 2).context("the model has no weights")?.name;
+        let target = if is_training { format!("{middle}.grad") } else { model.head().name.clone() };
+        let probe = Probe::new(
+            Recorder::new(config.recording.groups.clone(), is_training),
+            Faults::new(faults, [middle, &target], last_step)?,
+        );
+        for parameter in &parameters {
             probe.observe(&parameter.name, Phase::Init, Role::Parameter, &parameter.tensor)?;
             probe.watch_gradient(&parameter.name, Role::Gradient, &parameter.tensor)?;
         }
+        buffers
+            .iter()
+            .try_for_each(|buffer| probe.observe(&buffer.name, Phase::Init, Role::Buffer, &buffer.tensor))?;
         let initial = probe.state().recorder.finish_step(0)?;
 
-        let mut trainer = Self { optimizer: AdamW::new(model.parameters.len()), model, data, probe };
-        let first = trainer.unchecked_step(config, 1)?;
-        trainer.probe.state().faults.check_targets(&first)?;
-        trainer.probe.state().faults.check_struck(1)?;
-        Ok((trainer, [initial, first]))
+        let optimizer = is_training.then(|| Optimizer::new(&config, &parameters)).transpose()?;
+        let mut trainer = Self { config, model, parameters, buffers, data, optimizer, probe };
+        resume.map(|resume| trainer.restore_optimizer(resume)).transpose()?;
+        Ok((trainer, initial))
     }
 
-    pub fn step(&mut self, config: &Config, number: u64) -> Result<Step> {
-        let step = self.unchecked_step(config, number)?;
-        self.probe.state().faults.check_struck(number)?;
-        Ok(step)
+    fn moments(&self) -> impl Iterator<Item = (String, &Tensor)> {
+        let per_parameter =
+            self.optimizer.iter().flat_map(|optimizer| self.parameters.iter().zip(&optimizer.moments));
+        per_parameter.flat_map(|(parameter, moments)| {
+            moment_kinds(&self.config).iter().map(|kind| format!("{}.{kind}", parameter.name)).zip(moments)
+        })
     }
 
-    fn unchecked_step(&mut self, config: &Config, number: u64) -> Result<Step> {
+    fn restore_optimizer(&mut self, resume: &Resume) -> Result<()> {
+        for (name, moment) in self.moments() {
+            let stored = resume
+                .tensors
+                .with_tensor(&name, libtorch::from_view)
+                .context("resume with the optimizer that the checkpoint has")?;
+            moment.shallow_clone().f_copy_(&stored)?;
+        }
+        if let Some(Optimizer { counters, .. }) = &mut self.optimizer {
+            let loss_scale = counters.loss_scale.map(|fresh| resume.counters.loss_scale.unwrap_or(fresh));
+            *counters = resume.counters;
+            counters.loss_scale = loss_scale;
+        }
+        Ok(())
+    }
+
+    pub fn save(&self, path: &Path, step: u64) -> Result<()> {
+        let counters = self
+            .optimizer
+            .as_ref()
+            .context("inference changes nothing, so there is no checkpoint to save")?
+            .counters;
+        let own =
+            self.parameters.iter().chain(&self.buffers).map(|named| (named.name.clone(), &named.tensor));
+        resume::save(path, step, &self.config, counters, &own.chain(self.moments()).collect::<Vec<_>>())
+    }
+
+    pub fn step(&mut self, number: u64, is_first: bool) -> Result<Step> {
         let started = Instant::now();
+        let _no_grad = self.optimizer.is_none().then(tch::no_grad_guard);
         self.probe.state().step = number;
-        let batch = self.data.batch(config, number)?;
-        let streams = Stream::new(config.seed, "dropout").at(number);
-        let sample_streams: Vec<_> =
-            (0..config.batch_size.get().into()).map(|sample| streams.at(sample)).collect();
-        self.forward_and_backward(&batch, &sample_streams, config.device.0)?;
-        self.optimizer.step(config, number, &mut self.model.parameters, &self.probe)?;
-        let step = self.probe.state().recorder.finish_step(number)?;
+        let batch = self.data.batch(&self.config, number)?;
+        let (samples, size) = (batch.tokens.len(), self.config.samples_per_microbatch());
+        for (microbatch, start) in (0..).zip((0..samples).step_by(size)) {
+            let mut state = self.probe.state();
+            (state.microbatch, state.is_last_microbatch) = (microbatch, start + size >= samples);
+            drop(state);
+            self.microbatch(number, &batch, start..samples.min(start + size))?;
+        }
+        if let Some(optimizer) = &mut self.optimizer {
+            optimizer.step(&self.config, self.config.lr_at(number), &mut self.parameters, &self.probe)?;
+        }
+        self.buffers.iter().try_for_each(|buffer| {
+            self.probe.observe(&buffer.name, Phase::Buffers, Role::Buffer, &buffer.tensor)
+        })?;
+
+        let mut state = self.probe.state();
+        let step = state.recorder.finish_step(number)?;
+        if is_first {
+            state.faults.check_targets(&step)?;
+        }
+        state.faults.check_struck(number)?;
         Ok(Step { milliseconds: Some(started.elapsed().as_micros() as f32 / 1e3), ..step })
     }
 
-    fn forward_and_backward(&self, batch: &Batch, sample_streams: &[Stream], device: Device) -> Result<()> {
-        let probe = &self.probe;
-        let (inputs, labels) = (batch.inputs.f_to_device(device)?, batch.labels.f_to_device(device)?);
-        probe.observe("input_ids", Phase::Data, Role::Input, &inputs)?;
+    fn microbatch(&self, step: u64, batch: &Batch, rows: Range<usize>) -> Result<()> {
+        let (config, probe, device) = (&self.config, &self.probe, self.config.device.0);
+        let to_device = |whole: &Tensor| {
+            let part = whole.f_narrow(0, rows.start as i64, rows.len() as i64)?;
+            if config.pin_memory && device.is_cuda() { part.f_pin_memory(device)? } else { part }
+                .f_to_device(device)
+        };
+        let (inputs, labels) = (to_device(&batch.inputs)?, to_device(&batch.labels)?);
+        probe.observe(batch.input_name, Phase::Data, Role::Input, &inputs)?;
         probe.observe("labels", Phase::Data, Role::Input, &labels)?;
 
-        let dropout_key = Tensor::f_from_slice(&sample_streams[0].0.to_le_bytes())?;
-        probe.observe("dropout", Phase::Rng, Role::Generator, &dropout_key)?;
+        let streams = Stream::new(config.seed, "dropout").at(step);
+        probe.observe(
+            "dropout",
+            Phase::Rng,
+            Role::Generator,
+            &Tensor::f_from_slice(&streams.0.to_le_bytes())?,
+        )?;
         probe.observe("torch.cpu", Phase::Rng, Role::Generator, &libtorch::generator_state(Device::Cpu)?)?;
         if device.is_cuda() {
             probe.observe("torch.cuda", Phase::Rng, Role::Generator, &libtorch::generator_state(device)?)?;
         }
 
-        let logits = self.model.model.forward(&Pass { probe, sample_streams }, &inputs)?;
-        let summed = logits.f_flatten(0, -2)?.f_cross_entropy_loss(
-            &labels.f_view([-1])?,
+        let sample_streams: Vec<_> = rows.clone().map(|sample| streams.at(sample as u64)).collect();
+        let kind = match config.precision {
+            Precision::Float32 => Kind::Float,
+            Precision::Bfloat16 => Kind::BFloat16,
+            Precision::Float16 => Kind::Half,
+        };
+        let pass =
+            Pass { probe, sample_streams: &sample_streams, kind, is_training: self.optimizer.is_some() };
+        let output = self.model.forward(&pass, &inputs)?;
+        let logits = output.logits.f_to_kind(Kind::Float)?.f_flatten(0, -2)?;
+        let summed = logits.f_cross_entropy_loss(
+            &labels.f_flatten(0, -1)?,
             None::<Tensor>,
             Reduction::Sum,
             IGNORED_LABEL,
             0.0,
         )?;
-        let loss = summed.f_div_scalar(batch.loss_tokens as f64)?;
+        let (weight, divisor) = weigh(config.loss_weighting, batch, &rows);
+        let mut loss = summed.f_div_scalar(divisor)?;
+        if let Some(auxiliary) = output.auxiliary_loss {
+            probe.observe("auxiliary_loss", Phase::Loss, Role::Loss, &auxiliary)?;
+            loss = loss.f_add(&auxiliary.f_mul_scalar(weight)?)?;
+        }
         probe.observe("loss", Phase::Loss, Role::Loss, &loss)?;
-        probe.backward(&loss)?;
+
+        if let Some(optimizer) = &self.optimizer {
+            let scale = optimizer.counters.loss_scale;
+            probe.state().recorder.set_gradient_scale(scale.unwrap_or(1.0));
+            probe.backward(
+                scale.map(|scale| loss.f_mul_scalar(scale)).transpose()?.as_ref().unwrap_or(&loss),
+            )?;
+        }
         let microbatch = Microbatch {
             loss: Some(Number(loss.f_double_value(&[])?)),
-            samples: Some(sample_streams.len() as u64),
-            tokens: Some(labels.numel() as u64),
-            loss_tokens: Some(batch.loss_tokens),
+            samples: Some(rows.len() as u64),
+            tokens: Some(batch.tokens[rows.clone()].iter().sum()),
+            loss_tokens: Some(batch.loss_tokens[rows].iter().sum()),
         };
         probe.state().recorder.microbatch(microbatch);
         Ok(())
     }
+}
+
+/// The weight of these rows' mean loss, and what their summed loss is divided by to have it.
+fn weigh(weighting: Weighting, batch: &Batch, rows: &Range<usize>) -> (f64, f64) {
+    // At least one, so that rows with nothing to predict give a loss of 0 and not NaN.
+    let count = |counts: &[u64]| counts.iter().sum::<u64>().max(1) as f64;
+    let own = count(&batch.loss_tokens[rows.clone()]);
+    let weight = match weighting {
+        Weighting::LossTokens => return (own / count(&batch.loss_tokens), count(&batch.loss_tokens)),
+        Weighting::Tokens => count(&batch.tokens[rows.clone()]) / count(&batch.tokens),
+        Weighting::Samples => rows.len() as f64 / batch.tokens.len() as f64,
+    };
+    (weight, own / weight)
 }

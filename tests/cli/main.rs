@@ -2,6 +2,8 @@
 #![cfg(feature = "train")]
 
 mod bad_input;
+mod families;
 mod harness;
 mod parity;
+mod resuming;
 mod training;

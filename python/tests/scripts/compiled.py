@@ -5,7 +5,7 @@ from torch import nn
 
 
 def backend(graph, inputs):
-    print("GRAPH", [(node.op, str(node.target)) for node in graph.graph.nodes])
+    print("GRAPH", [(node.op, getattr(node.target, "__name__", node.target)) for node in graph.graph.nodes])
     return graph.forward
 
 

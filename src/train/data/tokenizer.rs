@@ -47,6 +47,14 @@ impl Tokenizer {
             .with_context(|| format!("cannot load the tokenizer in {}", folder.display()))
     }
 
+    pub fn mask_token(&self) -> Option<i64> {
+        if let Self::Trained(tokenizer) = self {
+            tokenizer.token_to_id("[MASK]").map(i64::from)
+        } else {
+            None
+        }
+    }
+
     pub fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
         let Self::Trained(tokenizer) = self else { return Ok(text.bytes().map(u32::from).collect()) };
         let mut tokens = Vec::new();

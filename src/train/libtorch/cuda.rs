@@ -10,6 +10,18 @@ use libloading::Library;
 pub struct Gpu {
     pub name: String,
     pub driver: String,
+    pub memory: usize,
+    /// How many GPUs the process sees.
+    pub count: usize,
+}
+
+/// How many GPUs to expect: none without NVIDIA's device file or if they are hidden, and at least
+/// one otherwise, so that a broken driver is an error and not a quiet run on the CPU.
+pub fn expected_gpus() -> usize {
+    let is_hidden =
+        std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|visible| visible.is_empty() || visible == "-1");
+    let has_device_file = Path::new("/dev/nvidiactl").exists();
+    if is_hidden { 0 } else { ask_driver(0).map_or(usize::from(has_device_file), |gpu| gpu.count) }
 }
 
 /// Must come before any other libtorch call: the linker drops `libtorch_cuda`, and libtorch keeps
@@ -70,7 +82,14 @@ fn ask_driver(index: usize) -> Result<Gpu> {
             255,
             device,
         );
+        let mut memory = 0;
+        driver.get::<unsafe extern "C" fn(*mut usize, c_int) -> c_int>(b"cuDeviceTotalMem_v2")?(
+            &mut memory,
+            device,
+        );
         Ok(Gpu {
+            memory,
+            count: count as usize,
             name: CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned(),
             driver: format!("{}.{}", version / 1000, version % 1000 / 10),
         })

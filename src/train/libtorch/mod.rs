@@ -21,6 +21,10 @@ unsafe extern "C" {
     fn samerun_set_variable(name: *const c_char, value: *const c_char) -> Failure;
     #[link_name = "samerun_keep_freed_memory"]
     pub safe fn keep_freed_memory();
+    #[link_name = "samerun_warn_only_once"]
+    pub safe fn warn_only_once();
+    safe fn samerun_avoid_tuned_kernels() -> Failure;
+    fn samerun_add(target: *const C_tensor, other: *const C_tensor, alpha: f64) -> Failure;
     safe fn samerun_make_strict() -> Failure;
     safe fn samerun_read_flags(json: &mut *const c_char) -> Failure;
     fn samerun_generator_state(cuda_index: c_int, state: *mut C_tensor) -> Failure;
@@ -63,6 +67,10 @@ pub fn set_variable(name: &str, value: &str) -> Result<()> {
 
 pub fn make_strict() -> Result<()> {
     check(samerun_make_strict())
+}
+
+pub fn avoid_tuned_kernels() -> Result<()> {
+    check(samerun_avoid_tuned_kernels())
 }
 
 /// The version, instruction set, thread count and determinism flags, as libtorch has them now.
@@ -108,6 +116,12 @@ pub fn on_gradient(
 pub fn clear_gradient(parameter: &Tensor) -> Result<()> {
     // SAFETY: a live tensor.
     check(unsafe { samerun_clear_gradient(parameter.as_ptr()) })
+}
+
+/// `target += alpha * other`
+pub fn add(target: &mut Tensor, other: &Tensor, alpha: f64) -> Result<()> {
+    // SAFETY: two live tensors.
+    check(unsafe { samerun_add(target.as_ptr(), other.as_ptr(), alpha) })
 }
 
 /// `target += value * left * right`

@@ -9,6 +9,7 @@
 
 #include <cstdlib>
 #include <iomanip>
+#include <set>
 #include <sstream>
 
 #ifdef __GLIBC__
@@ -101,6 +102,26 @@ const char *samerun_make_strict() {
   });
 }
 
+// These two libraries fit their loops to the processor's caches, and so add in another order on each.
+const char *samerun_avoid_tuned_kernels() {
+  return guarded([] {
+    at::globalContext().setUserEnabledMkldnn(false);
+    at::globalContext().setUserEnabledNNPACK(false);
+  });
+}
+
+// cuDNN would warn about an LSTM's separate weights on every step.
+void samerun_warn_only_once() {
+  struct Handler : c10::WarningHandler {
+    std::set<std::string> seen;
+    void process(const c10::Warning &warning) override {
+      if (seen.insert(warning.msg()).second)
+        c10::WarningHandler::process(warning);
+    }
+  };
+  c10::WarningUtils::set_warning_handler(new Handler);
+}
+
 // A JSON object, valid until this thread's next call.
 const char *samerun_read_flags(const char **json) {
   return guarded([&] {
@@ -115,6 +136,7 @@ const char *samerun_read_flags(const char **json) {
           context.deterministicAlgorithms() && !context.deterministicAlgorithmsWarnOnly());
     field("cudnn_deterministic", context.deterministicCuDNN());
     field("cudnn_benchmark", context.benchmarkCuDNN());
+    field("mkldnn_enabled", context.userEnabledMkldnn());
     field("mkldnn_deterministic", context.deterministicMkldnn());
     for (auto [backend_name, backend] : BACKENDS)
       for (auto [operator_name, op] : OPERATORS)
@@ -158,6 +180,10 @@ const char *samerun_clear_gradient(const Tensor *parameter) {
 }
 
 // tch leaves out these operators' scalar, and a separate multiplication would round differently.
+const char *samerun_add(const Tensor *self, const Tensor *other, double alpha) {
+  return guarded([&] { self->add_(*other, alpha); });
+}
+
 const char *samerun_addcmul(const Tensor *self, const Tensor *left, const Tensor *right, double value) {
   return guarded([&] { self->addcmul_(*left, *right, value); });
 }

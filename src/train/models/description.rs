@@ -7,12 +7,41 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
 use crate::log::Settings;
+use crate::train::config::OptimizerKind;
 
 macro_rules! presets {
     ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../../models/", $name, ".json")))),*] };
 }
 
-const PRESETS: &[(&str, &str)] = presets!["gpt2-nano", "gpt2-mini", "gpt2-small"];
+const PRESETS: &[(&str, &str)] = presets![
+    "gpt2-nano",
+    "gpt2-mini",
+    "gpt2-small",
+    "gpt2-medium",
+    "gpt2-large",
+    "gpt2-xl",
+    "bert-nano",
+    "bert-base",
+    "bert-large",
+    "llama-nano",
+    "llama2-7b",
+    "mixtral-nano",
+    "mixtral-8x7b",
+    "lstm-nano",
+    "lstm",
+    "lenet",
+    "resnet-nano",
+    "resnet18",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "resnet152",
+];
+
+/// The built-in models.
+pub fn preset_names() -> impl Iterator<Item = &'static str> {
+    PRESETS.iter().map(|(name, _)| *name)
+}
 
 /// A model before it is built.
 pub struct Description {
@@ -27,8 +56,13 @@ pub struct Description {
 #[derive(Deserialize)]
 pub(crate) struct Defaults {
     pub batch_size: NonZeroU32,
-    pub seq_len: NonZeroU32,
+    pub seq_len: Option<NonZeroU32>,
     pub lr: f64,
+    #[serde(default)]
+    pub optimizer: OptimizerKind,
+    /// SuperBench's models run on a GPU if there is one.
+    #[serde(default)]
+    pub prefers_gpu: bool,
 }
 
 impl Description {
@@ -40,11 +74,9 @@ impl Description {
             return Ok(Self { pretrained: false, model_config, defaults });
         }
         if !Path::new(model).is_dir() {
-            let names = || PRESETS.iter().map(|(name, _)| *name);
             bail!(
-                "unknown model {model}: it is neither a preset ({}) nor a folder{}",
-                names().collect::<Vec<_>>().join(", "),
-                match crate::text::suggestion(model, names()) {
+                "unknown model {model}: it is neither a preset (samerun models lists them) nor a folder{}",
+                match crate::text::suggestion(model, preset_names()) {
                     suggestion if !model.contains('/') => suggestion,
                     _ => format!("; for a model on the hub, first run: hf download {model} --local-dir DIR"),
                 }
@@ -54,8 +86,8 @@ impl Description {
         let model_config = serde_json::from_str(&crate::text::read(&path)?);
         let model_config =
             model_config.with_context(|| format!("{} is not a JSON object", path.display()))?;
-        let max_length = super::architecture(&model_config)?.task().max_length;
-        let defaults = serde_json::json!({"batch_size": 2, "seq_len": max_length.min(128), "lr": 5e-5});
+        super::architecture(&model_config)?;
+        let defaults = serde_json::json!({"batch_size": 2, "seq_len": 128, "lr": 5e-5});
         Ok(Self { pretrained: true, model_config, defaults: serde_json::from_value(defaults)? })
     }
 }

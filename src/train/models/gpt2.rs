@@ -1,40 +1,44 @@
 //! GPT-2, as Hugging Face's `GPT2LMHeadModel` with eager attention.
 
-use std::num::NonZeroU32;
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
-use super::layers::{Activation, Attention, Embedding, LayerNorm, Linear, Rate, causal_mask, positions};
+use super::attention::{Attention, causal_mask, head_size, kept_values, positions};
+use super::layers::{Activation, Embedding, LayerNorm, Linear, Rate};
 use super::store::{Init, Store};
-use super::{Architecture, Family, Model, Task};
-use crate::log::{Settings, to_settings};
+use super::{Architecture, Count, Family, Model, Output, Size, Task};
 use crate::train::probe::Pass;
 
 pub(super) const FAMILY: Family = Family {
     model_type: "gpt2",
-    parse: |settings| Ok(Box::new(super::parse::<Options>(settings, DEFAULTS)?)),
-    flags: &[("dropout", &["embd_pdrop", "attn_pdrop", "resid_pdrop"])],
+    parse: super::parse::<Options>,
+    defaults: r#"{
+        "vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12,
+        "activation_function": "gelu_new", "embd_pdrop": 0.1, "attn_pdrop": 0.1, "resid_pdrop": 0.1,
+        "layer_norm_epsilon": 1e-5, "initializer_range": 0.02, "scale_attn_weights": true,
+        "scale_attn_by_inverse_layer_idx": false, "tie_word_embeddings": true
+    }"#,
+    flags: &[
+        ("dropout", &["embd_pdrop", "attn_pdrop", "resid_pdrop"]),
+        ("hidden_size", &["n_embd"]),
+        ("num_hidden_layers", &["n_layer"]),
+        ("num_layers", &["n_layer"]),
+        ("num_attention_heads", &["n_head"]),
+        ("intermediate_size", &["n_inner"]),
+        ("max_position_embeddings", &["n_positions"]),
+    ],
     fixed: &[("add_cross_attention", "false"), ("reorder_and_upcast_attn", "false"), ("pruned_heads", "{}")],
 };
 
-const DEFAULTS: &str = r#"{
-    "vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12,
-    "activation_function": "gelu_new", "embd_pdrop": 0.1, "attn_pdrop": 0.1, "resid_pdrop": 0.1,
-    "layer_norm_epsilon": 1e-5, "initializer_range": 0.02, "scale_attn_weights": true,
-    "scale_attn_by_inverse_layer_idx": false, "tie_word_embeddings": true
-}"#;
-
 #[derive(Serialize, Deserialize)]
 struct Options {
-    model_type: String,
-    vocab_size: NonZeroU32,
-    n_positions: NonZeroU32,
-    n_embd: NonZeroU32,
-    n_layer: NonZeroU32,
-    n_head: NonZeroU32,
-    n_inner: Option<NonZeroU32>,
+    vocab_size: Size,
+    n_positions: Size,
+    n_embd: Size,
+    n_layer: Count,
+    n_head: Count,
+    n_inner: Option<Size>,
     activation_function: Activation,
     embd_pdrop: Rate,
     attn_pdrop: Rate,
@@ -46,14 +50,30 @@ struct Options {
     tie_word_embeddings: bool,
 }
 
+impl Options {
+    fn inner(&self) -> i64 {
+        self.n_inner.map_or(4 * self.n_embd.get(), Size::get)
+    }
+}
+
 impl Architecture for Options {
     fn task(&self) -> Task {
-        Task { vocab_size: self.vocab_size.get(), max_length: self.n_positions.get() }
+        Task::NextToken { vocab_size: self.vocab_size.get(), max_length: self.n_positions.get() }
+    }
+
+    fn kept_values(&self, length: f64) -> f64 {
+        kept_values(
+            length,
+            [self.n_layer.get(), self.n_head.get(), self.n_embd.get(), self.inner(), self.vocab_size.get()],
+        )
+    }
+
+    fn has_kinks(&self) -> bool {
+        self.activation_function.has_kink()
     }
 
     fn build(&self, store: &mut Store) -> Result<Box<dyn Model>> {
-        let [vocab, length, width] =
-            [self.vocab_size, self.n_positions, self.n_embd].map(|size| i64::from(size.get()));
+        let [vocab, length, width] = [self.vocab_size, self.n_positions, self.n_embd].map(Size::get);
         let init = Init::Normal { std: self.initializer_range };
         let wte = Embedding::new(store, "transformer.wte".into(), [vocab, width], init)?;
         Ok(Box::new(Gpt2 {
@@ -63,16 +83,14 @@ impl Architecture for Options {
                 .map(|layer| Block::new(self, store, layer))
                 .collect::<Result<_>>()?,
             ln_f: LayerNorm::new(store, "transformer.ln_f".into(), width, self.layer_norm_epsilon)?,
-            lm_head: match self.tie_word_embeddings {
-                true => Linear::tied("lm_head".into(), &wte),
-                false => Linear::without_bias(store, "lm_head".into(), [width, vocab], init)?,
-            },
+            lm_head: Linear::language_head(
+                store,
+                &wte,
+                [vocab, width],
+                (!self.tie_word_embeddings).then_some(init),
+            )?,
             wte,
         }))
-    }
-
-    fn settings(&self) -> Result<Settings> {
-        to_settings(self)
     }
 }
 
@@ -90,29 +108,28 @@ struct Block {
 }
 
 impl Block {
-    fn new(options: &Options, store: &mut Store, layer: u32) -> Result<Self> {
-        let (width, heads) = (i64::from(options.n_embd.get()), i64::from(options.n_head.get()));
-        ensure!(width % heads == 0, "a width of {width} cannot be shared among {heads} attention heads");
-        let inner = options.n_inner.map_or(4 * width, |inner| inner.get().into());
+    fn new(options: &Options, store: &mut Store, layer: i64) -> Result<Self> {
+        let (width, inner) = (options.n_embd.get(), options.inner());
         let init = Init::Normal { std: options.initializer_range };
         let residual_init =
-            Init::Normal { std: options.initializer_range / (2.0 * f64::from(options.n_layer.get())).sqrt() };
-        let mut scale =
-            if options.scale_attn_weights { libm::pow((width / heads) as f64, -0.5) } else { 1.0 };
-        if options.scale_attn_by_inverse_layer_idx {
-            scale /= f64::from(layer + 1);
-        }
+            Init::Normal { std: options.initializer_range / (2.0 * options.n_layer.get() as f64).sqrt() };
         let name = format!("transformer.h.{layer}");
         let path = |part: &str| format!("{name}.{part}");
+        let mut attention = Attention::new(
+            path("attn.attn_dropout"),
+            head_size(width, options.n_head.get())?,
+            options.attn_pdrop,
+        );
+        if !options.scale_attn_weights {
+            attention.scale = 1.0;
+        }
+        if options.scale_attn_by_inverse_layer_idx {
+            attention.scale /= (layer + 1) as f64;
+        }
         Ok(Self {
             ln_1: LayerNorm::new(store, path("ln_1"), width, options.layer_norm_epsilon)?,
             c_attn: Linear::transposed(store, path("attn.c_attn"), [width, 3 * width], init)?,
-            attention: Attention {
-                name: path("attn.attn_dropout"),
-                head_size: width / heads,
-                scale,
-                dropout: options.attn_pdrop,
-            },
+            attention,
             attn_proj: Linear::transposed(store, path("attn.c_proj"), [width, width], residual_init)?,
             ln_2: LayerNorm::new(store, path("ln_2"), width, options.layer_norm_epsilon)?,
             c_fc: Linear::transposed(store, path("mlp.c_fc"), [width, inner], init)?,
@@ -153,7 +170,7 @@ struct Gpt2 {
 }
 
 impl Model for Gpt2 {
-    fn forward(&self, pass: &Pass, ids: &Tensor) -> Result<Tensor> {
+    fn forward(&self, pass: &Pass, ids: &Tensor) -> Result<Output> {
         let embedded = self.wte.forward(pass, ids)?.f_add(&self.wpe.forward(pass, &positions(ids)?)?)?;
         let mask = causal_mask(&embedded)?;
         let mut hidden =
@@ -161,6 +178,10 @@ impl Model for Gpt2 {
         for block in &self.blocks {
             hidden = block.forward(pass, &hidden, &mask)?;
         }
-        self.lm_head.forward(pass, &self.ln_f.forward(pass, &hidden)?)
+        self.lm_head.forward(pass, &self.ln_f.forward(pass, &hidden)?).map(Output::from)
+    }
+
+    fn head(&self) -> &Linear {
+        &self.lm_head
     }
 }

@@ -2,13 +2,13 @@
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::store::{Init, Store};
 use crate::train::probe::Pass;
 
 pub struct Linear {
-    name: String,
+    pub name: String,
     weight: Tensor,
     bias: Option<Tensor>,
     /// GPT-2's `Conv1D` stores its weight as [inputs, outputs].
@@ -16,14 +16,22 @@ pub struct Linear {
 }
 
 impl Linear {
-    pub fn without_bias(
+    pub fn new(
         store: &mut Store,
         name: String,
         [inputs, outputs]: [i64; 2],
         init: Init,
+        bias: Option<Init>,
     ) -> Result<Self> {
         let weight = store.parameter(format!("{name}.weight"), &[outputs, inputs], init)?;
-        Ok(Self { name, weight, bias: None, is_transposed: false })
+        let bias = bias.map(|init| store.parameter(format!("{name}.bias"), &[outputs], init)).transpose()?;
+        Ok(Self { name, weight, bias, is_transposed: false })
+    }
+
+    /// As PyTorch's default.
+    pub fn plain(store: &mut Store, name: String, sizes: [i64; 2]) -> Result<Self> {
+        let init = Init::for_fan_in(sizes[0]);
+        Self::new(store, name, sizes, init, Some(init))
     }
 
     pub fn transposed(
@@ -37,17 +45,31 @@ impl Linear {
         Ok(Self { name, weight, bias: Some(bias), is_transposed: true })
     }
 
-    pub fn tied(name: String, embedding: &Embedding) -> Self {
-        Self { name, weight: embedding.weight.shallow_clone(), bias: None, is_transposed: false }
+    pub fn tied(name: String, embedding: &Embedding, bias: Option<Tensor>) -> Self {
+        Self { name, weight: embedding.weight.shallow_clone(), bias, is_transposed: false }
+    }
+
+    /// `lm_head`, tied to the embedding unless it has an initialisation of its own.
+    pub fn language_head(
+        store: &mut Store,
+        embedding: &Embedding,
+        [vocab, width]: [i64; 2],
+        own: Option<Init>,
+    ) -> Result<Self> {
+        match own {
+            Some(init) => Self::new(store, "lm_head".into(), [width, vocab], init, None),
+            None => Ok(Self::tied("lm_head".into(), embedding, None)),
+        }
     }
 
     pub fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
-        let output = match &self.bias {
+        let weight = pass.cast(&self.weight)?;
+        let output = match self.bias.as_ref().map(|bias| pass.cast(bias)).transpose()? {
             Some(bias) if self.is_transposed => {
-                let flat = bias.f_addmm(&input.f_flatten(0, -2)?, &self.weight)?;
+                let flat = bias.f_addmm(&input.f_flatten(0, -2)?, &weight)?;
                 flat.f_unflatten(0, &input.size()[..input.dim() - 1])?
             }
-            bias => input.f_linear(&self.weight, bias.as_ref())?,
+            bias => input.f_linear(&weight, bias)?,
         };
         pass.output(&self.name, output)
     }
@@ -56,36 +78,72 @@ impl Linear {
 pub struct Embedding {
     name: String,
     weight: Tensor,
+    /// The row that gets no gradient, or −1.
+    padding: i64,
 }
 
 impl Embedding {
     pub fn new(store: &mut Store, name: String, shape: [i64; 2], init: Init) -> Result<Self> {
-        Ok(Self { weight: store.parameter(format!("{name}.weight"), &shape, init)?, name })
+        Ok(Self { weight: store.parameter(format!("{name}.weight"), &shape, init)?, name, padding: -1 })
+    }
+
+    pub fn with_padding(self, row: Option<u32>) -> Self {
+        Self { padding: row.map_or(-1, i64::from), ..self }
     }
 
     pub fn forward(&self, pass: &Pass, ids: &Tensor) -> Result<Tensor> {
-        pass.output(&self.name, Tensor::f_embedding(&self.weight, ids, -1, false, false)?)
+        pass.output(
+            &self.name,
+            pass.cast(&Tensor::f_embedding(&self.weight, ids, self.padding, false, false)?)?,
+        )
     }
 }
 
+/// Computed in float32 at every precision, as under autocast.
 pub struct LayerNorm {
     name: String,
-    weight: Tensor,
-    bias: Tensor,
+    affine: [Tensor; 2],
     eps: f64,
 }
 
 impl LayerNorm {
     pub fn new(store: &mut Store, name: String, width: i64, eps: f64) -> Result<Self> {
-        let weight = store.parameter(format!("{name}.weight"), &[width], Init::Constant(1.0))?;
-        let bias = store.parameter(format!("{name}.bias"), &[width], Init::Constant(0.0))?;
-        Ok(Self { name, weight, bias, eps })
+        Ok(Self { affine: store.scale_and_shift(&name, width)?, name, eps })
     }
 
     pub fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
-        let output =
-            input.f_layer_norm(self.weight.size(), Some(&self.weight), Some(&self.bias), self.eps, true)?;
-        pass.output(&self.name, output)
+        let [weight, bias] = &self.affine;
+        let output = input.f_to_kind(Kind::Float)?.f_layer_norm(
+            weight.size(),
+            Some(weight),
+            Some(bias),
+            self.eps,
+            true,
+        )?;
+        pass.output(&self.name, pass.cast(&output)?)
+    }
+}
+
+pub struct RmsNorm {
+    name: String,
+    weight: Tensor,
+    eps: f64,
+}
+
+impl RmsNorm {
+    pub fn new(store: &mut Store, name: String, width: i64, eps: f64) -> Result<Self> {
+        Ok(Self {
+            weight: store.parameter(format!("{name}.weight"), &[width], Init::Constant(1.0))?,
+            name,
+            eps,
+        })
+    }
+
+    pub fn forward(&self, pass: &Pass, input: &Tensor) -> Result<Tensor> {
+        let input = input.f_to_kind(Kind::Float)?;
+        let variance = input.f_pow_tensor_scalar(2)?.f_mean_dim(-1, true, None)?;
+        let normal = input.f_mul(&variance.f_add_scalar(self.eps)?.f_rsqrt()?)?;
+        pass.output(&self.name, pass.cast(&self.weight.f_mul(&normal)?)?)
     }
 }
 
@@ -101,6 +159,10 @@ pub enum Activation {
 }
 
 impl Activation {
+    pub fn has_kink(self) -> bool {
+        matches!(self, Self::Relu)
+    }
+
     pub fn apply(self, input: &Tensor) -> Result<Tensor> {
         Ok(match self {
             Self::Gelu => input.f_gelu("none")?,
@@ -131,45 +193,4 @@ impl TryFrom<f64> for Rate {
         ensure!((0.0..1.0).contains(&rate), "a dropout rate must be at least 0 and below 1, not {rate}");
         Ok(Self(rate))
     }
-}
-
-/// Softmax attention, written out so that its dropout is keyed by sample like any other.
-pub struct Attention {
-    pub name: String,
-    pub head_size: i64,
-    pub scale: f64,
-    pub dropout: Rate,
-}
-
-impl Attention {
-    /// [batch, length, width] to [batch, heads, length, head size].
-    pub fn split_heads(&self, states: &Tensor) -> Result<Tensor> {
-        Ok(states.f_unflatten(2, [-1, self.head_size])?.f_transpose(1, 2)?)
-    }
-
-    /// Takes split heads and returns them joined.
-    pub fn forward(
-        &self,
-        pass: &Pass,
-        [query, key, value]: [&Tensor; 3],
-        mask: Option<&Tensor>,
-    ) -> Result<Tensor> {
-        let mut scores = query.f_matmul(&key.f_transpose(-1, -2)?)?.f_mul_scalar_(self.scale)?;
-        if let Some(mask) = mask {
-            scores = scores.f_add_(mask)?;
-        }
-        let weights = pass.dropout(&self.name, scores.f_softmax(-1, None)?, self.dropout.0)?;
-        Ok(weights.f_matmul(value)?.f_transpose(1, 2)?.f_flatten(2, 3)?.f_contiguous()?)
-    }
-}
-
-/// What to add to the scores of `states` so that no position sees a later one.
-pub fn causal_mask(states: &Tensor) -> Result<Tensor> {
-    let length = states.size()[1];
-    Ok(Tensor::f_full([length, length], f64::NEG_INFINITY, (states.f_kind()?, states.device()))?.f_triu(1)?)
-}
-
-/// [1, length] of the positions of `ids`.
-pub fn positions(ids: &Tensor) -> Result<Tensor> {
-    Ok(Tensor::f_arange(ids.size()[1], (tch::Kind::Int64, ids.device()))?.f_unsqueeze(0)?)
 }

@@ -1,0 +1,33 @@
+"""Reads facts from the autograd graph behind a loss."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+# What a compiled or a reentrantly checkpointed region hides may have kinks too.
+_KINK = re.compile(
+    "Relu|Threshold|Hardtanh|Hardsigmoid|Hardswish|MaxPool|Topk|Sort|^A?(Max|Min)|^Abs|^L1Loss|^Clamp"
+    "|CompiledFunction|CheckpointFunction",
+    re.IGNORECASE,
+)
+
+
+def nodes(losses: Sequence[Tensor]) -> Iterator[Any]:
+    """Breadth first, so those nearest to the loss come first."""
+    queue = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
+    seen = set(queue)
+    for node in queue:
+        yield node
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                queue.append(earlier)
+
+
+def has_kinks(losses: Sequence[Tensor]) -> bool:
+    """Whether the smallest change can flip a ReLU, a maximum or a routing decision."""
+    return any(_KINK.search(node.name()) for node in nodes(losses))
