@@ -8,6 +8,8 @@ mod cli;
 mod fingerprint;
 
 #[doc(hidden)]
+pub mod bisect;
+#[doc(hidden)]
 pub mod checkpoint;
 #[doc(hidden)]
 pub mod compare;

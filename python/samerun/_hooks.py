@@ -99,7 +99,7 @@ def _call(active: Tracker, original: Callable[..., Any], module: nn.Module, args
         return original(module, *args, **kwargs)
     if _thread.in_module or active.passes.in_backward:
         current = _thread.current
-        output = original(module, *args, **kwargs)
+        output = _run(active, original, module, args, kwargs)
         if current is not None or active.passes.in_backward:
             active.guard(active.output, current, module, output)
         return output
@@ -109,7 +109,7 @@ def _call(active: Tracker, original: Callable[..., Any], module: nn.Module, args
     current = active.guard(active.begin_forward, module, args, kwargs) if _may_be_training() else None
     _thread.in_module, _thread.current = True, current
     try:
-        output = original(module, *args, **kwargs)
+        output = _run(active, original, module, args, kwargs)
     finally:
         _thread.in_module, _thread.current = False, None
     if current is not None:
@@ -118,6 +118,17 @@ def _call(active: Tracker, original: Callable[..., Any], module: nn.Module, args
     if next(module.parameters(), None) is not None:
         active.guard(active.passes.mark_computed, output, (args, kwargs))
     return output
+
+
+def _run(active: Tracker, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if active.probes is None:
+        return original(module, *args, **kwargs)
+    found = active.models.find(module)
+    active.probes.enter_module(found[0] if found else type(module).__name__, _thread.current)
+    try:
+        return original(module, *args, **kwargs)
+    finally:
+        active.probes.leave_module(_thread.current)
 
 
 def _may_be_training() -> bool:

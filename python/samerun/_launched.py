@@ -41,6 +41,8 @@ class _Process:
         self.tracker = _hooks.tracker = Tracker(self.sink, self.invitation["config"], self.stop)
         self.tracker.on_start = self.end_with_multiprocessing
         self.was_stopped = False
+        if any(self.invitation["probing"].values()):
+            self.tracker.probe(self.invitation["probing"])
 
     def end_with_multiprocessing(self) -> None:
         """Its children leave without running `atexit`."""

@@ -147,7 +147,7 @@ class Passes:
     def has_gradient(self, name: str) -> bool:
         return name in self._gradients
 
-    def commit(self, loss: float | None) -> None:
+    def commit(self, loss: float | None, probed: dict[str, Any]) -> None:
         """Hands the recorder one microbatch: what backward reached, the loss, and the gradients."""
         fresh = [reached for reached in self._reached.values() if not reached.is_committed]
         runs = [(reached.serial, reached.entries) for reached in fresh] + [
@@ -170,7 +170,7 @@ class Passes:
         for reached in sorted(fresh, key=lambda reached: reached.serial):
             counts = reached.counts | counts
             reached.is_committed = True
-        self.recorder.microbatch(loss, counts.get("samples"), counts.get("tokens"), counts.get("loss_tokens"))
+        self.recorder.microbatch(loss, **(counts | probed))
         self.count += 1
         self._added = []
         self.abandon_backward()

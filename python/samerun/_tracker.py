@@ -19,6 +19,7 @@ from . import _environment, _graph, _optimizers, _strict
 from ._models import Models, is_compiled, wrapped
 from ._native import Error, Observation, Recorder, Sink
 from ._passes import Pass, Passes
+from ._probes import Probes
 from ._tensors import Memory, Unreadable, memory, walk
 
 Result = TypeVar("Result")
@@ -36,6 +37,7 @@ class Tracker:
         self.passes = Passes(self.recorder, self._observe, self.guard)
         self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self.loss_scale: float | None = None
+        self.probes: Probes | None = None
         self._number: int | None = None
         """Of the step in progress, once the first has ended."""
         self._steps_before: int | None = 0
@@ -84,6 +86,10 @@ class Tracker:
         handle: RemovableHandle
         for handle in list(self._hooks.values()):
             handle.remove()
+
+    def probe(self, request: dict[str, Any]) -> None:
+        self.probes = Probes(request)
+        self.probes.begin_step(None)
 
     # Forward
 
@@ -145,6 +151,8 @@ class Tracker:
                 self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
         if self._number is None:
             self._has_kinks = self._has_kinks or _graph.has_kinks(losses)
+        if self.probes is not None:
+            self.probes.begin_backward(losses)
         self.passes.begin_backward(losses)
 
     def _candidates(self) -> list[Tensor]:
@@ -168,7 +176,10 @@ class Tracker:
             if counts and not self.passes.has_gradient(self._name(parameter)):
                 self._on_gradient(parameter)
         scalars = [float(loss.detach().real) for loss in losses if loss.numel() == 1]
-        self.passes.commit(sum(scalars) / (self.loss_scale or 1) if scalars else None)
+        scale, probed = self.loss_scale or 1, {} if self.probes is None else self.probes.loss
+        if probed:
+            probed["weight"] /= scale
+        self.passes.commit(sum(scalars) / scale if scalars else None, probed)
         self._end_step_if_done()
 
     def _name(self, parameter: Tensor) -> str:
@@ -260,6 +271,8 @@ class Tracker:
         for text in [text for text, is_sent in self._notes.items() if not is_sent]:
             self.sink.note(text)
             self._notes[text] = True
+        if self.probes is not None:
+            self.probes.end_step(number)
         # A resume has no step 0.
         goes_on = not (is_first and number == 1) or self.sink.push(self.recorder, 0, None)
         goes_on = goes_on and self.sink.push(self.recorder, number, milliseconds)
@@ -269,6 +282,8 @@ class Tracker:
         self._begin_step()
         if not goes_on:
             self._halt()
+        if self.probes is not None:
+            self.probes.begin_step(number + 1)
 
     def _start(self) -> int:
         """Opens the sink, and returns the number of this process's first step."""
@@ -288,6 +303,8 @@ class Tracker:
 
     def _memory(self, tensor: Tensor) -> Memory | None:
         try:
+            if self.probes is not None and self.probes.tracer is not None:
+                self.probes.tracer.recorded(tensor)
             return memory(tensor)
         except Unreadable as reason:
             self.note(str(reason))

@@ -71,13 +71,21 @@ impl Recorder {
         self.lock().setting(name, value);
     }
 
+    #[pyo3(signature = (loss, samples=None, tokens=None, loss_tokens=None, weight=None))]
     fn microbatch(
         &self,
         loss: Option<f64>,
         samples: Option<u64>,
         tokens: Option<u64>,
         loss_tokens: Option<u64>,
+        weight: Option<f64>,
     ) {
-        self.lock().microbatch(Microbatch { loss: loss.map(Number), samples, tokens, loss_tokens });
+        self.lock().microbatch(Microbatch {
+            loss: loss.map(Number),
+            samples,
+            tokens,
+            loss_tokens,
+            weight: weight.map(Number),
+        });
     }
 }

@@ -51,6 +51,11 @@ impl Observation {
         py.detach(|| record::Observation::of(memory.view()?)).map(Self).map_err(to_python)
     }
 
+    fn summary(&self) -> (String, u64, u64) {
+        let (digest, nan, infinite) = self.0.summary();
+        (format!("{digest:016x}"), nan, infinite)
+    }
+
     fn same_bits(&self, other: &Self) -> bool {
         self.0.same_bits(&other.0)
     }

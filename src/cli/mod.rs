@@ -1,6 +1,7 @@
 //! The command line: one file per command.
 
 mod advice;
+mod bisect;
 mod check;
 mod compare;
 mod flags;
@@ -55,6 +56,8 @@ enum Command {
     Record(Box<record::Arguments>),
     /// Compare two logs
     Compare(compare::Arguments),
+    /// Rerun as needed to find the cause: a microbatch split, a setting or an operator
+    Bisect(Box<bisect::Arguments>),
     /// Check a distributed run, with no reference, for replicas that have drifted apart
     Check(check::Arguments),
     /// Summarise a log, or list one step tensor by tensor
@@ -120,6 +123,7 @@ fn run(Arguments { command, format }: Arguments, typed: &[OsString]) -> Result<O
         )),
         Command::Compare(arguments) => Ok(Output::of(&compare::run(arguments, typed)?, format)),
         Command::Record(arguments) => Ok(Output::of(&record::run(*arguments, typed)?, format)),
+        Command::Bisect(arguments) => Ok(Output::of(&bisect::run(*arguments, typed)?, format)),
         Command::Check(arguments) => Ok(Output::of(&check::run(&arguments)?, format)),
         Command::Show(arguments) => show::run(&arguments, format),
         #[cfg(feature = "train")]

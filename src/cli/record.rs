@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::advice::Advisor;
 use super::flags::{LogFlags, at_least_one};
-use crate::launch::{self, Config, Strict};
+use crate::launch::{self, Config, Probing, Strict};
 use crate::report::Report;
 
 #[derive(clap::Args)]
@@ -58,7 +58,7 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     }
     logs.override_recording(&mut config.recording);
 
-    let mut report = Report::of_run(launch::record(&arguments.command, &config, &plan)?);
+    let mut report = Report::of_run(launch::record(&arguments.command, &config, &Probing::default(), &plan)?);
     Advisor { typed, source: "record" }.advise(&mut report, logs.compare_log.as_deref());
     Ok(report)
 }

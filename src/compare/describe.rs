@@ -12,7 +12,7 @@ pub fn location(step: u64, rank: u32, difference: &Difference, after_drift: bool
         microbatch: slot.microbatch,
         group: Some(slot.group.clone()),
         tensor: Some(slot.name.clone()),
-        ..blank(step, rank, slot.phase, text)
+        ..Location::new(step, rank, slot.phase, text)
     };
     match difference {
         Difference::Missing(slot) => at(slot, format!("{}: only the reference has it", slot.name)),
@@ -21,12 +21,12 @@ pub fn location(step: u64, rank: u32, difference: &Difference, after_drift: bool
         Difference::Setting { name, old, new } => {
             let text =
                 format!("{name}: {} became {}", old.unwrap_or("(not set)"), new.unwrap_or("(not set)"));
-            Location { tensor: Some((*name).into()), ..blank(step, rank, Phase::Optimizer, text) }
+            Location { tensor: Some((*name).into()), ..Location::new(step, rank, Phase::Optimizer, text) }
         }
         Difference::Bits(changed) => match culprit(changed, after_drift) {
             Some(slot) => sized(at(slot, slot.name.clone()), changed),
             None => {
-                let unnamed = blank(
+                let unnamed = Location::new(
                     step,
                     rank,
                     changed.slot.phase,
@@ -40,7 +40,7 @@ pub fn location(step: u64, rank: u32, difference: &Difference, after_drift: bool
 
 /// For two splits whose accumulated gradients happen to agree in every bit.
 pub fn split_only(step: u64, rank: u32) -> Location {
-    blank(
+    Location::new(
         step,
         rank,
         Phase::Data,
@@ -59,26 +59,6 @@ fn culprit<'a>(changed: &Changed<'a>, after_drift: bool) -> Option<&'a Slot> {
         return Some(changed.slot);
     }
     changed.peak.filter(|_| changed.role.as_ref().is_some_and(has_outlier))
-}
-
-fn blank(step: u64, rank: u32, phase: Phase, text: String) -> Location {
-    Location {
-        step,
-        rank,
-        microbatch: None,
-        phase,
-        group: None,
-        tensor: None,
-        element: None,
-        bit: None,
-        old: None,
-        new: None,
-        relative_l2: None,
-        measured_over: None,
-        below_resolution: false,
-        operator: None,
-        text,
-    }
 }
 
 /// Adds the element and the size to a location whose text so far is the tensor's name.

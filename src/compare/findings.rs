@@ -97,6 +97,27 @@ pub struct Location {
 }
 
 impl Location {
+    /// A place in a phase, with nothing else known.
+    pub fn new(step: u64, rank: u32, phase: Phase, text: String) -> Self {
+        Self {
+            step,
+            rank,
+            microbatch: None,
+            phase,
+            group: None,
+            tensor: None,
+            element: None,
+            bit: None,
+            old: None,
+            new: None,
+            relative_l2: None,
+            measured_over: None,
+            below_resolution: false,
+            operator: None,
+            text,
+        }
+    }
+
     /// Sorts locations of different ranks by when they happened.
     pub fn moment(&self) -> impl Ord + use<> {
         (self.step, self.microbatch.unwrap_or(u32::MAX), self.phase)
@@ -128,6 +149,7 @@ pub enum CauseKind {
     Data,
     Rng,
     Hyperparameter,
+    LossWeighting,
     BatchStatistics,
     NonFinite,
     Unknown,

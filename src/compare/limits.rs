@@ -32,6 +32,11 @@ pub fn at_onset(epsilon: f64) -> f64 {
     }
 }
 
+/// The relative L2 distance up to which a difference is rounding, after this much drift.
+pub fn rounding_limit(epsilon: f64, drift: f64) -> f64 {
+    at_onset(epsilon).max(JUMP * drift)
+}
+
 /// What is known of a step before its differences are judged one by one.
 #[derive(Clone, Copy)]
 pub struct Circumstances {

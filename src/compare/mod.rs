@@ -20,6 +20,7 @@ use std::collections::VecDeque;
 use anyhow::{Error, Result};
 
 pub use findings::{Cause, CauseKind, Drift, Findings, Location, Scope, SettingDifference, Verdict};
+pub use limits::rounding_limit;
 pub use options::{Options, StepRange};
 pub use ranks::{check_replicas, compare_sets, merge};
 
@@ -110,7 +111,9 @@ impl Comparison {
                 }
             }
         }
-        if self.judge.divergence.is_some() && !self.options.keep_going {
+        let has_answer = self.judge.divergence.is_some()
+            || (self.options.stop_at_rounding && self.findings.steps_differing > 0);
+        if has_answer && !self.options.keep_going {
             self.progress = Progress::Diverged;
         } else if steps.last.is_some_and(|last| run.number >= last) {
             self.progress = Progress::Exhausted;
@@ -139,7 +142,12 @@ impl Comparison {
                  make both logs with --check-frequency 1"
             )
         });
-        let gap = || self.coverage.gap(steps).or(unsized_state).filter(|_| self.judge.divergence.is_none());
+        let gap = || {
+            self.coverage
+                .gap(steps)
+                .or(unsized_state)
+                .filter(|_| self.judge.divergence.is_none() && self.progress != Progress::Diverged)
+        };
         findings.error = broke_off.or_else(gap);
         findings.identical_steps.take_if(|_| !self.coverage.compared_a_result);
         findings.not_compared = self.coverage.not_compared(&self.options);

@@ -18,6 +18,8 @@ pub struct Options {
     pub allow_rounding: bool,
     /// Whether to go on after a divergence.
     pub keep_going: bool,
+    /// Whether to stop at the onset of rounding, rather than go on and look for a bug behind it.
+    pub stop_at_rounding: bool,
     /// Whether to look at parameters alone, which is all that replicas share.
     pub only_parameters: bool,
 }

@@ -73,7 +73,12 @@ impl Setup {
 impl SettingDifference {
     /// Whether it cannot have changed any bit of the run.
     pub fn is_inert(&self) -> bool {
-        self.section == "config" && INERT_CONFIG.contains(&self.name.as_str())
+        self.section == "config" && Self::is_inert_config(&self.name)
+    }
+
+    /// The same for a setting of this name.
+    pub fn is_inert_config(name: &str) -> bool {
+        INERT_CONFIG.contains(&name)
     }
 
     /// `reference → run`

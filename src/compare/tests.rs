@@ -88,7 +88,9 @@ impl Run {
                 let view = TensorView { dtype, shape: &shape, bytes: bytemuck::cast_slice(&values) };
                 recorder.observe(Place { name, phase, role, microbatch }, view).unwrap();
             }
-            recorder.setting("lr", content.lr.to_string());
+            if number > 0 {
+                recorder.setting("lr", content.lr.to_string());
+            }
             writer.step(&recorder.finish_step(number).unwrap(), number <= 2).unwrap();
         }
         Reader::open(&writer.finish(&self.ending).unwrap()).unwrap()

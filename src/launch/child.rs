@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -12,7 +11,7 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::signal_name;
 
-use super::{Config, link};
+use super::link;
 use crate::machine::CUBLAS_WORKSPACE;
 
 /// How the command ended.
@@ -23,7 +22,8 @@ pub enum Ended {
     Interrupted(String),
 }
 
-pub fn run(words: &[OsString], folder: &Path, config: &Config) -> Result<Ended> {
+pub fn run(words: &[OsString], invitation: &link::Invitation) -> Result<Ended> {
+    let link::Invitation { folder, config, .. } = invitation;
     let (program, arguments) = words.split_first().context("there is no command after --")?;
     std::fs::write(folder.join("sitecustomize.py"), include_str!("sitecustomize.py"))
         .with_context(|| format!("cannot write to {}", folder.display()))?;
@@ -33,7 +33,7 @@ pub fn run(words: &[OsString], folder: &Path, config: &Config) -> Result<Ended> 
     }
     let mut command = Command::new(program);
     command.args(arguments).env("PYTHONPATH", python_path).stdout(std::io::stderr());
-    command.env(link::VARIABLE, serde_json::to_string(&link::Invitation::new(folder, config))?);
+    command.env(link::VARIABLE, serde_json::to_string(invitation)?);
     if config.determinism.is_some() {
         command.env(CUBLAS_WORKSPACE.0, CUBLAS_WORKSPACE.1).env("PYTHONHASHSEED", "0");
     }

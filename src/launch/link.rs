@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::Config;
+use super::{Config, Probing};
 use crate::log::{Ending, Header, Step, Writer};
 
 /// Holds an [`Invitation`] as JSON. `sitecustomize.py` reads it too.
@@ -20,13 +20,19 @@ pub(super) const STOP: u8 = 0;
 #[derive(Serialize, Deserialize)]
 pub(super) struct Invitation {
     version: String,
-    folder: PathBuf,
-    config: Config,
+    pub folder: PathBuf,
+    pub config: Config,
+    probing: Probing,
 }
 
 impl Invitation {
-    pub fn new(folder: &Path, config: &Config) -> Self {
-        Self { version: env!("CARGO_PKG_VERSION").into(), folder: folder.into(), config: config.clone() }
+    pub fn new(folder: &Path, config: &Config, probing: &Probing) -> Self {
+        Self {
+            version: env!("CARGO_PKG_VERSION").into(),
+            folder: folder.into(),
+            config: config.clone(),
+            probing: probing.clone(),
+        }
     }
 }
 

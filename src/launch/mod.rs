@@ -10,7 +10,7 @@ pub mod link;
 use std::ffi::OsString;
 use std::num::NonZeroU64;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
@@ -44,6 +44,15 @@ pub struct Strict {
     pub threads: u16,
 }
 
+/// What `bisect` wants seen beyond the usual. No log's settings hold it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Probing {
+    /// Which layers draw random numbers, and each microbatch's weight.
+    pub splits: bool,
+    /// Every operator of this step, written to this file.
+    pub trace: Option<(u64, PathBuf)>,
+}
+
 impl Default for Strict {
     fn default() -> Self {
         Self { seed: 42, threads: 1 }
@@ -58,7 +67,7 @@ impl Config {
 }
 
 /// Runs `command` to its end, or until the plan has its answer.
-pub fn record(command: &[OsString], config: &Config, plan: &Plan) -> Result<RunSummary> {
+pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &Plan) -> Result<RunSummary> {
     let folder = scratch_folder()?;
     let socket = folder.path().join(link::SOCKET);
     let listener =
@@ -74,7 +83,7 @@ pub fn record(command: &[OsString], config: &Config, plan: &Plan) -> Result<RunS
         }
     });
 
-    let ended = child::run(command, folder.path(), config);
+    let ended = child::run(command, &link::Invitation::new(folder.path(), config, probing));
     let summary = hub.close(ended?, |failure| why_nothing_was_recorded(folder.path(), failure));
     // Wakes the thread, which then finds the hub closed.
     if UnixStream::connect(&socket).is_ok() {

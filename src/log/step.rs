@@ -58,6 +58,9 @@ pub struct Microbatch {
     /// The tokens that generate loss.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loss_tokens: Option<u64>,
+    /// What its mean loss was multiplied by.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight: Option<Number>,
 }
 
 /// The last line of a log.

@@ -21,7 +21,7 @@ fn steps(count: u64) -> Vec<Step> {
             tokens: Some(7),
             ..Microbatch::default()
         });
-        recorder.finish_step(number).unwrap()
+        Step { number, ..recorder.finish_step(1).unwrap() }
     };
     (0..count).map(step).collect()
 }

@@ -58,6 +58,11 @@ impl Observation {
         Ok(Self { dtype: tensor.dtype, shape: tensor.shape.into(), fingerprint })
     }
 
+    /// The digest, and how many values are NaN and how many infinite.
+    pub fn summary(&self) -> (u64, u64, u64) {
+        (self.fingerprint.digest(), self.fingerprint.values.nan, self.fingerprint.values.infinite)
+    }
+
     /// Whether the two tensors were the same.
     pub fn same_bits(&self, other: &Self) -> bool {
         self.fingerprint.same_bits(&other.fingerprint)

@@ -24,6 +24,7 @@ pub fn report(report: &Report) -> String {
             "samples_per_second": run.timing.map(|timing| timing.samples_per_second)})
     });
     fields.insert("run".into(), json!(run));
+    fields.insert("bisect".into(), serde_json::to_value(&report.bisection).unwrap_or_default());
     fields.insert("next".into(), json!(report.next.as_ref().map(|next| &next.command)));
     object(&fields)
 }

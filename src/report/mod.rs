@@ -1,9 +1,11 @@
 //! Findings in, text or JSON out.
 
+mod bisection;
 mod json;
 pub mod overview;
 mod text;
 
+use crate::bisect::Bisection;
 use crate::compare::Findings;
 use crate::session::RunSummary;
 
@@ -26,6 +28,8 @@ pub struct Report {
     pub findings: Option<Findings>,
     /// The run, if there was one.
     pub run: Option<RunSummary>,
+    /// What `bisect` found beyond that.
+    pub bisection: Option<Bisection>,
     /// The command to run next.
     pub next: Option<NextCommand>,
 }
@@ -48,7 +52,7 @@ impl Report {
     pub fn of_run(mut run: RunSummary) -> Self {
         let failure =
             || run.error.clone().map(|error| Findings { error: Some(error), ..Findings::default() });
-        Self { findings: run.findings.take().or_else(failure), run: Some(run), next: None }
+        Self { findings: run.findings.take().or_else(failure), run: Some(run), ..Self::default() }
     }
 
     /// 0 for a pass, 1 for a difference, 2 for no verdict.

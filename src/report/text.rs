@@ -8,7 +8,12 @@ use crate::session::RunSummary;
 const MOST_DIFFERENCES: usize = 12;
 
 pub fn lines(report: &Report) -> Vec<String> {
-    let mut lines = report.findings.as_ref().map(comparison).unwrap_or_default();
+    let mut lines = report.findings.as_ref().map(verdict).unwrap_or_default();
+    match (&report.findings, &report.bisection) {
+        (Some(findings), Some(bisection)) => lines.extend(super::bisection::lines(bisection, findings)),
+        (Some(findings), None) => lines.extend(context(findings)),
+        _ => {}
+    }
     if let Some(run) = &report.run {
         lines.extend(run_line(run, report.findings.is_some()));
         lines.extend(run.timing.zip(run.device.as_ref()).map(|(timing, device)| {
@@ -44,7 +49,7 @@ fn run_line(run: &RunSummary, was_compared: bool) -> Option<String> {
     }
 }
 
-fn comparison(findings: &Findings) -> Vec<String> {
+fn verdict(findings: &Findings) -> Vec<String> {
     let mut lines = vec![headline(findings)];
     if findings.verdict == Verdict::Incomplete {
         lines.extend(
@@ -57,7 +62,12 @@ fn comparison(findings: &Findings) -> Vec<String> {
         lines.extend(findings.error.iter().map(|error| format!("  Also: {error}")));
     }
     lines.extend(drift(findings));
+    lines
+}
 
+/// What differs in the settings, and what was left out.
+pub fn context(findings: &Findings) -> Vec<String> {
+    let mut lines = Vec::new();
     if !findings.differences.is_empty() {
         lines.push("Settings that differ (reference → run):".into());
     }

@@ -198,6 +198,7 @@ impl Trainer {
             loss: Some(Number(loss.f_double_value(&[])?)),
             samples: Some(rows.len() as u64),
             tokens: Some(batch.tokens[rows.clone()].iter().sum()),
+            weight: Some(Number(weight)),
             loss_tokens: Some(batch.loss_tokens[rows].iter().sum()),
         };
         probe.state().recorder.microbatch(microbatch);
@@ -211,7 +212,12 @@ fn weigh(weighting: Weighting, batch: &Batch, rows: &Range<usize>) -> (f64, f64)
     let count = |counts: &[u64]| counts.iter().sum::<u64>().max(1) as f64;
     let own = count(&batch.loss_tokens[rows.clone()]);
     let weight = match weighting {
-        Weighting::LossTokens => return (own / count(&batch.loss_tokens), count(&batch.loss_tokens)),
+        Weighting::LossTokens => {
+            return {
+                let total = count(&batch.loss_tokens);
+                (batch.loss_tokens[rows.clone()].iter().sum::<u64>() as f64 / total, total)
+            };
+        }
         Weighting::Tokens => count(&batch.tokens[rows.clone()]) / count(&batch.tokens),
         Weighting::Samples => rows.len() as f64 / batch.tokens.len() as f64,
     };

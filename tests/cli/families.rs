@@ -131,7 +131,7 @@ fn inference_is_recorded_and_checked_too() {
 fn an_overflow_in_float16_skips_its_step_and_halves_the_scale() {
     let folder = Folder::new();
     let overflow =
-        "--inject bit-flip@2,tensor=fc3.grad,element=0,bit=14 --inject bit-flip@2,tensor=fc2,bit=14";
+        "--inject bit-flip@2,tensor=fc2.grad,bit=14 --inject bit-flip@2,tensor=fc1.weight.grad,bit=30";
     folder.pass(&format!(
         "train --model lenet --precision float16 --num-steps 3 --generate-log log {overflow}"
     ));

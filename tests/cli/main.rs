@@ -2,6 +2,7 @@
 #![cfg(feature = "train")]
 
 mod bad_input;
+mod bisecting;
 mod families;
 mod harness;
 mod parity;

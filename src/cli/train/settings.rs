@@ -40,7 +40,7 @@ pub struct TrainFlags {
     masked_fraction: Option<f64>,
     /// Optimizer steps [default: 100]
     #[arg(long, value_name = "N", value_parser = at_least_one::<NonZeroU64>)]
-    num_steps: Option<NonZeroU64>,
+    pub num_steps: Option<NonZeroU64>,
     /// Leave this many of the first steps out of the timing [default: 0]
     #[arg(long, value_name = "N")]
     num_warmup: Option<u64>,
@@ -94,7 +94,7 @@ pub struct TrainFlags {
     threads: Option<u16>,
     /// Use deterministic algorithms and full precision (the default)
     #[arg(long, conflicts_with = "no_determinism")]
-    enable_determinism: bool,
+    pub enable_determinism: bool,
     /// Leave libtorch's flags as they are
     #[arg(long)]
     no_determinism: bool,

@@ -1,0 +1,112 @@
+"""Writes down every operator of one step, for `samerun bisect`."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ._native import Observation
+from ._tensors import Unreadable, memory
+
+_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen")
+# Their results are whatever the memory held.
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_")
+# They overwrite their first argument without reading it.
+_OVERWRITING = ("copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "random_", "exponential_")
+_COPYING = ("clone", "_unsafe_view", "lift_fresh_copy")
+
+Place = dict[str, str | None]
+
+
+def observe(tensor: Tensor) -> Observation | None:
+    try:
+        return Observation(memory(tensor))
+    except Unreadable:
+        return None
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, module: Callable[[], str | None]) -> None:
+        super().__init__()
+        self._module = module
+        self._calls: list[dict[str, Any]] = []
+        self._node_places: dict[int, Place] = {}
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = operator.overloadpacket.__name__
+        if operator.namespace == "profiler":
+            return operator(*args, **kwargs)
+        # The gradient node, if this operator has one, was made just before this call.
+        place = self._place(torch._C._autograd._get_sequence_nr() - 1)
+        given = tree_leaves(
+            (args[name in _OVERWRITING :], {key: kwargs[key] for key in kwargs if key != "out"})
+        )
+        inputs = self._values(given)
+        result = operator(*args, **kwargs)
+        # In-place operators over lists return nothing.
+        outputs = tree_leaves(args[0] if result is None and name.endswith("_") else result)
+        if name not in _UNINITIALISED:
+            call = self._call(f"{operator.namespace}.{name}", inputs, self._values(outputs))
+            call["arguments"] = repr(
+                [each for each in given if isinstance(each, int | float | str | torch.dtype)]
+            )
+            call["is_transparent"] = operator.is_view or name in _COPYING
+            call["is_random"] = torch.Tag.nondeterministic_seeded in operator.tags
+            self._calls.append(call | place)
+        return result
+
+    def recorded(self, tensor: Tensor) -> None:
+        """Notes that the log holds this tensor, which is where the search for an operator starts."""
+        self._calls.append(self._call("recorded", self._values([tensor]), []))
+
+    def write(self, path: str, rank: int) -> None:
+        file = Path(path)
+        file = file.with_suffix(f".rank{rank}{file.suffix}") if rank else file
+        file.write_text("".join(json.dumps(call) + "\n" for call in self._calls), encoding="utf-8")
+
+    @staticmethod
+    def _call(name: str, inputs: list[object], outputs: list[object]) -> dict[str, Any]:
+        plain = {"arguments": "", "is_transparent": True, "is_random": False}
+        return {"name": name, "inputs": inputs, "outputs": outputs, **plain}
+
+    def _values(self, leaves: Iterable[object]) -> list[object]:
+        values: list[object] = []
+        for leaf in leaves:
+            if isinstance(leaf, Tensor) and (seen := observe(leaf)):
+                digest, nan, infinite = seen.summary()
+                is_plain = leaf.layout is torch.strided and type(leaf) in (Tensor, torch.nn.Parameter)
+                storage = leaf.untyped_storage().data_ptr() if is_plain else 0
+                values.append({"digest": digest, "storage": storage, "nan": nan, "infinite": infinite})
+        return values
+
+    def _place(self, node_number: int) -> Place:
+        """In backward, the place is that of the forward operator whose node is running."""
+        node = torch._C._current_autograd_node()
+        if node is not None and not torch.is_grad_enabled():
+            return self._node_places.get(node._sequence_nr(), {}) | _source() | {"backward_of": node.name()}
+        place = {"module": self._module()} | _source()
+        self._node_places.setdefault(node_number, place)
+        return place
+
+
+def _source() -> Place:
+    """The user's innermost line. The one that merely called `backward` is none."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        file, line = frame.f_code.co_filename, frame.f_lineno
+        if not file.startswith(_NOT_THE_USERS):
+            return {"source": f"{file}:{line}", "code": linecache.getline(file, line).strip()}
+        frame = frame.f_back
+    return {}

@@ -1,0 +1,147 @@
+//! Asks for runs, names their logs, and compares them.
+
+use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::Bisection;
+use crate::compare::{Findings, Options, StepRange, compare_sets};
+use crate::log::{Reader, Step, ranks};
+use crate::record::Recording;
+use crate::session::Plan;
+
+/// Runs are this long at first, and this many times longer on each further round, so that an early
+/// difference does not wait for a whole reference.
+const HORIZON: u64 = 16;
+/// Up to here every step is a check step.
+const DETAILED_STEPS: u64 = 256;
+
+/// One run that a bisection wants.
+pub struct Request {
+    /// The log to write, and the reference whose first divergence ends the run.
+    pub plan: Plan,
+    /// Stop after this many steps, if the workload has more.
+    pub most_steps: NonZeroU64,
+    pub recording: Recording,
+    /// Write down every operator of this step, beside the log.
+    pub trace_step: Option<u64>,
+}
+
+/// A workload that can be run again and again.
+pub trait Runner {
+    /// An error means that the run failed, not that it differed.
+    fn run(&self, request: &Request) -> Result<()>;
+}
+
+/// The runs of one bisection.
+pub struct Lab<'a> {
+    folder: PathBuf,
+    runs: u32,
+    progress: &'a dyn Fn(&str),
+    /// What counts as a difference.
+    pub options: Options,
+}
+
+/// What to run, beside which workload.
+#[derive(Clone, Copy)]
+pub(super) struct Trial<'a> {
+    pub label: &'a str,
+    pub steps: u64,
+    pub against: Option<&'a Path>,
+    pub trace_step: Option<u64>,
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(label: &'a str, steps: u64) -> Self {
+        Self { label, steps, against: None, trace_step: None }
+    }
+
+    pub fn against(self, reference: &'a Path) -> Self {
+        Self { against: Some(reference), ..self }
+    }
+}
+
+impl<'a> Lab<'a> {
+    /// Keeps its logs in a new folder inside `parent`.
+    pub fn new(parent: &Path, options: Options, progress: &'a dyn Fn(&str)) -> Result<Self> {
+        let folder = std::fs::create_dir_all(parent)
+            .and_then(|()| tempfile::Builder::new().prefix("samerun-bisect-").tempdir_in(parent));
+        let folder = folder.with_context(|| {
+            format!("cannot make a folder in {}; choose another with --logs", parent.display())
+        })?;
+        Ok(Self { folder: std::path::absolute(folder.keep())?, runs: 0, progress, options })
+    }
+
+    /// Returns the run's log.
+    pub(super) fn run(&mut self, runner: &dyn Runner, trial: Trial) -> Result<PathBuf> {
+        self.runs += 1;
+        (self.progress)(&format!("Run {}: {}, for at most {} steps", self.runs, trial.label, trial.steps));
+        let name: String = trial
+            .label
+            .chars()
+            .take(60)
+            .map(|letter| if letter.is_alphanumeric() { letter } else { '-' })
+            .collect();
+        let log = self.folder.join(format!("{:02}-{name}.jsonl", self.runs));
+        let mut recording = Recording::default();
+        if trial.steps <= DETAILED_STEPS {
+            recording.check_frequency = NonZeroU64::MIN;
+        }
+        let plan = Plan {
+            generate: Some(log.clone()),
+            force: false,
+            compare: trial.against.map(PathBuf::from),
+            options: self.options.clone(),
+        };
+        let most_steps = NonZeroU64::new(trial.steps).unwrap_or(NonZeroU64::MIN);
+        let ran = runner.run(&Request { plan, most_steps, recording, trace_step: trial.trace_step });
+        ran.with_context(|| {
+            format!(
+                "run {} ({}) failed, and its logs are in {}",
+                self.runs,
+                trial.label,
+                self.folder.display()
+            )
+        })?;
+        Ok(log)
+    }
+
+    /// Compares two of its logs, up to step `last` if given.
+    pub(super) fn compare(&self, reference: &Path, run: &Path, last: Option<u64>) -> Result<Findings> {
+        let options = Options { steps: StepRange { first: None, last }, ..self.options.clone() };
+        compare_sets((reference, Reader::open(reference)?), (run, Reader::open(run)?), &options)
+    }
+
+    /// The start of a report.
+    pub(super) fn bisection(&self) -> Bisection {
+        Bisection { logs: self.folder.clone(), runs: self.runs, ..Bisection::default() }
+    }
+}
+
+/// The lengths of the rounds.
+pub(super) fn horizons() -> impl Iterator<Item = u64> {
+    std::iter::successors(Some(HORIZON), |steps| steps.checked_mul(HORIZON))
+}
+
+/// Whether a round that compared this much has seen the whole workload.
+pub(super) fn is_whole(findings: &Findings, horizon: u64) -> bool {
+    findings.steps_compared < horizon
+}
+
+/// How many steps a run of this workload takes to reach step `number`, which a resume makes fewer.
+pub(super) fn steps_to(log: &Path, number: u64) -> Result<u64> {
+    let first = Reader::open(log)?.next_step()?.map_or(0, |step| step.number);
+    Ok((number + 1).saturating_sub(first.max(1)).max(1))
+}
+
+/// One rank's step `number`, or its first training step.
+pub(super) fn read_step(set: &Path, rank: u32, number: Option<u64>) -> Result<Step> {
+    let mut reader = Reader::open(&ranks::path(set, rank))?;
+    while let Some(step) = reader.next_step()? {
+        if number.map_or(step.number > 0, |number| step.number == number) {
+            return Ok(step);
+        }
+    }
+    anyhow::bail!("{} ends before the step that differs", reader.name())
+}

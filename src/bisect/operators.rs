@@ -1,0 +1,168 @@
+//! Finds the operator at which a difference arose, in the traces of one step.
+//!
+//! It follows the data back from the tensor that differs, so operators that feed only logging,
+//! and any change of order, do not matter.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use super::Operator;
+use crate::compare::Location;
+use crate::log::{Step, ranks};
+
+/// One line of a trace, as `_operators.py` writes it.
+#[derive(Deserialize)]
+struct Call {
+    name: String,
+    /// The arguments that are no tensors.
+    arguments: String,
+    inputs: Vec<Value>,
+    outputs: Vec<Value>,
+    /// It only views, copies or reads its input.
+    is_transparent: bool,
+    is_random: bool,
+    backward_of: Option<String>,
+    module: Option<String>,
+    source: Option<String>,
+    code: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Value {
+    digest: String,
+    storage: u64,
+    nan: u64,
+    infinite: u64,
+}
+
+pub struct Trace {
+    calls: Vec<Call>,
+    /// The digest of the tensor that differs.
+    target: Option<String>,
+}
+
+/// Where the trace of the run with this log goes. Each rank adds its number as to a log.
+pub fn trace_path(log: &Path) -> PathBuf {
+    log.with_extension("operators")
+}
+
+impl Trace {
+    pub fn read(log: &Path, rank: u32) -> Result<Self> {
+        let path = ranks::path(&trace_path(log), rank);
+        let calls = crate::text::read(&path)?.lines().map(serde_json::from_str).collect::<Result<_, _>>();
+        Ok(Self { calls: calls.with_context(|| format!("{} is malformed", path.display()))?, target: None })
+    }
+
+    pub fn aimed_at(self, step: &Step, location: &Location) -> Self {
+        let mut tensors = step.layout.slots.iter().zip(step.detail.iter().flatten());
+        let place = (location.phase, location.microbatch, location.tensor.as_ref());
+        let found = tensors.find(|(slot, _)| (slot.phase, slot.microbatch, Some(&slot.name)) == place);
+        Self { target: found.map(|(_, fingerprint)| format!("{:016x}", fingerprint.digest())), ..self }
+    }
+
+    /// The calls that made the target from values which `other` has too, earliest first.
+    fn origins(&self, other: &Self) -> Vec<&Call> {
+        let mut known: HashSet<&str> =
+            other.calls.iter().flat_map(|call| call.inputs.iter().chain(&call.outputs)).map(digest).collect();
+        for call in self.calls.iter().filter(|call| call.is_transparent) {
+            if call.inputs.iter().all(|input| known.contains(digest(input))) {
+                known.extend(call.outputs.iter().map(digest));
+            }
+        }
+        // What each call's unknown inputs came from: the call that gave that value, or last wrote that memory.
+        let (mut by_digest, mut by_storage) = (HashMap::new(), HashMap::new());
+        let mut parents: Vec<Vec<usize>> = Vec::new();
+        for (index, call) in self.calls.iter().enumerate() {
+            let unknown = call.inputs.iter().filter(|input| !known.contains(digest(input)));
+            parents.push(
+                unknown
+                    .filter_map(|input| {
+                        by_digest.get(digest(input)).or(by_storage.get(&input.storage)).copied()
+                    })
+                    .collect(),
+            );
+            for output in &call.outputs {
+                by_digest.entry(digest(output)).or_insert(index);
+                if !call.is_transparent {
+                    by_storage.insert(output.storage, index);
+                }
+            }
+        }
+
+        let target = self.target.as_deref().filter(|target| !known.contains(target));
+        let reads_target = |call: &Call| {
+            call.outputs.is_empty() && call.inputs.iter().any(|input| Some(digest(input)) == target)
+        };
+        let mut open: BTreeSet<usize> = self.calls.iter().position(reads_target).into_iter().collect();
+        let mut origins = Vec::new();
+        while let Some(index) = open.pop_last() {
+            open.extend(&parents[index]);
+            let call = &self.calls[index];
+            if !call.is_transparent && call.inputs.iter().all(|input| known.contains(digest(input))) {
+                origins.insert(0, call);
+            }
+        }
+        origins
+    }
+
+    fn has_call_like(&self, call: &Call) -> bool {
+        let is_like = |other: &Call| other.inputs.iter().map(digest).eq(call.inputs.iter().map(digest));
+        self.calls
+            .iter()
+            .any(|other| (&other.name, &other.arguments) == (&call.name, &call.arguments) && is_like(other))
+    }
+
+    fn first_nan(&self) -> Option<&Call> {
+        let has_nan = |values: &[Value]| values.iter().any(|value| value.nan > 0);
+        self.calls
+            .iter()
+            .find(|call| !call.is_transparent && has_nan(&call.outputs) && !has_nan(&call.inputs))
+    }
+}
+
+fn digest(value: &Value) -> &str {
+    &value.digest
+}
+
+pub fn culprit(reference: &Trace, run: &Trace) -> Option<Operator> {
+    let sides = [(run, reference, "the command"), (reference, run, "the reference")];
+    let origins: Vec<_> = sides
+        .iter()
+        .flat_map(|&(own, other, side)| {
+            own.origins(other).into_iter().map(move |call| (call, own, other, side))
+        })
+        .collect();
+    let is_non_finite = |call: &Call| call.outputs.iter().any(|output| output.nan + output.infinite > 0);
+    // A call that both sides make is the plainest answer, and a constant that only one makes the least telling.
+    let &(call, own, other, side) = origins.iter().min_by_key(|(call, _, other, _)| {
+        (!other.has_call_like(call), !is_non_finite(call), call.inputs.is_empty())
+    })?;
+
+    let mut text = match (other.has_call_like(call), call.is_random) {
+        (true, true) => "It draws random numbers, and got other ones.".into(),
+        (true, false) => "Its inputs agree, and its output differs.".into(),
+        (false, _) => {
+            format!("Its inputs are values that both sides have, but only {side} makes this call with them.")
+        }
+    };
+    if is_non_finite(call) {
+        text += " Its output is not finite.";
+    }
+    if let Some(nan) = own.first_nan().filter(|nan| !std::ptr::eq(*nan, call) && other.first_nan().is_none())
+    {
+        let node = nan.backward_of.as_ref().map(|node| format!(" in {node}")).unwrap_or_default();
+        text += &format!(" The first NaN then comes from {}{node}.", nan.name);
+    }
+    let Call { name, backward_of, module, source, code, .. } = call;
+    Some(Operator {
+        name: name.clone(),
+        backward_of: backward_of.clone(),
+        module: module.clone(),
+        source: source.clone(),
+        code: code.clone(),
+        text,
+    })
+}

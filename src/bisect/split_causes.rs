@@ -1,0 +1,246 @@
+//! Says why one step's gradient depends on how its batch is split.
+
+use std::collections::HashMap;
+
+use super::Weight;
+use super::weights::{Fit, fit, gradients};
+use crate::compare::{Cause, CauseKind, Location, Scope, rounding_limit};
+use crate::fingerprint::{Distance, Values};
+use crate::log::{Number, Phase, Role, Slot, Step};
+
+/// A fit explains a difference if it leaves no more than this share of it.
+const UNEXPLAINED_SHARE: f64 = 0.25;
+
+pub struct Explanation {
+    pub cause: Cause,
+    pub layer: Option<String>,
+    pub weights: Option<Vec<Weight>>,
+    /// The gradient that differs most, if the comparison itself found no fault.
+    pub location: Option<Location>,
+}
+
+/// The same step under two splits, each with every tensor's fingerprint.
+pub struct Evidence<'a> {
+    reference: &'a Step,
+    run: &'a Step,
+    /// What rounding can explain at this step.
+    limit: f64,
+    fit: Option<Fit>,
+}
+
+/// What does not depend on how a tensor is cut up.
+#[derive(Default)]
+struct Totals {
+    values: Values,
+    count: u64,
+}
+
+impl<'a> Evidence<'a> {
+    pub fn new(reference: &'a Step, run: &'a Step, drift: f64) -> Option<Self> {
+        let is_split = reference.layout.microbatch_count() != run.layout.microbatch_count();
+        let epsilon = reference
+            .layout
+            .slots
+            .iter()
+            .filter(|slot| slot.role == Role::Activation)
+            .filter_map(|slot| slot.dtype.epsilon());
+        let limit = rounding_limit(epsilon.reduce(f64::max).unwrap_or(f32::EPSILON.into()), drift);
+        (is_split && reference.detail.is_some() && run.detail.is_some()).then(|| Self {
+            reference,
+            run,
+            limit,
+            fit: fit(reference, run),
+        })
+    }
+
+    /// For a step that passed as rounding.
+    pub fn subtle_fault(&self) -> Option<Explanation> {
+        let found = self.weighting().or_else(|| self.router().filter(|_| self.auxiliary_loss_differs()))?;
+        let is_router = found.cause.kind == CauseKind::BatchStatistics;
+        let candidates = self.gradient_distances().filter(|(slot, _)| !is_router || slot.group == "router");
+        let (slot, distance) = candidates.max_by(|(_, a), (_, b)| a.absolute.total_cmp(&b.absolute))?;
+        let text = format!("{} differs; relative L2 {:.2}", slot.name, Number(distance.relative()));
+        let location = Location {
+            group: Some(slot.group.clone()),
+            tensor: Some(slot.name.clone()),
+            relative_l2: Some(distance.relative()),
+            measured_over: Some(Scope::Tensor),
+            ..Location::new(self.reference.number, 0, Phase::Backward, text)
+        };
+        Some(Explanation { location: Some(location), ..found })
+    }
+
+    /// For a step that diverged.
+    pub fn explain(&self) -> Explanation {
+        let found = self
+            .weighting()
+            .or_else(|| self.forward_cause())
+            .or_else(|| self.running_statistics())
+            .or_else(|| self.router());
+        found.unwrap_or_else(|| {
+            let text = "No layer's output depends on the split, and no weighting of the microbatches gives the reference's \
+                        gradient. Look for a loss that couples samples, or for work on the gradients between or after microbatches.";
+            explanation(CauseKind::Unknown, text.into(), None)
+        })
+    }
+
+    fn weighting(&self) -> Option<Explanation> {
+        let Fit { factors, distance, residual } = self.fit.as_ref()?;
+        // Even bfloat16 recovers a factor to within 1%.
+        let is_off = |factor: &f64| (factor - 1.0).abs() > self.limit.min(0.03);
+        let explains = *residual <= self.limit.max(1e-3) && *residual <= UNEXPLAINED_SHARE * distance;
+        if !explains || *distance < self.limit.min(0.02) || !factors.iter().flatten().any(is_off) {
+            return None;
+        }
+        let rows =
+            self.run.microbatches.iter().zip(factors).enumerate().map(|(microbatch, (known, &factor))| {
+                let had = known.weight.map(|weight| weight.0);
+                let needed = had.map(|had| had * factor.unwrap_or(0.0));
+                Weight {
+                    microbatch,
+                    tokens: known.tokens,
+                    loss_tokens: known.loss_tokens,
+                    had,
+                    needed,
+                    factor,
+                }
+            });
+        let rows: Vec<_> = rows.collect();
+        let total: u64 = rows.iter().filter_map(|row| row.loss_tokens).sum();
+        let needs_its_share = |row: &Weight| {
+            row.needed
+                .zip(row.loss_tokens)
+                .is_some_and(|(needed, own)| (needed - own as f64 / total as f64).abs() < 0.01)
+        };
+        let remedy = match self.reference.layout.microbatch_count() {
+            _ if rows.iter().all(needs_its_share) => {
+                " Weight each by its share of the loss-generating tokens."
+            }
+            1 => "",
+            _ => " The first size splits the batch too, so it may share the bug: start from the whole batch.",
+        };
+        let text = format!(
+            "The microbatches are weighted wrongly: other weights bring the gradient's distance from {:.2} down to {:.2}.{remedy}",
+            Number(*distance),
+            Number(*residual)
+        );
+        Some(Explanation { weights: Some(rows), ..explanation(CauseKind::LossWeighting, text, None) })
+    }
+
+    /// Goes through the forward pass to the first tensor that depends on the split.
+    fn forward_cause(&self) -> Option<Explanation> {
+        let (whole, parts) = (totals(self.reference), totals(self.run));
+        let mut drawer = None;
+        for slot in self.reference.layout.slots.iter().filter(|slot| slot.microbatch == Some(0)) {
+            if (slot.phase, &slot.role) == (Phase::Rng, &Role::Custom) {
+                drawer = Some(slot.name.clone());
+            }
+            let key = (&slot.role, slot.name.as_str());
+            if !whole
+                .get(&key)
+                .zip(parts.get(&key))
+                .is_some_and(|(whole, parts)| differs(whole, parts, self.limit))
+            {
+                continue;
+            }
+            let name = &slot.name;
+            return Some(match (&slot.role, drawer) {
+                (Role::Input, _) => explanation(
+                    CauseKind::Data,
+                    format!("The split changes the data itself: {name} differs."),
+                    None,
+                ),
+                (_, Some(layer)) => {
+                    let text = format!(
+                        "{layer} draws random numbers, and each sample gets other ones under another split. That need not \
+                         harm training, but it hides other causes: turn dropout off and bisect again."
+                    );
+                    explanation(CauseKind::Rng, text, Some(layer))
+                }
+                _ => batch_statistics(name),
+            });
+        }
+        None
+    }
+
+    fn running_statistics(&self) -> Option<Explanation> {
+        self.reference
+            .layout
+            .slots
+            .iter()
+            .find_map(|slot| slot.name.strip_suffix(".running_mean"))
+            .map(batch_statistics)
+    }
+
+    fn router(&self) -> Option<Explanation> {
+        let routers = self
+            .gradient_distances()
+            .filter(|(slot, distance)| slot.group == "router" && distance.relative() > self.limit);
+        let (slot, _) = routers.last()?;
+        let layer = slot.name.trim_end_matches(".grad").trim_end_matches(".weight");
+        let text = format!(
+            "The auxiliary loss of the router {layer} balances the experts over each microbatch, not over the whole batch."
+        );
+        Some(explanation(CauseKind::BatchStatistics, text, Some(layer.into())))
+    }
+
+    fn auxiliary_loss_differs(&self) -> bool {
+        let mean = |step: &Step| {
+            let slots = step.layout.slots.iter().zip(step.detail.iter().flatten()).zip(step.shapes.iter());
+            let scalars = slots.filter(|((slot, _), shape)| {
+                slot.phase <= Phase::Loss && slot.name.contains("aux") && shape.is_empty()
+            });
+            scalars.map(|((_, fingerprint), _)| fingerprint.values.sum).sum::<f64>()
+                / f64::from(step.layout.microbatch_count())
+        };
+        (mean(self.run) - mean(self.reference)).abs() > self.limit * mean(self.reference).abs()
+    }
+
+    /// In the order of backward.
+    fn gradient_distances(&self) -> impl Iterator<Item = (&'a Slot, Distance)> {
+        let accumulated = |step: &'a Step| {
+            let last = step.layout.microbatch_count().saturating_sub(1);
+            gradients(step, last).map(|(slot, fingerprint)| (&step.layout.slots[slot], &fingerprint.values))
+        };
+        let run: HashMap<_, _> = accumulated(self.run).map(|(slot, values)| (&slot.name, values)).collect();
+        accumulated(self.reference)
+            .filter_map(move |(slot, values)| Some((slot, Distance::between(values, run.get(&slot.name)?))))
+    }
+}
+
+fn explanation(kind: CauseKind, text: String, layer: Option<String>) -> Explanation {
+    Explanation { cause: Cause { kind, text }, layer, weights: None, location: None }
+}
+
+fn batch_statistics(layer: &str) -> Explanation {
+    let text = format!(
+        "The output of {layer} for one sample depends on the others in its microbatch, as BatchNorm's does. \
+         Keep the microbatch size fixed, or use a layer that works sample by sample."
+    );
+    explanation(CauseKind::BatchStatistics, text, Some(layer.into()))
+}
+
+/// Inputs and activations over all microbatches.
+fn totals(step: &Step) -> HashMap<(&Role, &str), Totals> {
+    let mut totals: HashMap<_, Totals> = HashMap::new();
+    for (index, (slot, fingerprint)) in step.layout.slots.iter().zip(step.detail.iter().flatten()).enumerate()
+    {
+        if matches!(slot.role, Role::Input | Role::Activation) {
+            let total = totals.entry((&slot.role, slot.name.as_str())).or_default();
+            total.values.add(&fingerprint.values);
+            total.count = total.count.saturating_add(step.value_count(index));
+        }
+    }
+    totals
+}
+
+/// A tensor without a batch dimension, or padded per microbatch, has another count and says nothing.
+fn differs(whole: &Totals, parts: &Totals, limit: f64) -> bool {
+    let (a, b) = (&whole.values, &parts.values);
+    let exceeds = |left: f64, right: f64, scale: f64| (left - right).abs() > limit * scale;
+    whole.count == parts.count
+        && (exceeds(a.min, b.min, a.max_abs())
+            || exceeds(a.max, b.max, a.max_abs())
+            || exceeds(a.norm(), b.norm(), a.norm())
+            || exceeds(a.sum, b.sum, a.norm() * (whole.count as f64).sqrt()))
+}
