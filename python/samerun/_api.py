@@ -88,7 +88,8 @@ def record(
 def add(name: str, value: object) -> None:
     """Adds a tensor, an array or a number of your own to the step in progress.
 
-    After `optimizer.step()`, that is the next step. Outside a recording this does nothing.
+    After `optimizer.step()`, that is the next step, which at the end holds nothing else.
+    Outside a recording, and inside a module that runs without gradients, this does nothing.
     """
     hooks = sys.modules.get(f"{__package__}._hooks")
     if hooks is not None:

@@ -6,8 +6,9 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -49,22 +50,26 @@ def _tree(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, n
 
 
 def _join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+    return f"{path}.{name}" if path and name else path or name
 
 
-@dataclass
+@dataclass(eq=False)
 class Model:
     root: weakref.ref[nn.Module]
-    prefix: str
-    signature: tuple[object, ...]
+    signature: tuple[object, ...] = ()
     """Equal for a model and the one that a resume builds in its place."""
+    prefix: str | None = None
+    """Given only once a gradient reaches it, so that a copy which is merely evaluated takes no name."""
+
+    def name(self, path: str) -> str:
+        return _join(self.prefix or "", path)
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         root = self.root()
-        return iter(()) if root is None else _tree(root, self.prefix, set())
+        return iter(()) if root is None else _tree(root, "", set())
 
     def tensors(self, kind: str, persistent_only: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """The `_parameters` or the `_buffers`. A tied one comes once, under its first name."""
+        """The `_parameters` or the `_buffers`. A tied one comes once, under its first path."""
         seen = set()
         for path, module in self.modules():
             for key, tensor in getattr(module, kind).items():
@@ -74,83 +79,93 @@ class Model:
                     yield _join(path, key), tensor
 
 
-@dataclass
 class Models:
     """The models of a script. The first has plain paths, and the others start with their class's name."""
 
-    suggest_group: Callable[[str, str], None]
-    known: list[Model] = field(default_factory=list)
-    in_step: list[Model] = field(default_factory=list)
-    _paths: dict[int, tuple[weakref.ref[nn.Module], str, Model]] = field(default_factory=dict)
-    _parameter_names: dict[int, tuple[weakref.ref[Tensor], str]] = field(default_factory=dict)
+    def __init__(self, suggest_group: Callable[[str, str], None]) -> None:
+        self._suggest_group = suggest_group
+        self._known: list[Model] = []
+        self._owners: dict[int, tuple[weakref.ref[Any], str, Model]] = {}
+        self._has_stepped = False
+        self.called: list[Model] = []
+        self.trained: list[Model] = []
+        """Like `called`, in this step."""
 
-    def find(self, module: nn.Module) -> tuple[str, Model] | None:
-        entry = self._paths.get(id(module))
-        return entry[1:] if entry is not None and entry[0]() is module else None
+    def find(self, part: nn.Module | Tensor) -> tuple[str, Model] | None:
+        """The path and the model of a module or a parameter."""
+        entry = self._owners.get(id(part))
+        return entry[1:] if entry is not None and entry[0]() is part else None
 
     def parameter_name(self, parameter: Tensor) -> str | None:
-        entry = self._parameter_names.get(id(parameter))
-        return entry[1] if entry is not None and entry[0]() is parameter else None
-
-    def use(
-        self, module: nn.Module, trained: Callable[[], list[set[int]]], may_replace: bool
-    ) -> Model | None:
-        """Notes that the step uses `module`, and returns its model if this is news."""
-        found = self.find(module) or self.find(innermost(module))
-        model = found[1] if found else self._adopt(module, trained(), may_replace)
-        if model is None or any(model is used for used in self.in_step):
+        found = self.find(parameter)
+        if found is None:
+            for model in self._known:
+                self._refresh(model)
+            found = self.find(parameter)
+        if found is None:
             return None
-        self.in_step.append(model)
-        self.refresh(model)
+        if found[1].prefix is None:
+            self.train(found[1])
+        return found[1].name(found[0])
+
+    def call(self, module: nn.Module, optimized: Callable[[], list[set[int]]]) -> Model | None:
+        """Notes a call of an outermost module, and returns its model unless it has no parameters."""
+        found = self.find(module) or self.find(innermost(module))
+        model = found[1] if found else self._adopt(module, optimized())
+        if model is not None and model not in self.called:
+            self.called.append(model)
+            self._refresh(model)
         return model
 
-    def refresh(self, model: Model) -> None:
-        """Scripts swap layers and parameters as they go."""
+    def train(self, model: Model) -> None:
+        """Notes that a gradient has reached the model."""
+        if model not in self.trained:
+            self.trained.append(model)
+        if model.prefix is not None:
+            return
+        model.prefix = self._choose_prefix(model)
         for path, module in model.modules():
-            if self.find(module) is None:
-                group = next((group for types, group in _GROUP_OF_TYPE if isinstance(module, types)), None)
-                if group is not None and path:
-                    self.suggest_group(path, group)
-                self._paths[id(module)] = (weakref.ref(module), path, model)
-        for name, parameter in model.tensors("_parameters"):
-            if self.parameter_name(parameter) is None:
-                self._parameter_names[id(parameter)] = (weakref.ref(parameter), name)
+            group = next((group for types, group in _GROUP_OF_TYPE if isinstance(module, types)), None)
+            if group is not None and model.name(path):
+                self._suggest_group(model.name(path), group)
 
     def end_step(self) -> None:
-        self.in_step.clear()
+        self._has_stepped = True
+        self.called, self.trained = [], []
 
-    def _adopt(self, module: nn.Module, trained: list[set[int]], may_replace: bool) -> Model | None:
+    def _choose_prefix(self, model: Model) -> str:
+        named = [old for old in self._known if old.prefix is not None]
+        for old in named:
+            is_replaced = old.signature == model.signature or old.root() is None
+            if self._has_stepped and is_replaced and old not in self.called:
+                prefix, old.prefix = old.prefix, None
+                return prefix or ""
+        if not named:
+            return ""
+        taken = {old.name(path).partition(".")[0] for old in named for path, _ in old.modules()}
+        names = (f"{model.signature[0]}{'' if n == 1 else f'_{n}'}" for n in range(1, len(taken) + 2))
+        return next(name for name in names if name not in taken)
+
+    def _refresh(self, model: Model) -> None:
+        """Scripts swap layers and parameters as they go."""
+        parts: list[tuple[str, nn.Module | Tensor]] = [*model.modules(), *model.tensors("_parameters")]
+        for path, part in parts:
+            found = self.find(part)
+            # What two models share belongs to the one that trains.
+            if found is None or (found[1].prefix is None and found[1] not in self.called):
+                self._owners[id(part)] = (weakref.ref(part), path, model)
+
+    def _adopt(self, module: nn.Module, optimized: list[set[int]]) -> Model | None:
         root = _running_owner(module)
         if next(root.parameters(), None) is None:
             return None
-        root = innermost(_smallest_holder(root, trained))
-        model = Model(weakref.ref(root), "", ())
+        root = innermost(_smallest_holder(root, optimized))
+        model = Model(weakref.ref(root))
         model.signature = (type(root).__name__, *(name for name, _ in model.tensors("_parameters")))
-
-        idle = [old for old in self.known if all(old is not used for used in self.in_step)]
-        held = {id(inner) for inner in root.modules()}
-        replaced = next((old for old in idle if id(old.root()) in held), None) or next(
-            (old for old in idle if may_replace and (old.signature == model.signature or old.root() is None)),
-            None,
-        )
-        if replaced is not None:
-            self._forget(replaced)
-            model.prefix = replaced.prefix
-        elif self.known:
-            taken = {name.partition(".")[0] for old in self.known for name, _ in old.modules()}
-            names = (f"{type(root).__name__}{'' if n == 1 else f'_{n}'}" for n in range(1, len(taken) + 3))
-            model.prefix = next(name for name in names if name not in taken)
-        self.known.append(model)
+        self._known = [old for old in self._known if old.root() is not None or old.prefix is not None]
+        self._known.append(model)
+        self._owners = {key: entry for key, entry in self._owners.items() if entry[0]() is not None}
         return model
-
-    def _forget(self, model: Model) -> None:
-        self.known = [old for old in self.known if old is not model]
-        self._paths = {key: entry for key, entry in self._paths.items() if entry[2] is not model}
-        stale = {id(parameter) for _, parameter in model.tensors("_parameters")}
-        names = self._parameter_names.items()
-        self._parameter_names = {
-            key: entry for key, entry in names if entry[0]() is not None and key not in stale
-        }
 
 
 def _running_owner(module: nn.Module) -> nn.Module:

@@ -14,7 +14,7 @@ from ._tensors import walk
 # These choose an implementation, or are a scheduler's notes. The values that they lead to are compared.
 _NOT_HYPERPARAMETERS = frozenset(
     (
-        *("params", "param_names", "name", "foreach", "fused", "capturable", "differentiable"),
+        *("params", "param_names", "foreach", "fused", "capturable", "differentiable"),
         *("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"),
     )
 )
@@ -41,9 +41,10 @@ def hyperparameters(optimizer: Optimizer) -> Iterator[tuple[str, str]]:
 
 
 def _text(value: object) -> str | None:
+    """Nothing for a string, which is usually a label."""
     if isinstance(value, Tensor):
         return _text(value.item()) if value.numel() == 1 else None
-    if isinstance(value, bool | str):
+    if isinstance(value, bool):
         return str(value)
     if isinstance(value, Number) and hasattr(value, "__float__"):
         return repr(float(value))

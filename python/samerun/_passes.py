@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _generators
-from ._models import innermost
+from ._models import Model, innermost
 from ._native import Observation, Recorder
 from ._tensors import walk
 
@@ -36,6 +36,8 @@ class Entry:
     phase: str
     role: str
     observation: Observation
+    model: Model | None = None
+    """Whose prefix the name still needs."""
 
 
 @dataclass(eq=False)
@@ -43,6 +45,9 @@ class Pass:
     """One call of an outermost module."""
 
     generators: _generators.States
+    model: Model | None
+    initial: list[tuple[str, str, Observation]] = field(default_factory=list)
+    """The path, role and state of the model's tensors before this pass, if step 0 may need them."""
     serial: int = field(default_factory=lambda: next(_serials))
     entries: list[Entry] = field(default_factory=list)
     input_count: int = 0
@@ -61,15 +66,17 @@ class Passes:
         self._reached: dict[int, Pass] = {}
         self._added: list[tuple[int, Entry]] = []
         self._loss: list[Entry] = []
-        self._gradients: dict[Entry | str, Observation] = {}
+        self._gradients: dict[Entry | int, Observation] = {}
         self._unhooked: dict[str, deque[tuple[Pass, Entry]]] = defaultdict(
             lambda: deque(maxlen=_MOST_CALLS_AWAITING_RECOMPUTATION)
         )
         self._computed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._latest: tuple[weakref.ref[Tensor], object, Pass, list[Entry]] | None = None
 
-    def begin_forward(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> Pass:
-        current = Pass(_generators.snapshot())
+    def begin_forward(
+        self, module: nn.Module, model: Model | None, args: Sequence[object], kwargs: dict[str, object]
+    ) -> Pass:
+        current = Pass(_generators.snapshot(), model)
         for name, tensor in _inputs(module, args, kwargs):
             if (
                 tensor.grad_fn is None
@@ -99,16 +106,16 @@ class Passes:
         storages = (_storage(tensor) for _, tensor in walk("", output) if tensor.is_floating_point())
         self._computed.update(storage for storage in storages if storage is not None and storage not in given)
 
-    def output(self, current: Pass, path: str, output: object) -> None:
+    def output(self, current: Pass, path: str, model: Model, output: object) -> None:
         for name, tensor in _outputs(path, output):
             # A container usually returns its last child's tensor, which need not be read again.
             latest = self._latest
             version = (-1 if tensor.is_inference() else tensor._version, tensor.requires_grad)
             if latest is not None and latest[0]() is tensor and latest[1] == version and latest[2] is current:
                 sharers = latest[3]
-                sharers.append(Entry(name, "forward", "activation", sharers[0].observation))
+                sharers.append(Entry(name, "forward", "activation", sharers[0].observation, model))
             elif seen := self.observe(tensor):
-                sharers = [Entry(name, "forward", "activation", seen)]
+                sharers = [Entry(name, "forward", "activation", seen, model)]
                 self._hook(tensor, current, sharers)
                 self._latest = (weakref.ref(tensor), version, current, sharers)
             else:
@@ -138,18 +145,27 @@ class Passes:
         self.in_backward = True
         self._loss = [Entry("loss", "loss", "loss", seen) for loss in losses if (seen := self.observe(loss))]
 
-    def parameter_gradient(self, name: str, gradient: Tensor) -> None:
-        if seen := self.observe(gradient):
+    def parameter_gradient(self, parameter: Tensor) -> None:
+        if parameter.grad is not None and (seen := self.observe(parameter.grad)):
             # A parameter that several checkpointed segments share accumulates more than once.
-            self._gradients.pop(name, None)
-            self._gradients[name] = seen
+            self._gradients.pop(id(parameter), None)
+            self._gradients[id(parameter)] = seen
 
-    def has_gradient(self, name: str) -> bool:
-        return name in self._gradients
+    def has_gradient(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._gradients
 
-    def commit(self, loss: float | None, probed: dict[str, Any]) -> None:
+    def reached(self) -> list[Pass]:
+        """The forward passes that this backward pass went through, oldest first."""
+        return [self._reached[serial] for serial in sorted(self._reached)]
+
+    def has_added(self) -> bool:
+        return bool(self._added)
+
+    def commit(
+        self, loss: float | None, probed: dict[str, Any], parameter_name: Callable[[int], str]
+    ) -> None:
         """Hands the recorder one microbatch: what backward reached, the loss, and the gradients."""
-        fresh = [reached for reached in self._reached.values() if not reached.is_committed]
+        fresh = [reached for reached in self.reached() if not reached.is_committed]
         runs = [(reached.serial, reached.entries) for reached in fresh] + [
             (at, [entry]) for at, entry in self._added
         ]
@@ -158,16 +174,20 @@ class Passes:
             *(entry for _, entries in sorted(runs, key=lambda run: run[0]) for entry in entries),
             *self._loss,
         ):
-            entry.name = _numbered(entry.name, entry.role, calls)
+            entry.name = _numbered(
+                entry.model.name(entry.name) if entry.model else entry.name, entry.role, calls
+            )
             self.recorder.add(entry.name, entry.phase, entry.role, self.count, entry.observation)
         for source, seen in self._gradients.items():
             name, role = (
-                (source, "gradient") if isinstance(source, str) else (source.name, "activation_gradient")
+                (parameter_name(source), "gradient")
+                if isinstance(source, int)
+                else (source.name, "activation_gradient")
             )
             self.recorder.add(_numbered(f"{name}.grad", role, calls), "backward", role, self.count, seen)
 
         counts: dict[str, int] = {}
-        for reached in sorted(fresh, key=lambda reached: reached.serial):
+        for reached in fresh:
             counts = reached.counts | counts
             reached.is_committed = True
         self.recorder.microbatch(loss, **(counts | probed))

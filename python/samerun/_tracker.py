@@ -96,11 +96,24 @@ class Tracker:
     def begin_forward(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> Pass:
         if self._stepped and next(module.parameters(), None) is not None:
             self._end_step()
-        self._use(module)
-        for device in ("cpu", "cuda"):
-            if self._number is None and torch.is_autocast_enabled(device):
-                self._compute_dtypes.add(torch.get_autocast_dtype(device))
-        return self.passes.begin_forward(module, args, kwargs)
+        model = self.models.call(module, self._optimized)
+        current = self.passes.begin_forward(module, model, args, kwargs)
+        if self._number is None:
+            self._before_first_step(current)
+        return current
+
+    def _before_first_step(self, current: Pass) -> None:
+        if self.config["determinism"]:
+            _strict.set_flags()
+        enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        self._compute_dtypes.update(map(torch.get_autocast_dtype, enabled))
+        if current.model is None or current.model.prefix is not None:
+            return
+        for role, kind in (("parameter", "_parameters"), ("buffer", "_buffers")):
+            for path, tensor in current.model.tensors(kind):
+                # A lazy module's parameters are taken when the optimizer first sees them.
+                if not torch.nn.parameter.is_lazy(tensor) and (seen := self._observe(tensor)):
+                    current.initial.append((path, role, seen))
 
     def output(self, current: Pass | None, module: nn.Module, output: object) -> None:
         """`current` is None for a module that backward recomputes."""
@@ -114,7 +127,7 @@ class Tracker:
             if current is None:
                 self.passes.recomputed(found[0], output)
             else:
-                self.passes.output(current, found[0], output)
+                self.passes.output(current, *found, output)
 
     def add(self, name: str, value: object, current: Pass | None) -> None:
         tensors = list(walk(name, value)) or [(name, _as_tensor(name, value))]
@@ -122,23 +135,13 @@ class Tracker:
             if seen := self.guard(self._observe, tensor):
                 self.passes.add(part, seen, current)
 
-    def _use(self, module: nn.Module) -> None:
-        model = self.models.use(module, self._trained, may_replace=self._number is not None)
-        if model is not None and self._number is None:
-            if self.config["determinism"]:
-                _strict.set_flags()
-            for role, kind in (("parameter", "_parameters"), ("buffer", "_buffers")):
-                for name, tensor in model.tensors(kind):
-                    self._record_initial(self.models.parameter_name(tensor) or name, role, tensor)
-
-    def _trained(self) -> list[set[int]]:
+    def _optimized(self) -> list[set[int]]:
         return [set(map(id, _optimizers.parameters(optimizer))) for optimizer in self.optimizers.values()]
 
-    def _record_initial(self, name: str, role: str, tensor: Tensor) -> None:
-        # A lazy module's parameters are taken when the optimizer first sees them.
-        if name not in self._initial and not torch.nn.parameter.is_lazy(tensor):
+    def _add_initial(self, name: str, role: str, observation: Observation | None) -> None:
+        if name not in self._initial and observation is not None:
             self._initial.add(name)
-            self._record(name, "init", role, tensor)
+            self.recorder.add(name, "init", role, None, observation)
 
     # Backward
 
@@ -159,7 +162,7 @@ class Tracker:
         optimized = (
             each for optimizer in self.optimizers.values() for each in _optimizers.parameters(optimizer)
         )
-        owned = (each for model in self.models.in_step for _, each in model.tensors("_parameters"))
+        owned = (each for model in self.models.called for _, each in model.tensors("_parameters"))
         return [
             each for each in (optimized if self.optimizers else owned) if not torch.nn.parameter.is_lazy(each)
         ]
@@ -167,28 +170,33 @@ class Tracker:
     def _on_gradient(self, parameter: Tensor) -> None:
         if self.passes.in_backward and parameter.grad is not None:
             self._with_gradient[id(parameter)] = parameter
-            self.passes.parameter_gradient(self._name(parameter), parameter.grad)
+            self.passes.parameter_gradient(parameter)
 
     def end_backward(self, losses: Sequence[Tensor]) -> None:
         # FSDP sets gradients itself, and an earlier microbatch's gradient still counts in this one.
         for parameter in reversed(self._candidates()):
             counts = id(parameter) in self._with_gradient or hasattr(parameter, "device_mesh")
-            if counts and not self.passes.has_gradient(self._name(parameter)):
+            if counts and not self.passes.has_gradient(parameter):
                 self._on_gradient(parameter)
+        for reached in self.passes.reached():
+            if reached.model is not None:
+                self.models.train(reached.model)
+                for path, role, seen in reached.initial if self._number is None else ():
+                    self._add_initial(reached.model.name(path), role, seen)
         scalars = [float(loss.detach().real) for loss in losses if loss.numel() == 1]
         scale, probed = self.loss_scale or 1, {} if self.probes is None else self.probes.loss
         if probed:
             probed["weight"] /= scale
-        self.passes.commit(sum(scalars) / scale if scalars else None, probed)
+        loss = sum(scalars) / scale if scalars else None
+        self.passes.commit(loss, probed, lambda key: self._name(self._with_gradient[key]))
         self._end_step_if_done()
 
     def _name(self, parameter: Tensor) -> str:
-        name = self.models.parameter_name(parameter) or self._loose_names.get(parameter)
-        if name is None:
-            for model in self.models.known:
-                self.models.refresh(model)
-            name = self.models.parameter_name(parameter) or self._name_loose(parameter)
-        return str(name)
+        return str(
+            self._loose_names.get(parameter)
+            or self.models.parameter_name(parameter)
+            or self._name_loose(parameter)
+        )
 
     def _name_loose(self, parameter: Tensor) -> str:
         """A tensor that belongs to no module that ran is named by its place in its optimizer."""
@@ -196,7 +204,7 @@ class Tracker:
         for optimizer in self.optimizers.values():
             if any(each is parameter for each in _optimizers.parameters(optimizer)):
                 for index, each in enumerate(_optimizers.parameters(optimizer)):
-                    if self.models.parameter_name(each) is None:
+                    if self.models.find(each) is None:
                         self._loose_names[each] = f"params[{index}]"
         return str(self._loose_names[parameter])
 
@@ -216,6 +224,8 @@ class Tracker:
             return
         self._received.append(optimizer)
         prefix = f"optimizer{len(self._received)}." if len(self._received) > 1 else ""
+        # A fused optimizer is told of an overflow, and skips the step itself.
+        is_skipped = is_skipped or bool(getattr(optimizer, "found_inf", False))
         scaler = {"loss_scale": self.loss_scale, "skipped_for_overflow": is_skipped}
         settings = {name: str(value) for name, value in scaler.items() if value} | dict(
             _optimizers.hyperparameters(optimizer)
@@ -225,8 +235,8 @@ class Tracker:
         if not prefix:
             self.passes.commit_added()
         for parameter in _optimizers.parameters(optimizer):
-            if self._number is None:
-                self._record_initial(self._name(parameter), "parameter", parameter)
+            if self._number is None and self._name(parameter) not in self._initial:
+                self._add_initial(self._name(parameter), "parameter", self._observe(parameter))
             if parameter.grad is not None:
                 self._record(
                     f"{self._name(parameter)}.grad", "optimizer", "received_gradient", parameter.grad
@@ -250,20 +260,29 @@ class Tracker:
         """Optimizers that step one after another share a step, which stays open while gradients wait."""
         if self._stepped and not self.passes.in_backward:
             waiting = self._with_gradient.keys()
-            if not waiting or all(waiting.isdisjoint(parameters) for parameters in self._trained()):
+            if not waiting or all(waiting.isdisjoint(parameters) for parameters in self._optimized()):
                 self._end_step()
 
     def flush(self) -> None:
+        self.guard(self._flush)
+
+    def _flush(self) -> None:
         if self._stepped:
-            self.guard(self._end_step)
+            self._end_step()
+        if self._number is not None and self.passes.has_added():
+            # The user asked for these to be compared, so they get a closing step of their own.
+            self.passes.commit_added()
+            self.sink.push(self.recorder, self._number, None)
+        elif self._number is not None and self.passes.count > 0:
+            self.sink.note("backward passes after the last optimizer step")
 
     def _end_step(self) -> None:
-        for model in self.models.in_step:
-            for name, buffer in model.tensors("_buffers", persistent_only=True):
-                self._record(name, "buffers", "buffer", buffer)
+        for model in self.models.trained:
+            for path, buffer in model.tensors("_buffers", persistent_only=True):
+                self._record(model.name(path), "buffers", "buffer", buffer)
         if self.passes.count == 0:
             self.note("forward passes and their gradients, in steps without a call of backward()")
-        elif not self.models.in_step:
+        elif not self.models.called:
             self.note("inputs and activations, in steps that call no nn.Module outside torch.compile")
         milliseconds = round((time.perf_counter() - self._started) * 1e3, 3)
         is_first = self._number is None
@@ -287,6 +306,12 @@ class Tracker:
 
     def _start(self) -> int:
         """Opens the sink, and returns the number of this process's first step."""
+        # A model whose turn comes in step 2, as a GAN's generator's does, is still as it started.
+        for optimizer in list(self.optimizers.values()):
+            for parameter in _optimizers.parameters(optimizer):
+                found = self.models.find(parameter)
+                if found and found[1] in self.models.called and self._name(parameter) not in self._initial:
+                    self._add_initial(self._name(parameter), "parameter", self._observe(parameter))
         parameters = [each for optimizer in self._stepped for each in _optimizers.parameters(optimizer)]
         process = _environment.describe(parameters, self._compute_dtypes)
         taken_earlier = self.sink.start(
@@ -317,10 +342,9 @@ class Tracker:
     def _record(self, name: str, phase: str, role: str, tensor: Tensor) -> None:
         if readable := self._memory(tensor):
             # Two optimizers may hold the same parameter, or give the same name to loose ones.
-            while phase != "init" and (name, role) in self._recorded:
+            while (name, role) in self._recorded:
                 name += "'"
-            if phase != "init":
-                self._recorded.add((name, role))
+            self._recorded.add((name, role))
             self.recorder.observe(name, phase, role, readable)
 
 

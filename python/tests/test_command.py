@@ -119,3 +119,17 @@ def test_a_signal_reaches_the_script_and_leaves_a_readable_log(shell, number):
         assert number.name in json.loads(process.stdout.read())["error"]
     assert process.returncode == 2
     assert shell.passes("compare log log --steps ..5")["steps_compared"] == 5
+
+
+def test_steps_that_a_resume_repeats_must_agree(shell):
+    shell.passes("record --generate-log ref", *PLAIN, "--until", "3", "--checkpoint", "saved")
+    (shell.folder / "saved").unlink()
+    first = shlex.join([*PLAIN, "--until", "2", "--checkpoint", "saved"])
+    rest = shlex.join([*PLAIN, "--until", "3", "--checkpoint", "copy"])
+    report = shell.run(
+        "record --compare-log ref",
+        "sh",
+        "-c",
+        f"{first}; cp saved copy; {rest}; cp saved copy; FAULT=3 {rest}",
+    )
+    assert (report["exit"], "repeated step 3" in report["error"]) == (2, True)

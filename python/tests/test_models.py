@@ -7,6 +7,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 import pytest
+import samerun
 import torch
 from conftest import IDENTICAL, where
 from torch import nn
@@ -319,4 +320,32 @@ def test_a_resume_in_the_same_process_keeps_its_names(twice):
         "diverged",
         4,
         "optimizer",
+    )
+
+
+def test_a_model_that_no_gradient_reaches_takes_no_name_and_no_initial_state(twice):
+    def train(is_curious):
+        model = mlp()
+        state = copy.deepcopy(model.state_dict())
+        evaluate_a_copy = lambda *_: is_curious and copy.deepcopy(model).eval()(torch.ones(2, 6))  # noqa: E731
+        if is_curious:
+            evaluate_a_copy()
+            nn.init.zeros_(model.head.weight)
+            model.eval()(torch.ones(2, 6))
+        model.train().load_state_dict(state)
+        fit(model, before_step=evaluate_a_copy, after_step=evaluate_a_copy)
+
+    assert where(twice.compare(lambda: train(False), lambda: train(True))) == IDENTICAL
+
+
+def test_a_value_added_after_the_last_step_is_compared(twice):
+    def train(score):
+        fit(mlp())
+        samerun.add("score", score)
+
+    assert where(twice.compare(lambda: train(0.5), lambda: train(0.7))) == (
+        "diverged",
+        7,
+        "optimizer",
+        "score",
     )

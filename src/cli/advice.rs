@@ -61,6 +61,8 @@ impl Advisor<'_> {
     }
 
     fn rerun_with(&self, reference: &Path, flags: &str) -> String {
+        let resume = self.typed.windows(2).find(|pair| pair[0] == "--resume");
+        let resume = resume.map(|pair| format!(" --resume {}", quoted(&pair[1]))).unwrap_or_default();
         let script = match self.typed.iter().position(|word| word == "--") {
             _ if self.source == "train" => String::new(),
             Some(start) if self.typed.iter().any(|word| word == "record") => {
@@ -68,7 +70,7 @@ impl Advisor<'_> {
             }
             _ => " -- COMMAND".into(),
         };
-        format!("samerun {} --compare-log {}{flags}{script}", self.source, quoted(reference))
+        format!("samerun {} --compare-log {}{flags}{resume}{script}", self.source, quoted(reference))
     }
 
     fn allowing_rounding(&self) -> String {

@@ -127,5 +127,12 @@ fn as_replicas(mut findings: Findings, base: u32) -> Findings {
         Verdict::Incomplete => Verdict::Incomplete,
         _ => Verdict::Faulty,
     };
+    // The usual remedy speaks of a reference, and of a flag that `check` has no use for.
+    if findings.error.as_ref().is_some_and(|error| error.contains(" lacks step")) {
+        findings.error = Some(
+            "the ranks took different numbers of steps, so their parameters cannot be paired to the end"
+                .into(),
+        );
+    }
     Findings { differences: Vec::new(), not_compared: Vec::new(), ..findings }
 }

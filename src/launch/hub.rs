@@ -41,7 +41,8 @@ struct Rank {
     session: Session,
     is_connected: bool,
     last_step: Option<u64>,
-    steps_taken: u64,
+    /// A digest of each training step, to hold a resume to if it repeats one.
+    taken: BTreeMap<u64, u64>,
     /// Why its latest process failed. A resume makes up for an earlier one.
     failure: Option<String>,
 }
@@ -132,7 +133,7 @@ impl Hub {
         let session = self.plan.start(&header, &self.config.recording)?;
         state.ranks.insert(
             header.rank,
-            Rank { session, is_connected: true, last_step: None, steps_taken: 0, failure: None },
+            Rank { session, is_connected: true, last_step: None, taken: BTreeMap::new(), failure: None },
         );
         Ok(0)
     }
@@ -148,13 +149,21 @@ impl Hub {
             if step.number == 0 {
                 bail!("the command started a second run from scratch; record one run at a time");
             }
-            rank.session
-                .note("steps that a resumed process repeated: the log holds them as they were first taken")?;
+            if rank.taken.get(&step.number) != Some(&step.digest()) {
+                ensure!(
+                    self.plan.compare.is_none(),
+                    "a resumed process repeated step {} with other bits; record that process alone to see where they differ",
+                    step.number
+                );
+                rank.session.note(
+                    "steps that a resumed process repeated with other bits: the log holds the first take",
+                )?;
+            }
             return Ok(GO_ON);
         }
         rank.last_step = Some(step.number);
-        rank.steps_taken += u64::from(step.number > 0);
-        let is_enough = self.config.num_steps.is_some_and(|wanted| rank.steps_taken >= wanted.get());
+        rank.taken.extend((step.number > 0).then(|| (step.number, step.digest())));
+        let is_enough = self.config.num_steps.is_some_and(|wanted| rank.taken.len() as u64 >= wanted.get());
         if !rank.session.push(step)? || is_enough {
             state.stop_after = Some(step.number);
         }

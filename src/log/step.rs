@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Layout, Number, Role, Shape};
 use crate::fingerprint::Fingerprint;
+use crate::fingerprint::keys::mix;
 
 /// One optimizer step, or the initial state. Its lists run parallel to those of its layout.
 #[derive(Clone, Debug)]
@@ -95,6 +96,11 @@ impl Ending {
 }
 
 impl Step {
+    /// One number that changes with any bit of any tensor.
+    pub fn digest(&self) -> u64 {
+        self.roles.iter().fold(0, |digest, role| mix(digest ^ role.fingerprint.digest()))
+    }
+
     /// The first role of this kind.
     pub fn find_role(&self, role: &Role) -> Option<usize> {
         self.layout.roles.iter().position(|slots| self.layout.slots[slots[0]].role == *role)

@@ -44,7 +44,7 @@ fn run_line(run: &RunSummary, was_compared: bool) -> Option<String> {
     match &run.log {
         Some(path) => Some(format!("Wrote {}: {summary}", path.display())),
         None => (!was_compared).then(|| {
-            format!("Ran {summary}. Nothing was kept or compared: see --generate-log and --compare-log.")
+            format!("Ran {summary}. No log was kept or compared: see --generate-log and --compare-log.")
         }),
     }
 }
@@ -55,7 +55,11 @@ fn verdict(findings: &Findings) -> Vec<String> {
         lines.extend(
             findings.error.iter().flat_map(|error| error.lines().skip(1)).map(|line| format!("  {line}")),
         );
-        lines.extend(findings.identical_steps.map(|span| format!("  Before that, {}.", identical(span))));
+        lines.extend(
+            findings
+                .identical_steps
+                .map(|span| format!("  As far as they were compared, {}.", identical(span))),
+        );
     } else {
         lines.extend(findings.first.iter().map(|first| format!("  {}", first.text)));
         lines.extend(findings.cause.iter().map(|cause| format!("  {}", cause.text)));

@@ -116,7 +116,9 @@ impl Faults {
     /// Refuses a fault whose step has passed: a check that was never challenged proves nothing.
     pub fn check_struck(&self, step: u64) -> Result<()> {
         match self.pending.iter().find(|fault| fault.step <= step) {
-            Some(fault) => bail!("--inject {fault} did not strike: step {} has no such tensor", fault.step),
+            Some(fault) => {
+                bail!("--inject {fault} did not strike: the run has no step {} with that tensor", fault.step)
+            }
             None => Ok(()),
         }
     }

@@ -11,10 +11,12 @@ use super::Config;
 use super::libtorch::with_view;
 use super::optimizer::Counters;
 use crate::checkpoint::Checkpoint;
-use crate::fingerprint::Fingerprint;
+use crate::fingerprint::{Dtype, Fingerprint};
 
 const VERSION: u64 = 1;
 const METADATA_KEY: &str = "samerun";
+/// Of the tensors and of that entry, so that a damaged file is refused.
+const DIGEST_KEY: &str = "samerun_digest";
 
 /// The data's position and every random stream follow from `config.seed` and `step`.
 #[derive(Serialize, Deserialize)]
@@ -23,8 +25,6 @@ struct Metadata {
     step: u64,
     config: Config,
     counters: Counters,
-    /// Of all tensors, so that a damaged file is refused.
-    digest: String,
 }
 
 /// A checkpoint to go on from.
@@ -47,15 +47,15 @@ impl Resume {
         let version =
             json.parse::<serde_json::Value>().ok().and_then(|metadata| metadata["version"].as_u64());
         ensure!(version <= Some(VERSION), "{shown} is a checkpoint of a newer samerun; upgrade samerun");
-        let Metadata { step, config, counters, digest, .. } =
+        let Metadata { step, config, counters, .. } =
             serde_json::from_str(json).with_context(|| format!("{shown} has damaged settings"))?;
         let mut all = Fingerprint::default();
         for name in tensors.names() {
             all.absorb(name, &tensors.with_tensor(name, |view| Ok(Fingerprint::of(view.dtype, view.bytes)))?);
         }
         ensure!(
-            digest == hex(&all),
-            "{shown} is damaged: its tensors do not match their digest; resume from an earlier one"
+            tensors.metadata(DIGEST_KEY) == Some(&digest(all, json)),
+            "{shown} is damaged: it does not match its digest; resume from an earlier one"
         );
         Ok(Self { step, config, counters, tensors })
     }
@@ -81,8 +81,8 @@ pub fn save(
     for (name, tensor) in tensors {
         all.absorb(name, &with_view(tensor, |view| Ok(Fingerprint::of(view.dtype, view.bytes)))?);
     }
-    let metadata = Metadata { version: VERSION, step, config: config.clone(), counters, digest: hex(&all) };
-    let metadata = [(METADATA_KEY.into(), serde_json::to_string(&metadata)?)].into();
+    let json = serde_json::to_string(&Metadata { version: VERSION, step, config: config.clone(), counters })?;
+    let metadata = [(DIGEST_KEY.into(), digest(all, &json)), (METADATA_KEY.into(), json)].into();
     let views = tensors.iter().map(|(name, tensor)| {
         (name, Stored(tensor, tensor.size().iter().map(|&size| size as usize).collect()))
     });
@@ -98,7 +98,8 @@ pub fn save(
         .with_context(|| format!("cannot write the checkpoint {}", path.display()))
 }
 
-fn hex(all: &Fingerprint) -> String {
+fn digest(mut all: Fingerprint, json: &str) -> String {
+    all.absorb(METADATA_KEY, &Fingerprint::of(Dtype::Uint8, json.as_bytes()));
     format!("{:016x}", all.digest())
 }
 

@@ -130,15 +130,13 @@ fn inference_is_recorded_and_checked_too() {
 #[test]
 fn an_overflow_in_float16_skips_its_step_and_halves_the_scale() {
     let folder = Folder::new();
-    let overflow =
-        "--inject bit-flip@2,tensor=fc2.grad,bit=14 --inject bit-flip@2,tensor=fc1.weight.grad,bit=30";
+    let overflow = "--inject bit-flip@1,tensor=fc3.weight";
     folder.pass(&format!(
         "train --model lenet --precision float16 --num-steps 3 --generate-log log {overflow}"
     ));
-    let settings = |step| folder.pass(&format!("show log --step {step}"))["hyperparameters"].clone();
-    assert_eq!(
-        json!([settings(2)["skipped_for_overflow"], settings(3)["loss_scale"]]),
-        json!(["True", "512"])
-    );
-    assert!(folder.pass("show log")["last_loss"].is_number());
+    let [first, second, third] = [1, 2, 3].map(|step| folder.pass(&format!("show log --step {step}")));
+    assert_eq!(second["hyperparameters"]["skipped_for_overflow"], "True");
+    assert_eq!([&second, &third].map(|step| &step["hyperparameters"]["loss_scale"]), ["1024", "512"]);
+    let last_parameter = |step: &Value| step["tensors"].as_array().unwrap().last().unwrap()["tag"].clone();
+    assert_eq!(last_parameter(&first), last_parameter(&third));
 }

@@ -32,9 +32,14 @@ fn a_damaged_checkpoint_is_refused_and_a_good_one_is_not_replaced_lightly() {
 
     let mut flipped = good.clone();
     flipped[good.len() - 9] ^= 1;
-    for (content, complaint) in
-        [(&flipped[..], "digest"), (&good[..good.len() / 2], "header promises"), (&[], "empty")]
-    {
+    let mut renumbered = good.clone();
+    renumbered[good.windows(9).position(|window| window == br#""step\":4"#).unwrap() + 8] = b'2';
+    for (content, complaint) in [
+        (&renumbered[..], "digest"),
+        (&flipped[..], "digest"),
+        (&good[..good.len() / 2], "header promises"),
+        (&[], "empty"),
+    ] {
         folder.write("bad", content);
         folder.refuse("train --resume bad --num-steps 9", complaint);
     }

@@ -33,8 +33,7 @@ pub struct Checks {
 
 impl Checks {
     pub fn add(&mut self, step: &Step, config: &Config) {
-        self.digest =
-            step.roles.iter().fold(self.digest, |digest, role| mix(digest ^ role.fingerprint.digest()));
+        self.digest = mix(self.digest ^ step.digest());
         let is_check = step.number % config.recording.check_frequency == 0
             || (self.count == 0 && step.number == config.num_steps.get());
         let logits = step.layout.slots.iter().rposition(|slot| slot.role == Role::Activation);
