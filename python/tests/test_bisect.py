@@ -11,7 +11,7 @@ def split(shell, flaw):
     return shell.run("bisect --logs logs --microbatch-sizes 8,3", *command)
 
 
-@pytest.mark.parametrize(("flaw", "step"), [("mean", 1), ("late", 5)])
+@pytest.mark.parametrize(("flaw", "step"), [("mean", 1), ("late", 5), ("late in bfloat16", 5)])
 def test_a_weighting_bug_is_named_with_the_weights_it_needed(shell, flaw, step):
     report = split(shell, flaw)
     assert (report["exit"], report["cause"]["kind"], report["first"]["step"]) == (1, "loss-weighting", step)
@@ -19,7 +19,7 @@ def test_a_weighting_bug_is_named_with_the_weights_it_needed(shell, flaw, step):
     total = sum(row["loss_tokens"] for row in rows)
     assert [(row["tokens"], row["had"]) for row in rows] == [(30, 0.375), (30, 0.375), (20, 0.25)]
     assert [row["needed"] for row in rows] == pytest.approx(
-        [row["loss_tokens"] / total for row in rows], rel=0.01
+        [row["loss_tokens"] / total for row in rows], rel=0.02 if "bfloat16" in flaw else 0.01
     )
 
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::lab::{Lab, Runner, Trial, horizons, is_whole, read_step, steps_to};
+use super::lab::{Lab, Runner, Trial, is_whole, read_step, steps_to};
 use super::operators::{Trace, culprit};
 use super::{Bisection, Operator, Repeatability};
 use crate::compare::{Cause, CauseKind, Findings, Location, Verdict};
@@ -20,29 +20,31 @@ pub fn bisect_commands(
 ) -> Result<(Findings, Bisection)> {
     lab.options.stop_at_rounding = !lab.options.allow_rounding;
     let (is_one_version, reference) = (reference.is_none(), reference.unwrap_or(command));
-    let mut horizons = horizons();
-    let (mut findings, first_log, second_log) = loop {
-        let horizon = horizons.next().context("the command never ends; give --num-steps")?;
+    let mut round = None;
+    for horizon in lab.horizons() {
         let first_log = lab.run(reference, Trial::new("the reference", horizon))?;
         let second_log = lab.run(command, Trial::new("the command", horizon).against(&first_log))?;
-        let findings = lab.compare(&first_log, &second_log, None)?;
-        if !findings.passed || is_whole(&findings, horizon) {
-            break (findings, first_log, second_log);
+        let (findings, ..) =
+            round.insert((lab.compare(&first_log, &second_log, None)?, first_log, second_log));
+        if !findings.passed || is_whole(findings, horizon) {
+            break;
         }
-    };
+    }
+    let (mut findings, first_log, second_log) = round.context("there is no step to look at")?;
     let Some(step) = findings.first.as_ref().filter(|_| findings.exit_code() == 1).map(|first| first.step)
     else {
         return Ok((findings, lab.bisection()));
     };
 
-    let third_log = lab.run(command, Trial::new("the command again", steps_to(&first_log, step)?))?;
-    let agrees = |log: &Path| lab.compare(log, &third_log, Some(step));
-    let repeatability = match (agrees(&first_log)?.passed, agrees(&second_log)?.verdict == Verdict::Identical)
-    {
-        (true, _) => Repeatability::Transient,
-        (false, true) if is_one_version => Repeatability::Transient,
-        (false, true) => Repeatability::Repeatable,
-        (false, false) => Repeatability::DiffersEveryTime,
+    let other_version = (!is_one_version).then_some(reference);
+    let repeatability = match repeat(lab, command, other_version, [&first_log, &second_log], step) {
+        Ok(repeatability) => repeatability,
+        Err(error) => {
+            return Ok((
+                findings,
+                Bisection { remark: Some(format!("The search ended here: {error:#}")), ..lab.bisection() },
+            ));
+        }
     };
     let has_drifted = findings.drift.as_ref().is_some_and(|drift| drift.onset.step < step);
     let traced = match repeatability {
@@ -78,6 +80,32 @@ pub fn bisect_commands(
         Err(remark) => (None, Some(remark)),
     };
     Ok((findings, Bisection { repeatability: Some(repeatability), operator, remark, ..lab.bisection() }))
+}
+
+/// Runs the command once more, and then the other version too if the command is not to blame.
+fn repeat(
+    lab: &mut Lab,
+    command: &dyn Runner,
+    other_version: Option<&dyn Runner>,
+    [first, second]: [&Path; 2],
+    step: u64,
+) -> Result<Repeatability> {
+    let mut again = |runner, label, [own, other]: [&Path; 2]| {
+        let log = lab.run(runner, Trial::new(label, steps_to(first, step)?))?;
+        Ok::<_, anyhow::Error>(match lab.compare(own, &log, Some(step))?.verdict {
+            Verdict::Identical => Repeatability::Repeatable,
+            _ if lab.compare(other, &log, Some(step))?.passed => Repeatability::Transient,
+            _ => Repeatability::DiffersEveryTime,
+        })
+    };
+    match (again(command, "the command again", [second, first])?, other_version) {
+        (Repeatability::Repeatable, Some(reference)) => {
+            again(reference, "the reference again", [first, second])
+        }
+        // Two of three runs of one command agree, so the first had the fault.
+        (Repeatability::Repeatable, None) => Ok(Repeatability::Transient),
+        (found, _) => Ok(found),
+    }
 }
 
 /// Reruns both sides with every operator of one step written down. The inner error says why none is to blame.

@@ -41,6 +41,8 @@ pub struct Lab<'a> {
     progress: &'a dyn Fn(&str),
     /// What counts as a difference.
     pub options: Options,
+    /// How far the user wants it to look.
+    pub most_steps: u64,
 }
 
 /// What to run, beside which workload.
@@ -70,13 +72,19 @@ impl<'a> Lab<'a> {
         let folder = folder.with_context(|| {
             format!("cannot make a folder in {}; choose another with --logs", parent.display())
         })?;
-        Ok(Self { folder: std::path::absolute(folder.keep())?, runs: 0, progress, options })
+        Ok(Self {
+            folder: std::path::absolute(folder.keep())?,
+            runs: 0,
+            progress,
+            options,
+            most_steps: u64::MAX,
+        })
     }
 
     /// Returns the run's log.
     pub(super) fn run(&mut self, runner: &dyn Runner, trial: Trial) -> Result<PathBuf> {
         self.runs += 1;
-        (self.progress)(&format!("Run {}: {}, for at most {} steps", self.runs, trial.label, trial.steps));
+        (self.progress)(&format!("Run {}: {} (steps: at most {})", self.runs, trial.label, trial.steps));
         let name: String = trial
             .label
             .chars()
@@ -96,21 +104,30 @@ impl<'a> Lab<'a> {
         };
         let most_steps = NonZeroU64::new(trial.steps).unwrap_or(NonZeroU64::MIN);
         let ran = runner.run(&Request { plan, most_steps, recording, trace_step: trial.trace_step });
-        ran.with_context(|| {
-            format!(
-                "run {} ({}) failed, and its logs are in {}",
-                self.runs,
-                trial.label,
-                self.folder.display()
-            )
-        })?;
+        ran.with_context(|| format!("run {} ({}) failed", self.runs, trial.label))?;
         Ok(log)
     }
 
     /// Compares two of its logs, up to step `last` if given.
     pub(super) fn compare(&self, reference: &Path, run: &Path, last: Option<u64>) -> Result<Findings> {
         let options = Options { steps: StepRange { first: None, last }, ..self.options.clone() };
-        compare_sets((reference, Reader::open(reference)?), (run, Reader::open(run)?), &options)
+        let mut findings =
+            compare_sets((reference, Reader::open(reference)?), (run, Reader::open(run)?), &options)?;
+        // The usual remedy is a flag that `bisect` does not have.
+        if let Some((error, remedy)) = findings.error.as_ref().and_then(|error| error.rsplit_once("; "))
+            && remedy.contains("--steps")
+        {
+            findings.error = Some(error.into());
+        }
+        Ok(findings)
+    }
+
+    /// The lengths of the rounds.
+    pub(super) fn horizons(&self) -> impl Iterator<Item = u64> + use<> {
+        let most = self.most_steps;
+        std::iter::successors(Some(HORIZON.min(most)), move |&steps| {
+            (steps < most).then(|| steps.saturating_mul(HORIZON).min(most))
+        })
     }
 
     /// The start of a report.
@@ -119,9 +136,11 @@ impl<'a> Lab<'a> {
     }
 }
 
-/// The lengths of the rounds.
-pub(super) fn horizons() -> impl Iterator<Item = u64> {
-    std::iter::successors(Some(HORIZON), |steps| steps.checked_mul(HORIZON))
+impl Drop for Lab<'_> {
+    /// Removes the folder only if it is empty.
+    fn drop(&mut self) {
+        _ = std::fs::remove_dir(&self.folder);
+    }
 }
 
 /// Whether a round that compared this much has seen the whole workload.

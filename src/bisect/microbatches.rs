@@ -5,10 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::lab::{Lab, Runner, Trial, horizons, is_whole, read_step, steps_to};
+use super::lab::{Lab, Runner, Trial, is_whole, read_step, steps_to};
 use super::split_causes::{Evidence, Explanation};
 use super::{Bisection, Split};
 use crate::compare::{CauseKind, Findings, Verdict, merge};
+use crate::log::{Reader, ranks};
+
+/// Once the gradients have drifted this far apart, a fit says little.
+const MOST_DRIFT: f64 = 0.05;
 
 struct Tried {
     size: u32,
@@ -31,10 +35,18 @@ pub fn bisect_microbatches(
 
     let mut bench = Bench { lab, base, workload };
     let mut tried = Vec::new();
-    for horizon in horizons() {
+    for horizon in bench.lab.horizons() {
         let reference = bench.run(base, horizon, None)?;
-        tried =
-            others.iter().map(|&size| bench.try_size(size, horizon, &reference)).collect::<Result<_>>()?;
+        tried.clear();
+        for &size in &others {
+            match bench.try_size(size, horizon, &reference) {
+                // A finer split that cannot run does not undo what a coarser one has shown.
+                Err(_) if tried.iter().any(|tried: &Tried| tried.findings.verdict == Verdict::Diverged) => {
+                    break;
+                }
+                outcome => tried.push(outcome?),
+            }
+        }
         if tried.iter().any(|tried: &Tried| !tried.findings.passed || is_whole(&tried.findings, horizon)) {
             break;
         }
@@ -90,12 +102,11 @@ impl Bench<'_, '_> {
             .map(|first| (first.rank, first.step));
         let read = |log: &Path, (rank, step)| read_step(log, rank, step);
 
-        // Some bugs are smaller than rounding may be, but have a shape that rounding has not.
-        let [whole, split] = [read(reference, (0, None))?, read(&log, (0, None))?];
-        let is_earlier = diverged_at.is_none_or(|(_, step)| step > whole.number);
-        let mut explanation = Evidence::new(&whole, &split, 0.0)
-            .filter(|_| is_earlier)
-            .and_then(|evidence| evidence.subtle_fault());
+        let before = diverged_at.map_or(u64::MAX, |(_, step)| step);
+        let ranks = 0..findings.ranks.filter(|_| self.lab.options.ignore.is_empty()).unwrap_or(0);
+        let subtle = ranks.filter_map(|rank| subtle_fault([reference, &log], rank, before));
+        let mut explanation =
+            subtle.min_by_key(|found| found.location.as_ref().map(|location| location.step));
         if let Some(found) = &mut explanation {
             let identical_steps = findings.identical_steps;
             findings = Findings {
@@ -119,6 +130,26 @@ impl Bench<'_, '_> {
         findings.cause = explanation.as_ref().map(|explanation| explanation.cause.clone()).or(findings.cause);
         Ok(Tried { size, findings, explanation })
     }
+}
+
+/// Some bugs are smaller than rounding may be, but have a shape that rounding has not.
+fn subtle_fault(logs: [&Path; 2], rank: u32, before: u64) -> Option<Explanation> {
+    // The comparison has reported whatever keeps these logs from being read.
+    let [whole, split] = logs.map(|log| {
+        let mut reader = Reader::open(&ranks::path(log, rank)).ok();
+        std::iter::from_fn(move || reader.as_mut()?.next_step().ok()?).filter(|step| step.number > 0)
+    });
+    for (index, (whole, split)) in whole.zip(split).take_while(|(whole, _)| whole.number < before).enumerate()
+    {
+        let Some(evidence) = Evidence::new(&whole, &split, if index == 0 { 0.0 } else { 1e-3 }) else {
+            continue;
+        };
+        let found = evidence.subtle_fault(rank, index == 0);
+        if found.is_some() || evidence.distance() > Some(MOST_DRIFT) {
+            return found;
+        }
+    }
+    None
 }
 
 /// Other weights or hyperparameters have been named already, and are no matter of the split.

@@ -115,6 +115,10 @@ impl Trace {
             .any(|other| (&other.name, &other.arguments) == (&call.name, &call.arguments) && is_like(other))
     }
 
+    fn count(&self, name: &str) -> usize {
+        self.calls.iter().filter(|call| call.name == name).count()
+    }
+
     fn first_nan(&self) -> Option<&Call> {
         let has_nan = |values: &[Value]| values.iter().any(|value| value.nan > 0);
         self.calls
@@ -137,8 +141,10 @@ pub fn culprit(reference: &Trace, run: &Trace) -> Option<Operator> {
         .collect();
     let is_non_finite = |call: &Call| call.outputs.iter().any(|output| output.nan + output.infinite > 0);
     // A call that both sides make is the plainest answer, and a constant that only one makes the least telling.
-    let &(call, own, other, side) = origins.iter().min_by_key(|(call, _, other, _)| {
-        (!other.has_call_like(call), !is_non_finite(call), call.inputs.is_empty())
+    let &(call, own, other, side) = origins.iter().min_by_key(|(call, own, other, _)| {
+        // Where one side has an operator more, the next one on the other side gets new inputs too.
+        let is_surplus = own.count(&call.name) > other.count(&call.name);
+        (!other.has_call_like(call), !is_non_finite(call), call.inputs.is_empty(), !is_surplus)
     })?;
 
     let mut text = match (other.has_call_like(call), call.is_random) {

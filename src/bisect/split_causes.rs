@@ -37,7 +37,7 @@ struct Totals {
 
 impl<'a> Evidence<'a> {
     pub fn new(reference: &'a Step, run: &'a Step, drift: f64) -> Option<Self> {
-        let is_split = reference.layout.microbatch_count() != run.layout.microbatch_count();
+        let is_split = reference.is_split_unlike(run);
         let epsilon = reference
             .layout
             .slots
@@ -53,9 +53,18 @@ impl<'a> Evidence<'a> {
         })
     }
 
-    /// For a step that passed as rounding.
-    pub fn subtle_fault(&self) -> Option<Explanation> {
-        let found = self.weighting().or_else(|| self.router().filter(|_| self.auxiliary_loss_differs()))?;
+    /// How far apart the accumulated gradients are.
+    pub fn distance(&self) -> Option<f64> {
+        self.fit.as_ref().map(|fit| fit.distance)
+    }
+
+    /// For a step that passed as rounding. After the first, drift may scale all microbatches alike.
+    pub fn subtle_fault(&self, rank: u32, is_first: bool) -> Option<Explanation> {
+        let factors = || self.fit.iter().flat_map(|fit| fit.factors.iter().flatten().copied());
+        let is_uneven = factors().fold(0.0, f64::max) - factors().fold(f64::INFINITY, f64::min) > 0.05;
+        let weighting = self.weighting().filter(|_| is_first || is_uneven);
+        let found =
+            weighting.or_else(|| self.router().filter(|_| is_first && self.auxiliary_loss_differs()))?;
         let is_router = found.cause.kind == CauseKind::BatchStatistics;
         let candidates = self.gradient_distances().filter(|(slot, _)| !is_router || slot.group == "router");
         let (slot, distance) = candidates.max_by(|(_, a), (_, b)| a.absolute.total_cmp(&b.absolute))?;
@@ -65,7 +74,7 @@ impl<'a> Evidence<'a> {
             tensor: Some(slot.name.clone()),
             relative_l2: Some(distance.relative()),
             measured_over: Some(Scope::Tensor),
-            ..Location::new(self.reference.number, 0, Phase::Backward, text)
+            ..Location::new(self.reference.number, rank, Phase::Backward, text)
         };
         Some(Explanation { location: Some(location), ..found })
     }
@@ -79,7 +88,8 @@ impl<'a> Evidence<'a> {
             .or_else(|| self.router());
         found.unwrap_or_else(|| {
             let text = "No layer's output depends on the split, and no weighting of the microbatches gives the reference's \
-                        gradient. Look for a loss that couples samples, or for work on the gradients between or after microbatches.";
+                        gradient. Look for a loss that couples samples, or for work on the gradients between or after microbatches. \
+                        If two runs at one size differ too, bisect without --microbatch-sizes.";
             explanation(CauseKind::Unknown, text.into(), None)
         })
     }
@@ -152,7 +162,7 @@ impl<'a> Evidence<'a> {
                 ),
                 (_, Some(layer)) => {
                     let text = format!(
-                        "{layer} draws random numbers, and each sample gets other ones under another split. That need not \
+                        "The module {layer} draws random numbers, and each sample gets other ones under another split. That need not \
                          harm training, but it hides other causes: turn dropout off and bisect again."
                     );
                     explanation(CauseKind::Rng, text, Some(layer))
@@ -163,13 +173,16 @@ impl<'a> Evidence<'a> {
         None
     }
 
+    /// A frozen layer's stay as they were.
     fn running_statistics(&self) -> Option<Explanation> {
-        self.reference
-            .layout
-            .slots
-            .iter()
-            .find_map(|slot| slot.name.strip_suffix(".running_mean"))
-            .map(batch_statistics)
+        let means = |step: &'a Step| {
+            let tagged = step.layout.slots.iter().zip(&step.tags);
+            tagged.filter_map(|(slot, tag)| Some((slot.name.strip_suffix(".running_mean")?, tag)))
+        };
+        means(self.reference)
+            .zip(means(self.run))
+            .find(|(a, b)| a != b)
+            .map(|((layer, _), _)| batch_statistics(layer))
     }
 
     fn router(&self) -> Option<Explanation> {
@@ -214,7 +227,7 @@ fn explanation(kind: CauseKind, text: String, layer: Option<String>) -> Explanat
 
 fn batch_statistics(layer: &str) -> Explanation {
     let text = format!(
-        "The output of {layer} for one sample depends on the others in its microbatch, as BatchNorm's does. \
+        "The output of the module {layer} for one sample depends on the others in its microbatch, as BatchNorm's does. \
          Keep the microbatch size fixed, or use a layer that works sample by sample."
     );
     explanation(CauseKind::BatchStatistics, text, Some(layer.into()))

@@ -35,7 +35,7 @@ pub struct Arguments {
     /// Compare each of these sizes with the first; in a command, {} stands for the size
     #[arg(long, value_name = "N,N,…", value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..))]
     microbatch_sizes: Vec<u32>,
-    /// The command to take as the reference [default: the same command]
+    /// The command to take as the reference, split into words but not run by a shell [default: the same command]
     #[arg(long, value_name = "COMMAND", requires = "command", conflicts_with = "microbatch_sizes")]
     against: Option<String>,
     /// Let differences of rounding pass, as they always do between microbatch sizes
@@ -81,6 +81,9 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
         refuse_other_flags(typed, &SCRIPT_FLAGS, "a script")?;
     } else if !arguments.compared.is_empty() {
         refuse_other_flags(typed, &[], "two logs")?;
+        if let Some(missing) = arguments.compared.iter().find(|log| !log.exists()) {
+            return Err(anyhow!("there is no log {}; a command goes after --", missing.display()));
+        }
     }
     let options = Options {
         ignore: arguments.ignore.clone(),
@@ -88,6 +91,7 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
         ..Options::default()
     };
     let mut lab = Lab::new(&arguments.logs.clone().unwrap_or_else(std::env::temp_dir), options, &say)?;
+    lab.most_steps = arguments.training.num_steps.map_or(u64::MAX, NonZeroU64::get);
     let (findings, bisection) = match arguments.command.is_empty() {
         false => bisect_script(&mut lab, &arguments)?,
         #[cfg(feature = "train")]
@@ -117,7 +121,6 @@ fn refuse_other_flags(typed: &[OsString], own: &[&str], subject: &str) -> Result
 fn bisect_script(lab: &mut Lab, arguments: &Arguments) -> Result<(Findings, Bisection)> {
     let script = |command| Script {
         command,
-        num_steps: arguments.training.num_steps,
         is_strict: arguments.training.enable_determinism,
         probes_splits: !arguments.microbatch_sizes.is_empty(),
     };
@@ -152,7 +155,6 @@ fn bisect_script(lab: &mut Lab, arguments: &Arguments) -> Result<(Findings, Bise
 
 struct Script {
     command: Vec<OsString>,
-    num_steps: Option<NonZeroU64>,
     is_strict: bool,
     probes_splits: bool,
 }
@@ -160,7 +162,7 @@ struct Script {
 impl Runner for Script {
     fn run(&self, request: &Request) -> Result<()> {
         let config = launch::Config {
-            num_steps: Some(request.most_steps.min(self.num_steps.unwrap_or(NonZeroU64::MAX))),
+            num_steps: Some(request.most_steps),
             determinism: self.is_strict.then(Strict::default),
             recording: request.recording.clone(),
             ..launch::Config::default()

@@ -27,7 +27,7 @@ pub struct Alignment {
     pub role_pairs: Vec<Option<usize>>,
     /// Which of the user's patterns left something out.
     pub patterns_used: Vec<bool>,
-    /// The two numbers of microbatches, if they differ.
+    /// The two numbers of microbatches, if the splits differ.
     pub splits: Option<[u32; 2]>,
     /// Of the coarsest floating-point type that was computed in.
     pub epsilon: Option<f64>,
@@ -44,14 +44,16 @@ impl Alignment {
         })
     }
 
-    pub fn is_for(&self, reference: &Arc<Layout>, run: &Arc<Layout>) -> bool {
-        Arc::ptr_eq(&self.layouts[0], reference) && Arc::ptr_eq(&self.layouts[1], run)
+    pub fn is_for(&self, reference: &Arc<Layout>, run: &Arc<Layout>, is_split: bool) -> bool {
+        self.splits.is_some() == is_split
+            && Arc::ptr_eq(&self.layouts[0], reference)
+            && Arc::ptr_eq(&self.layouts[1], run)
     }
 
-    pub fn new(reference: &Arc<Layout>, run: &Arc<Layout>, options: &Options) -> Self {
+    pub fn new(reference: &Arc<Layout>, run: &Arc<Layout>, is_split: bool, options: &Options) -> Self {
         let ignore = &options.ignore;
         let counts = [reference.microbatch_count(), run.microbatch_count()];
-        let splits = (counts[0] != counts[1] && !options.only_parameters).then_some(counts);
+        let splits = is_split.then_some(counts);
         let mut items = merge(&keys(reference, splits.is_some()), &keys(run, splits.is_some()));
         let role_pairs = pair_roles(reference, run, &items);
 

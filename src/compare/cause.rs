@@ -53,8 +53,10 @@ pub fn of_rounding(difference: Option<&Difference>, setup: &Setup, splits: Optio
     let environment = setup.differences.iter().filter(|difference| difference.section == "environment");
     let mut changes: Vec<_> =
         environment.map(|change| format!("{} ({})", change.name, change.change())).collect();
-    changes
-        .splice(0..0, splits.map(|[reference, run]| format!("microbatches per step ({reference} → {run})")));
+    changes.splice(
+        0..0,
+        splits.map(|[reference, run]| format!("the split into microbatches ({reference} → {run} per step)")),
+    );
     let origin = match changes.len() {
         0 => "The environments agree, so the code changed or an operator is not deterministic.".into(),
         1..=3 => format!("What changed: {}.", changes.join(", ")),

@@ -204,10 +204,13 @@ impl Comparison {
                 self.judge.limits.inherit(&prelude.limits);
             }
         }
-        let known =
-            self.alignments.iter().position(|alignment| alignment.is_for(&reference.layout, &run.layout));
+        let is_split = !self.options.only_parameters && reference.is_split_unlike(run);
+        let known = self
+            .alignments
+            .iter()
+            .position(|alignment| alignment.is_for(&reference.layout, &run.layout, is_split));
         if known.is_none() {
-            let alignment = Alignment::new(&reference.layout, &run.layout, &self.options);
+            let alignment = Alignment::new(&reference.layout, &run.layout, is_split, &self.options);
             if !is_prelude {
                 self.coverage.add_alignment(&alignment, reference, run);
             }

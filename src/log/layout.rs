@@ -110,6 +110,7 @@ pub struct Layout {
     pub roles: Vec<Vec<usize>>,
     /// Each slot's index in `roles`.
     pub role_of: Vec<usize>,
+    microbatch_count: u32,
 }
 
 impl Layout {
@@ -134,13 +135,14 @@ impl Layout {
         }
         let distinct: HashSet<_> = settings.iter().collect();
         ensure!(distinct.len() == settings.len(), "a hyperparameter is named twice");
-        Ok(Self { slots, settings, metrics, roles, role_of })
+        let last = slots.iter().filter_map(|slot| slot.microbatch).max();
+        let microbatch_count = last.map_or(0, |last| last.saturating_add(1));
+        Ok(Self { slots, settings, metrics, roles, role_of, microbatch_count })
     }
 
     /// How many microbatches the step was split into.
     pub fn microbatch_count(&self) -> u32 {
-        let last = self.slots.iter().filter_map(|slot| slot.microbatch).max();
-        last.map_or(0, |last| last.saturating_add(1))
+        self.microbatch_count
     }
 }
 

@@ -96,6 +96,15 @@ impl Ending {
 }
 
 impl Step {
+    /// Whether the two cut their batch into other microbatches.
+    pub fn is_split_unlike(&self, other: &Self) -> bool {
+        let [own, others] =
+            [self, other].map(|step| step.microbatches.iter().map(|microbatch| microbatch.samples));
+        let is_recut = own.clone().ne(others.clone())
+            && own.flatten().map(u128::from).sum::<u128>() == others.flatten().map(u128::from).sum::<u128>();
+        is_recut || self.layout.microbatch_count() != other.layout.microbatch_count()
+    }
+
     /// One number that changes with any bit of any tensor.
     pub fn digest(&self) -> u64 {
         self.roles.iter().fold(0, |digest, role| mix(digest ^ role.fingerprint.digest()))

@@ -28,8 +28,8 @@ pub fn lines(bisection: &Bisection, findings: &Findings) -> Vec<String> {
     lines.extend(bisection.repeatability.map(|repeatability| {
         match repeatability {
             Repeatability::Transient => "Transient: a third run did not have the fault.",
-            Repeatability::Repeatable => "Repeatable: a third run gave the same difference.",
-            Repeatability::DiffersEveryTime => "It differs every time: a third run agreed with neither.",
+            Repeatability::Repeatable => "Repeatable: both sides gave the same bits again.",
+            Repeatability::DiffersEveryTime => "It differs every time: a further run agreed with neither.",
         }
         .into()
     }));

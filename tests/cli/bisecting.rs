@@ -28,6 +28,7 @@ fn wrong_weights_are_named_with_the_right_ones() {
         }
         assert_eq!(folder.pass(&format!("{BISECT} 8,3 {flags}"))["verdict"], "rounding");
     }
+    assert_eq!(folder.pass(&format!("{BISECT} 6,4 --masked-fraction 0.5"))["verdict"], "rounding");
     for weighting in ["tokens", "samples"] {
         folder.pass(&format!("{BISECT} 8,3 --loss-weighting {weighting}"));
     }

@@ -31,6 +31,8 @@ for step in range(1, 8):
     labels = ids.masked_fill(torch.arange(10) < prompts, -100)
     optimizer.zero_grad()
     for x, y in zip(ids.split(size), labels.split(size), strict=True):
-        share = len(x) / 8 if flaw in ("mean", "late") else (y >= 0).sum() / (labels >= 0).sum()
-        (F.cross_entropy(model(x), y.flatten()) * share).backward()
+        share = len(x) / 8 if flaw.startswith(("mean", "late")) else (y >= 0).sum() / (labels >= 0).sum()
+        with torch.autocast("cpu", enabled="bfloat16" in flaw):
+            loss = F.cross_entropy(model(x), y.flatten())
+        (loss * share).backward()
     optimizer.step()
