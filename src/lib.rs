@@ -14,6 +14,8 @@ pub mod checkpoint;
 #[doc(hidden)]
 pub mod compare;
 #[doc(hidden)]
+pub mod health;
+#[doc(hidden)]
 pub mod launch;
 #[doc(hidden)]
 pub mod log;

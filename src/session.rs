@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
-use crate::compare::{Comparison, Findings, Options, Progress};
+use crate::compare::{Comparison, Findings, Options, Progress, Verdict};
+use crate::health::{Guards, Monitor};
 use crate::log::{Ending, Header, Outcome, Reader, Step, Writer, ranks};
 use crate::record::{CheckSchedule, Recording};
 
@@ -19,12 +20,15 @@ pub struct Plan {
     pub compare: Option<PathBuf>,
     /// How to compare with it.
     pub options: Options,
+    /// Whether to watch the run's health, and by which limits.
+    pub guards: Option<Guards>,
 }
 
 /// A run in progress.
 pub struct Session {
     writer: Option<Writer>,
     comparison: Option<Comparison>,
+    monitor: Option<Monitor>,
     schedule: CheckSchedule,
     notes: Vec<String>,
     summary: RunSummary,
@@ -40,6 +44,8 @@ pub struct RunSummary {
     pub losses: Option<[f64; 2]>,
     /// The first step with a NaN or an infinity.
     pub first_non_finite_step: Option<u64>,
+    /// Doubts about the run's set-up.
+    pub warnings: Vec<String>,
     /// How fast it went, for `train`.
     pub timing: Option<Timing>,
     /// Where it ran, for `train`.
@@ -96,6 +102,7 @@ impl Plan {
         Ok(Session {
             writer: self.generate.as_ref().map(create).transpose()?,
             comparison: reference.map(|reference| Comparison::new(reference, header, self.options.clone())),
+            monitor: self.guards.map(|guards| Monitor::new(header, guards)),
             schedule: CheckSchedule::new(recording),
             notes: Vec::new(),
             summary: RunSummary::default(),
@@ -118,8 +125,9 @@ impl Session {
         if let Some(writer) = &mut self.writer {
             writer.step(step, self.schedule.is_check_step(step))?;
         }
-        self.stopped_at_divergence = progress == Progress::Diverged;
-        Ok(progress == Progress::Continue || (progress == Progress::Exhausted && self.writer.is_some()))
+        let is_healthy = self.monitor.as_mut().is_none_or(|monitor| monitor.push(step));
+        self.stopped_at_divergence = progress == Progress::Diverged || !is_healthy;
+        Ok(!self.stopped_at_divergence && (progress == Progress::Continue || self.writer.is_some()))
     }
 
     /// Whether the run was told to stop because it diverged.
@@ -152,7 +160,7 @@ impl Session {
                 Err(error) => Ending::failed(format!("{error:#}")),
                 Ok(()) if self.stopped_at_divergence => Ending {
                     outcome: Outcome::Stopped,
-                    reason: Some("it had diverged from its reference".into()),
+                    reason: Some("samerun had found a divergence or a fault".into()),
                 },
                 Ok(()) => Ending::FINISHED,
             };
@@ -161,10 +169,20 @@ impl Session {
                 Err(error) => result = result.and(Err(error)),
             }
         }
-        match self.comparison {
-            Some(comparison) => summary.findings = Some(comparison.finish(result, &self.notes)),
-            None => summary.error = result.err().map(|error| format!("{error:#}")),
-        }
+        let failure = result.err().map(|error| format!("{error:#}"));
+        let ending = || failure.clone().map_or(Ok(()), |failure| Err(anyhow!(failure)));
+        let compared = self.comparison.map(|comparison| comparison.finish(ending(), &self.notes));
+        summary.findings = match (compared, self.monitor.map(|monitor| monitor.finish(ending()))) {
+            // A fault stops the run, which leaves a comparison that found nothing without its last steps.
+            (Some(compared), Some(health))
+                if compared.verdict != Verdict::Diverged && health.verdict == Verdict::Faulty =>
+            {
+                Some(health)
+            }
+            (Some(compared), Some(health)) => Some(Findings { warnings: health.warnings, ..compared }),
+            (compared, health) => compared.or(health),
+        };
+        summary.error = failure.filter(|_| summary.findings.is_none());
         RunSummary { notes: self.notes, ..summary }
     }
 }

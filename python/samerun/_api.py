@@ -45,6 +45,7 @@ def record(
     force: bool = False,
     check_frequency: int | None = None,
     groups: Sequence[str] = (),
+    health: bool = False,
     allow_rounding: bool = False,
     steps: str | None = None,
     ignore: Sequence[str] = (),
@@ -63,7 +64,12 @@ def record(
         raise ValueError(f"check_frequency must be at least 1, not {check_frequency}")
     options = _comparing(allow_rounding, steps, ignore, keep_going)
     sink, from_reference = _native.Sink.local(generate_log, force, compare_log, options)
-    config = json.loads(from_reference) | {"num_steps": None, "first_step": None, "determinism": None}
+    config = json.loads(from_reference) | {
+        "num_steps": None,
+        "first_step": None,
+        "determinism": None,
+        "health": health,
+    }
     config["check_frequency"] = check_frequency or config["check_frequency"]
     config["groups"] = list(groups) or config["groups"]
 

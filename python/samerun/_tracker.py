@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _environment, _graph, _optimizers, _strict
+from . import _environment, _graph, _health, _optimizers, _strict
 from ._models import Models, is_compiled, wrapped
 from ._native import Error, Observation, Recorder, Sink
 from ._passes import Pass, Passes
@@ -44,6 +44,7 @@ class Tracker:
         self._is_stopped = False
         self._is_resume_checked = False
         self._has_kinks = False
+        self._rates = _health.Rates()
         self._notes: dict[str, bool] = {}
         self._compute_dtypes: set[torch.dtype] = set()
         self._initial: set[str] = set()
@@ -234,9 +235,13 @@ class Tracker:
             self.recorder.setting(prefix + name, value)
         if not prefix:
             self.passes.commit_added()
+            if self.config["health"]:
+                self.recorder.metric("lr_rise_is_scheduled", self._rates.is_scheduled_rise(optimizer))
         for parameter in _optimizers.parameters(optimizer):
             if self._number is None and self._name(parameter) not in self._initial:
                 self._add_initial(self._name(parameter), "parameter", self._observe(parameter))
+            if self._number is None and self.config["health"] and (readable := self._memory(parameter)):
+                self.recorder.remember(self._name(parameter), readable)
             if parameter.grad is not None:
                 self._record(
                     f"{self._name(parameter)}.grad", "optimizer", "received_gradient", parameter.grad
@@ -314,6 +319,8 @@ class Tracker:
                     self._add_initial(self._name(parameter), "parameter", self._observe(parameter))
         parameters = [each for optimizer in self._stepped for each in _optimizers.parameters(optimizer)]
         process = _environment.describe(parameters, self._compute_dtypes)
+        if self.config["health"]:
+            process["config"]["shuffled_data"] = _health.is_data_shuffled()
         taken_earlier = self.sink.start(
             json.dumps(process | {"has_kinks": self._has_kinks}), json.dumps(self.config)
         )

@@ -4,8 +4,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use pyo3::prelude::*;
+use samerun::launch::Config;
 use samerun::log::{Microbatch, Number, Role, Step};
-use samerun::record::{self, Place, Recording};
+use samerun::record::{self, Place};
 
 use crate::tensor::{Memory, Observation, from_name};
 use crate::to_python;
@@ -36,8 +37,8 @@ fn place<'a>(name: &'a str, phase: &str, role: &str, microbatch: Option<u32>) ->
 impl Recorder {
     #[new]
     fn new(config: &str) -> PyResult<Self> {
-        let recording: Recording = serde_json::from_str(config).map_err(|error| to_python(error.into()))?;
-        Ok(Self(Mutex::new(record::Recorder::new(recording.groups, false))))
+        let config: Config = serde_json::from_str(config).map_err(|error| to_python(error.into()))?;
+        Ok(Self(Mutex::new(record::Recorder::new(config.recording.groups, config.health))))
     }
 
     fn suggest_group(&self, path: &str, group: &str) {
@@ -65,6 +66,15 @@ impl Recorder {
             place => self.lock().observe(place, memory.view()?),
         };
         py.detach(observe).map_err(to_python)
+    }
+
+    /// For a parameter's initial state, which `add` cannot copy for the first update.
+    fn remember(&self, py: Python, name: &str, memory: Memory) -> PyResult<()> {
+        py.detach(|| memory.view().map(|view| self.lock().remember_parameter(name, view))).map_err(to_python)
+    }
+
+    fn metric(&self, name: &str, value: f64) {
+        self.lock().metric(name, value);
     }
 
     fn setting(&self, name: &str, value: String) {

@@ -48,7 +48,13 @@ impl Sink {
         compare: Option<PathBuf>,
         options: &str,
     ) -> PyResult<(Self, String)> {
-        let plan = Plan { generate, force, compare, options: Comparing::parse(options).map_err(to_python)? };
+        let plan = Plan {
+            generate,
+            force,
+            compare,
+            guards: None,
+            options: Comparing::parse(options).map_err(to_python)?,
+        };
         let config = || Ok(serde_json::to_string(&Config::from_reference(plan.check()?.as_ref())?)?);
         let config = config().map_err(to_python)?;
         Ok((Self(Mutex::new(State::Planned(plan))), config))

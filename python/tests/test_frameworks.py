@@ -53,7 +53,7 @@ def test_two_ranks_repeat_and_the_faulty_one_is_named(shell, kind):
         drifted = shell.run("check bad.jsonl")
         assert (drifted["exit"], where(drifted)) == (1, ("faulty", 3, "optimizer", "0.weight"))
     else:
-        assert "no replicas" in shell.run("check ref.jsonl")["error"]
+        assert any("replicas" in item for item in shell.passes("check ref.jsonl")["not_compared"])
     (shell.folder / "ref.rank1.jsonl").unlink()
     assert shell.run("compare ref.jsonl ref.jsonl")["exit"] == 2
 

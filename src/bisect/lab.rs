@@ -101,6 +101,7 @@ impl<'a> Lab<'a> {
             force: false,
             compare: trial.against.map(PathBuf::from),
             options: self.options.clone(),
+            guards: None,
         };
         let most_steps = NonZeroU64::new(trial.steps).unwrap_or(NonZeroU64::MIN);
         let ran = runner.run(&Request { plan, most_steps, recording, trace_step: trial.trace_step });

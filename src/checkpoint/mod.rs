@@ -1,6 +1,10 @@
-//! Reads the tensors in safetensors files, one at a time.
+//! Reads the tensors of safetensors and `torch.save` files, one at a time.
 
-use std::collections::BTreeMap;
+mod pickle;
+mod safetensors_file;
+mod torch_file;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
@@ -8,28 +12,38 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use safetensors::tensor::Metadata;
 
 use crate::fingerprint::Dtype;
-use crate::log::Shape;
+use crate::log::{Shape, element_count};
 use crate::record::TensorView;
 
-/// The format's own limit.
-const LONGEST_HEADER: u64 = 100_000_000;
+/// The names under which a folder holds its weights, whole or as an index of shards.
+const WEIGHT_FILES: [&str; 4] = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+];
+const EXTENSIONS: [&str; 5] = ["safetensors", "pt", "pth", "ckpt", "bin"];
 
-/// The tensors of one file, or of all shards in a folder.
+/// The tensors of one file, or of all shards of an index.
 #[derive(Default)]
 pub struct Checkpoint {
     tensors: BTreeMap<String, Stored>,
     metadata: BTreeMap<String, String>,
 }
 
-struct Stored {
-    file: Arc<File>,
-    dtype: safetensors::Dtype,
-    shape: Shape,
-    offset: u64,
-    length: usize,
+enum Stored {
+    InFile {
+        file: Arc<File>,
+        dtype: Dtype,
+        shape: Shape,
+        offset: u64,
+        length: usize,
+        strides: Option<Vec<u64>>,
+    },
+    /// Such as a step count or a learning rate.
+    Number(f64),
 }
 
 #[derive(serde::Deserialize)]
@@ -38,50 +52,61 @@ struct ShardIndex {
 }
 
 impl Checkpoint {
-    /// Opens one safetensors file.
-    pub fn open_file(path: &Path) -> Result<Self> {
-        let mut checkpoint = Self::default();
-        checkpoint.add_file(path)?;
-        Ok(checkpoint)
+    /// Whether the path is meant as a checkpoint, by its name or its first bytes.
+    pub fn is_one(path: &Path) -> bool {
+        if path.is_dir() {
+            return WEIGHT_FILES.iter().any(|name| path.join(name).exists());
+        }
+        let start = if path.is_file() { first_bytes(path).unwrap_or_default() } else { Vec::new() };
+        let by_name =
+            path.extension().is_some_and(|extension| EXTENSIONS.iter().any(|known| extension == *known))
+                || is_index(path);
+        let by_content =
+            start.starts_with(b"PK") || start.starts_with(b"\x80") || start.get(4..9) == Some(b"\0\0\0\0{");
+        (by_name || by_content) && !start.starts_with(b"{\"samerun")
     }
 
-    /// Opens the weights of a Hugging Face folder.
-    pub fn open_folder(folder: &Path) -> Result<Self> {
-        let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    /// Opens a file, an index of shards, or the weights of a Hugging Face folder.
+    pub fn open(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            let found = WEIGHT_FILES.iter().map(|name| path.join(name)).find(|file| file.is_file());
+            return Self::open(&found.with_context(|| {
+                format!(
+                    "{} has no model.safetensors; save the model there with save_pretrained",
+                    path.display()
+                )
+            })?);
+        }
         let mut checkpoint = Self::default();
-        if single.exists() {
-            checkpoint.add_file(&single)?;
-        } else if index.exists() {
-            let shards = serde_json::from_str::<ShardIndex>(&crate::text::read(&index)?);
-            let shards = shards.with_context(|| format!("{} is malformed", index.display()))?.weight_map;
-            for shard in shards.values().collect::<std::collections::BTreeSet<_>>() {
-                checkpoint.add_file(&folder.join(shard))?;
-            }
-        } else {
-            bail!("{} has no model.safetensors; save the model there with save_pretrained", folder.display());
+        if !is_index(path) {
+            checkpoint.add_file(path)?;
+            return Ok(checkpoint);
+        }
+        let index = serde_json::from_str::<ShardIndex>(&crate::text::read(path)?);
+        let shards = index.with_context(|| format!("{} is malformed", path.display()))?.weight_map;
+        for shard in shards.values().collect::<BTreeSet<_>>() {
+            checkpoint.add_file(&path.with_file_name(shard))?;
+        }
+        if let Some((name, shard)) = shards.iter().find(|(name, _)| !checkpoint.contains(name)) {
+            bail!("{shard} lacks {name}, which {} promises; download or save it again", path.display());
         }
         Ok(checkpoint)
     }
 
     fn add_file(&mut self, path: &Path) -> Result<()> {
         let file = Arc::new(File::open(path).with_context(|| format!("cannot open {}", path.display()))?);
-        let (start, metadata) = read_header(&file).with_context(|| {
-            format!("{} is not a whole safetensors file; download or save it again", path.display())
-        })?;
-        self.metadata.extend(metadata.metadata().clone().unwrap_or_default());
-        for (name, info) in metadata.tensors() {
-            let (begin, end) = info.data_offsets;
-            let shape = info.shape.iter().map(|&size| size as u64).collect();
-            let stored = Stored {
-                file: file.clone(),
-                dtype: info.dtype,
-                shape,
-                offset: start + begin as u64,
-                length: end - begin,
-            };
-            self.tensors.insert(name, stored);
-        }
-        Ok(())
+        let added = match first_bytes(path)?[..] {
+            [] => Err(anyhow::anyhow!("it is empty")),
+            [b'P', b'K', 3, 4, ..] => torch_file::add(&file, self),
+            [0x80, 2..=5, 0x8a, ..] => bail!(
+                "{} has torch.save's format from before PyTorch 1.6; load it and save it again",
+                path.display()
+            ),
+            _ => safetensors_file::add(&file, self),
+        };
+        added.with_context(|| {
+            format!("{} is not a whole checkpoint; download or save it again", path.display())
+        })
     }
 
     /// An entry of the files' free-form metadata.
@@ -99,58 +124,56 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
+    /// Whether this was a Python number rather than a tensor.
+    pub fn is_plain_number(&self, name: &str) -> bool {
+        matches!(self.tensors.get(name), Some(Stored::Number(_)))
+    }
+
     /// Reads one tensor and lends it out.
     pub fn with_tensor<T>(&self, name: &str, read: impl FnOnce(TensorView) -> Result<T>) -> Result<T> {
-        let stored =
-            self.tensors.get(name).with_context(|| format!("the checkpoint has no tensor {name}"))?;
-        let dtype = dtype_of(stored.dtype)
-            .with_context(|| format!("{name} has the unsupported dtype {}", stored.dtype))?;
-        let mut bytes = vec![0; stored.length];
-        stored
-            .file
-            .read_exact_at(&mut bytes, stored.offset)
-            .with_context(|| format!("cannot read {name}"))?;
-        read(TensorView { dtype, shape: &stored.shape, bytes: &bytes })
+        match self.tensors.get(name).with_context(|| format!("the checkpoint has no tensor {name}"))? {
+            Stored::Number(number) => {
+                read(TensorView { dtype: Dtype::Float64, shape: &[], bytes: &number.to_le_bytes() })
+            }
+            Stored::InFile { file, dtype, shape, offset, length, strides } => {
+                let mut bytes = vec![0; *length];
+                file.read_exact_at(&mut bytes, *offset).with_context(|| format!("cannot read {name}"))?;
+                if let Some(strides) = strides {
+                    bytes = gather(&bytes, dtype.size(), shape, strides)
+                        .with_context(|| format!("cannot read {name}"))?;
+                }
+                read(TensorView { dtype: *dtype, shape, bytes: &bytes })
+            }
+        }
     }
 }
 
-/// Where the data starts, and what is in it.
-fn read_header(mut file: &File) -> Result<(u64, Metadata)> {
-    let size = file.metadata()?.len();
-    let mut length = [0; 8];
-    ensure!(size > 0, "it is empty");
-    file.read_exact(&mut length).ok().context("it ends inside its header")?;
-    let length = u64::from_le_bytes(length);
-    ensure!(length <= LONGEST_HEADER, "it does not start with a header (is it a Git LFS pointer?)");
-    ensure!(8 + length <= size, "it ends inside its header");
-    let mut header = vec![0; length as usize];
-    file.read_exact(&mut header)?;
-    let metadata: Metadata = serde_json::from_slice(&header).context("its header is corrupt")?;
-    let expected = (8 + length).saturating_add(metadata.data_len() as u64);
-    ensure!(size == expected, "it has {size} bytes, and its header promises {expected}");
-    Ok((8 + length, metadata))
+fn is_index(path: &Path) -> bool {
+    path.to_string_lossy().ends_with(".index.json")
 }
 
-fn dtype_of(stored: safetensors::Dtype) -> Option<Dtype> {
-    use safetensors::Dtype as Stored;
-    Some(match stored {
-        Stored::BOOL => Dtype::Bool,
-        Stored::U8 => Dtype::Uint8,
-        Stored::I8 => Dtype::Int8,
-        Stored::U16 => Dtype::Uint16,
-        Stored::I16 => Dtype::Int16,
-        Stored::U32 => Dtype::Uint32,
-        Stored::I32 => Dtype::Int32,
-        Stored::U64 => Dtype::Uint64,
-        Stored::I64 => Dtype::Int64,
-        Stored::F8_E4M3 => Dtype::Float8E4m3fn,
-        Stored::F8_E5M2 => Dtype::Float8E5m2,
-        Stored::F8_E8M0 => Dtype::Float8E8m0fnu,
-        Stored::F16 => Dtype::Float16,
-        Stored::BF16 => Dtype::Bfloat16,
-        Stored::F32 => Dtype::Float32,
-        Stored::F64 => Dtype::Float64,
-        Stored::C64 => Dtype::Complex64,
-        _ => return None,
-    })
+fn first_bytes(path: &Path) -> Result<Vec<u8>> {
+    let mut start = Vec::new();
+    File::open(path)?.take(16).read_to_end(&mut start)?;
+    Ok(start)
+}
+
+/// The elements of a strided view, in row-major order.
+fn gather(span: &[u8], size: usize, shape: &[u64], strides: &[u64]) -> Result<Vec<u8>> {
+    let count = element_count(shape);
+    // A stride of zero lets a few bytes claim any size.
+    ensure!(
+        count <= (span.len() as u64).max(1 << 26),
+        "it expands {} bytes into {count} elements",
+        span.len()
+    );
+    let element = |mut index: u64| {
+        let mut position = 0;
+        for (&length, &stride) in shape.iter().zip(strides).rev() {
+            position += (index % length * stride) as usize * size;
+            index /= length;
+        }
+        &span[position..position + size]
+    };
+    Ok((0..count).flat_map(element).copied().collect())
 }

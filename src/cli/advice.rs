@@ -29,6 +29,7 @@ impl Advisor<'_> {
     fn after_comparison(&self, findings: &Findings, reference: &Path) -> Option<NextCommand> {
         let first = findings.first.as_ref().filter(|_| !findings.passed)?;
         let (purpose, command) = match (findings.verdict, findings.cause.as_ref()?.kind) {
+            (Verdict::Faulty, _) => return None,
             (Verdict::Incomplete | Verdict::Rounding, _) if findings.error.is_some() => return None,
             (Verdict::Rounding, CauseKind::Rounding) => {
                 ("if the change is intended, accept rounding", self.allowing_rounding())
@@ -84,7 +85,7 @@ impl Advisor<'_> {
     }
 }
 
-fn quoted(word: impl AsRef<OsStr>) -> String {
+pub fn quoted(word: impl AsRef<OsStr>) -> String {
     let text = word.as_ref().to_string_lossy();
     shlex::try_quote(&text).map_or_else(|_| text.to_string(), String::from)
 }

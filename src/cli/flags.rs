@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::compare::{Options, StepRange};
+use crate::health::Guards;
 use crate::pattern::Pattern;
 use crate::record::{GroupRule, Recording};
 use crate::session::Plan;
@@ -71,8 +72,13 @@ pub struct LogFlags {
     /// Put the tensors that match PATTERN into a group of your own
     #[arg(long, value_name = "GROUP=PATTERN")]
     pub group: Vec<GroupRule>,
+    /// Watch the run as samerun check does, and stop it on a fault
+    #[arg(long)]
+    pub check_health: bool,
     #[command(flatten)]
     pub comparison: ComparisonFlags,
+    #[command(flatten)]
+    guards: Guards,
 }
 
 impl LogFlags {
@@ -95,6 +101,7 @@ impl LogFlags {
             force: self.force,
             compare: self.compare_log.clone(),
             options: self.comparison.options(),
+            guards: self.check_health.then_some(self.guards),
         })
     }
 }

@@ -54,11 +54,11 @@ enum Command {
     },
     /// Do the same for your own PyTorch script, unmodified
     Record(Box<record::Arguments>),
-    /// Compare two logs
+    /// Compare two logs, or two checkpoints
     Compare(compare::Arguments),
     /// Rerun as needed to find the cause: a microbatch split, a setting or an operator
     Bisect(Box<bisect::Arguments>),
-    /// Check a distributed run, with no reference, for replicas that have drifted apart
+    /// Check one log or checkpoint with no reference: when and where did it go wrong
     Check(check::Arguments),
     /// Summarise a log, or list one step tensor by tensor
     Show(show::Arguments),
@@ -114,6 +114,10 @@ pub fn run_cli(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
 fn run(Arguments { command, format }: Arguments, typed: &[OsString]) -> Result<Output> {
     // By default, a file that outgrows `ulimit -f` kills the process without a word.
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default())?;
+    anyhow::ensure!(
+        format != Format::Csv || matches!(command, Command::Show(_)),
+        "only samerun show has --format csv"
+    );
     match command {
         #[cfg(feature = "train")]
         Command::Train(arguments) => Ok(Output::of(&train::run(*arguments, typed)?, format)),

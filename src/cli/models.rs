@@ -38,7 +38,7 @@ pub fn run(format: Format) -> Result<Output> {
         }));
     }
     let text = match format {
-        Format::Text => lines_to_text(table(&rows)),
+        Format::Text | Format::Csv => lines_to_text(table(&rows)),
         Format::Json => json_object(&json!({"models": models})),
     };
     Ok(Output { text, exit_code: 0 })

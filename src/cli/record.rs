@@ -34,6 +34,9 @@ pub struct Arguments {
     /// The CPU threads until the script sets its own [default: 1]
     #[arg(long, value_name = "N", requires = "enable_determinism", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
+    /// Record every metric that samerun check uses, which takes a float32 copy of parameters and gradients
+    #[arg(long)]
+    health: bool,
     /// The command that trains
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -46,6 +49,7 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     let plan = logs.plan()?;
     let mut config = Config::from_reference(plan.check()?.as_ref())?;
     config.num_steps = arguments.num_steps.or(config.num_steps);
+    config.health = arguments.health || logs.check_health;
     config.first_step = arguments.first_step;
     if arguments.no_determinism {
         config.determinism = None;

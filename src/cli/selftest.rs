@@ -77,7 +77,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Output> {
     let exit_code = failed.map_or(0, |check| check.exit_code);
     let verdict = ["healthy", "faulty", "incomplete"][usize::from(exit_code)];
     let text = match format {
-        Format::Text => lines_to_text(
+        Format::Text | Format::Csv => lines_to_text(
             [format!("{}: {} checks", verdict.to_uppercase(), checks.len())]
                 .into_iter()
                 .chain(checks.iter().map(line)),

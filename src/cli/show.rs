@@ -20,6 +20,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, format: Format) -> Result<Output> {
+    if format == Format::Csv {
+        crate::report::csv::write(&arguments.log, arguments.step, std::io::stdout().lock())?;
+        return Ok(Output { text: String::new(), exit_code: 0 });
+    }
     let reader = Reader::open(&arguments.log)?;
     let (json, lines, is_whole) = match arguments.step {
         Some(step) => {
@@ -31,7 +35,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Output> {
         }
     };
     let text = match format {
-        Format::Text => lines_to_text(lines),
+        Format::Text | Format::Csv => lines_to_text(lines),
         Format::Json => json,
     };
     Ok(Output { text, exit_code: if is_whole { 0 } else { NO_VERDICT } })

@@ -32,7 +32,8 @@ Flags may be written with underscores, as SuperBench's are.")]
 pub struct Arguments {
     #[command(flatten)]
     settings: TrainFlags,
-    /// Corrupt the run on purpose: bit-flip@STEP[,tensor=NAME][,element=FLAT_INDEX][,bit=B]
+    /// Corrupt the run on purpose: bit-flip@STEP[,tensor=NAME][,element=FLAT_INDEX][,bit=B], lr-spike@STEP[,factor=60],
+    /// lr-drift@STEP[,factor=4], overflow@STEP[,factor=F] or data-poison@STEP[,fraction=0.12]
     #[arg(long, value_name = "FAULT", help_heading = "Faults")]
     inject: Vec<Fault>,
     /// Write a safetensors checkpoint after the last step

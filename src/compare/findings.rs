@@ -39,6 +39,14 @@ pub struct Findings {
     pub steps_differing: u64,
     /// The first and last of the leading steps in which every bit agrees.
     pub identical_steps: Option<[u64; 2]>,
+    /// Of a run checked alone: where to roll back to.
+    pub last_healthy_step: Option<u64>,
+    /// Weak evidence, which does not fail.
+    pub warnings: Vec<Warning>,
+    /// Of checkpoints: how many tensors they hold.
+    pub tensors_compared: Option<usize>,
+    /// Of checkpoints: the tensors that differ, or are not finite.
+    pub tensors: Vec<String>,
     /// What was left out, and why.
     pub not_compared: Vec<String>,
     /// Where the runs diverged, or else where rounding began.
@@ -67,6 +75,15 @@ impl Findings {
     pub fn failed(error: &anyhow::Error) -> Self {
         Self { error: Some(format!("{error:#}")), ..Self::default() }
     }
+}
+
+/// The first of `count` warnings of one kind.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Warning {
+    pub kind: &'static str,
+    pub step: Option<u64>,
+    pub text: String,
+    pub count: u64,
 }
 
 /// One difference between two runs.

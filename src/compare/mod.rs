@@ -19,7 +19,7 @@ use std::collections::VecDeque;
 
 use anyhow::{Error, Result};
 
-pub use findings::{Cause, CauseKind, Drift, Findings, Location, Scope, SettingDifference, Verdict};
+pub use findings::{Cause, CauseKind, Drift, Findings, Location, Scope, SettingDifference, Verdict, Warning};
 pub use limits::rounding_limit;
 pub use options::{Options, StepRange};
 pub use ranks::{check_replicas, compare_sets, merge};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::{Cause, CauseKind, Findings, Options, Verdict, compare_logs};
 use crate::log::{Header, Reader, ranks};
@@ -47,6 +47,11 @@ pub fn merge(mut ranks: Vec<Findings>) -> Findings {
     });
     let merged = ranks.into_iter().reduce(|mut merged, other| {
         merged.error = merged.error.or(other.error);
+        for warning in other.warnings {
+            if merged.warnings.iter().all(|known| known.kind != warning.kind) {
+                merged.warnings.push(warning);
+            }
+        }
         merged.identical_steps =
             merged.identical_steps.zip(other.identical_steps).map(|([first, a], [_, b])| [first, a.min(b)]);
         for item in other.not_compared {
@@ -60,18 +65,13 @@ pub fn merge(mut ranks: Vec<Findings>) -> Findings {
 }
 
 /// Looks, with no reference, for replicas whose parameters have drifted apart.
-pub fn check_replicas(set: &Path, world_size: u32) -> Result<Findings> {
+pub fn check_replicas(set: &Path, world_size: u32) -> Result<Option<Findings>> {
     let open = |rank| ranks::open(set, rank, world_size);
     let mut replicas: BTreeMap<Option<String>, Vec<u32>> = BTreeMap::new();
     for rank in 0..world_size {
         replicas.entry(open(rank)?.header().shard.clone()).or_default().push(rank);
     }
     replicas.retain(|_, ranks| ranks.len() > 1);
-    ensure!(
-        !replicas.is_empty(),
-        "no two ranks of {} hold the same shard, so there are no replicas to check",
-        set.display()
-    );
 
     let options = Options { only_parameters: true, ..Options::default() };
     let mut all = Vec::new();
@@ -94,7 +94,7 @@ pub fn check_replicas(set: &Path, world_size: u32) -> Result<Findings> {
         }
         all.extend(found);
     }
-    Ok(merge(all))
+    Ok((!all.is_empty()).then(|| merge(all)))
 }
 
 /// Replicas share their arithmetic, so even a difference of rounding is a fault.
@@ -134,5 +134,6 @@ fn as_replicas(mut findings: Findings, base: u32) -> Findings {
                 .into(),
         );
     }
+    findings.last_healthy_step = findings.identical_steps.map(|[_, last]| last);
     Findings { differences: Vec::new(), not_compared: Vec::new(), ..findings }
 }

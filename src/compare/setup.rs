@@ -7,7 +7,9 @@ use crate::fingerprint::Dtype;
 use crate::log::{Header, Settings};
 
 /// These change what is recorded, or on which of several equal devices, but never the arithmetic.
-const INERT_CONFIG: [&str; 8] = [
+const INERT_CONFIG: [&str; 10] = [
+    "health",
+    "shuffled_data",
     "num_warmup",
     "pin_memory",
     "num_steps",

@@ -30,6 +30,8 @@ pub struct Config {
     pub first_step: Option<NonZeroU64>,
     /// Strict mode, if it is on.
     pub determinism: Option<Strict>,
+    /// Whether to keep a copy of the previous step, for all metrics.
+    pub health: bool,
     /// What is kept.
     #[serde(flatten)]
     pub recording: Recording,

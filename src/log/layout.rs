@@ -153,6 +153,11 @@ impl fmt::Display for Phase {
 }
 
 impl Role {
+    /// Whether such a tensor may hold −∞ by design.
+    pub fn may_be_mask(&self) -> bool {
+        matches!(self, Self::Input | Self::Activation | Self::Buffer | Self::Custom)
+    }
+
     /// The role's tensors, in words.
     pub fn plural(&self) -> String {
         match self {

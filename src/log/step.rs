@@ -110,6 +110,33 @@ impl Step {
         self.roles.iter().fold(0, |digest, role| mix(digest ^ role.fingerprint.digest()))
     }
 
+    /// A metric's value, if the step has it.
+    pub fn metric(&self, name: &str) -> Option<f64> {
+        Some(self.metrics[self.layout.metrics.iter().position(|known| known == name)?].0)
+    }
+
+    /// One metric of each group but `all`.
+    pub fn group_metrics<'a>(&'a self, metric: &'a str) -> impl Iterator<Item = (&'a str, f64)> {
+        let groups = self
+            .layout
+            .metrics
+            .iter()
+            .map(move |name| name.strip_prefix("group:")?.strip_suffix(metric)?.strip_suffix(':'));
+        groups
+            .zip(&self.metrics)
+            .filter_map(|(group, value)| Some((group.filter(|&group| group != "all")?, value.0)))
+    }
+
+    /// A hyperparameter's value, if the step has it.
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        Some(&self.settings[self.layout.settings.iter().position(|known| known == name)?])
+    }
+
+    /// Whether a loss scaler left the parameters as they were.
+    pub fn was_skipped(&self) -> bool {
+        self.layout.settings.iter().any(|name| name.ends_with("skipped_for_overflow"))
+    }
+
     /// The first role of this kind.
     pub fn find_role(&self, role: &Role) -> Option<usize> {
         self.layout.roles.iter().position(|slots| self.layout.slots[slots[0]].role == *role)
@@ -125,11 +152,11 @@ impl Step {
         self.layout.roles[role].iter().fold(0, |count, &slot| count.saturating_add(self.value_count(slot)))
     }
 
-    /// Whether any tensor holds a NaN or an infinity that is not a mask's −∞ in the forward pass.
+    /// Whether any tensor holds a NaN or an infinity where no mask can be.
     pub fn has_non_finite(&self) -> bool {
         self.layout.roles.iter().zip(&self.roles).any(|(slots, summary)| {
             let values = &summary.fingerprint.values;
-            let may_be_mask = matches!(self.layout.slots[slots[0]].role, Role::Input | Role::Activation);
+            let may_be_mask = self.layout.slots[slots[0]].role.may_be_mask();
             values.nan > 0 || (values.infinite > 0 && !may_be_mask)
         })
     }

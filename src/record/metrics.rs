@@ -1,40 +1,59 @@
-//! A step's metrics, for each group and for all parameters. `docs/log-format.md` defines them.
+//! A step's metrics, overall and for each group. `docs/metrics.md` defines them.
 
 use std::collections::BTreeMap;
 
 use super::TensorView;
-use super::history::History;
+use super::history::{History, Subject, Sums};
 use crate::fingerprint::{Fingerprint, Values};
 use crate::log::Number;
+
+const QUANTILES: usize = 8;
 
 pub struct Metrics {
     /// Of gradients and of parameters.
     histories: Option<[History; 2]>,
-    groups: BTreeMap<String, Totals>,
     /// What the gradients still carry of a loss scale.
     pub gradient_scale: f64,
+    /// What the training loop itself has measured in this step.
+    pub given: Vec<(String, f64)>,
+    groups: BTreeMap<String, Totals>,
+    gradient_norms: Vec<f64>,
+    largest_update_norm: f64,
+    previous_loss: Option<f64>,
+    previous_gradient_norm: f64,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Totals {
     gradient: Values,
     gradient_count: u64,
-    sign_flips: u64,
-    parameter_squares: f64,
-    update_squares: f64,
+    gradient_sums: Sums,
+    parameter: Values,
+    update: Sums,
 }
 
 impl Metrics {
     pub fn new(keep_history: bool) -> Self {
-        Self { histories: keep_history.then(Default::default), groups: BTreeMap::new(), gradient_scale: 1.0 }
+        Self {
+            histories: keep_history.then(Default::default),
+            gradient_scale: 1.0,
+            given: Vec::new(),
+            groups: BTreeMap::new(),
+            gradient_norms: Vec::new(),
+            largest_update_norm: 0.0,
+            previous_loss: None,
+            previous_gradient_norm: 0.0,
+        }
     }
 
     pub fn add_gradient(&mut self, name: &str, group: &str, tensor: TensorView, fingerprint: &Fingerprint) {
-        let change = self.histories.as_mut().and_then(|[gradients, _]| gradients.replace(name, tensor));
+        let sums =
+            self.histories.as_mut().map(|[gradients, _]| gradients.replace(name, tensor, Subject::Gradient));
+        self.gradient_norms.push(fingerprint.norm() / self.gradient_scale);
         self.groups.entry(group.into()).or_default().add(&Totals {
             gradient: fingerprint.values,
             gradient_count: (tensor.bytes.len() / tensor.dtype.real().size()) as u64,
-            sign_flips: change.unwrap_or_default().sign_flips,
+            gradient_sums: sums.unwrap_or_default(),
             ..Totals::default()
         });
     }
@@ -47,27 +66,84 @@ impl Metrics {
         tensor: TensorView,
         fingerprint: &Fingerprint,
     ) {
-        let change = self.histories.as_mut().and_then(|[_, parameters]| parameters.replace(name, tensor));
+        let update = self
+            .histories
+            .as_mut()
+            .map(|[_, parameters]| parameters.replace(name, tensor, Subject::Update))
+            .unwrap_or_default();
         if let Some(group) = group {
+            self.largest_update_norm = self.largest_update_norm.max(update.squares.sqrt());
             self.groups.entry(group.into()).or_default().add(&Totals {
-                parameter_squares: fingerprint.norm().powi(2),
-                update_squares: change.unwrap_or_default().squared_distance,
+                parameter: fingerprint.values,
+                update,
                 ..Totals::default()
             });
         }
     }
 
-    pub fn finish_step(&mut self) -> Vec<(String, Number)> {
+    pub fn finish_step(&mut self, loss: Option<f64>) -> Vec<(String, Number)> {
         let groups = std::mem::take(&mut self.groups);
         let mut all = Totals::default();
         groups.values().for_each(|totals| all.add(totals));
+        let has_history = self.histories.is_some();
+        let mut metrics =
+            if has_history && all.gradient_count > 0 { self.overall(&all, loss) } else { Vec::new() };
         let named = groups.iter().map(|(group, totals)| (group.as_str(), totals)).chain([("all", &all)]);
-        let mut metrics = Vec::new();
         for (group, totals) in named.filter(|(_, totals)| totals.gradient_count > 0) {
-            for (metric, value) in totals.metrics(self.histories.is_some(), self.gradient_scale) {
-                metrics.push((format!("group:{group}:{metric}"), Number::rounded(value)));
-            }
+            let own = totals.metrics(self.gradient_scale).into_iter().take(if has_history { 8 } else { 5 });
+            metrics.extend(own.map(|(metric, value)| (format!("group:{group}:{metric}"), value)));
         }
+        metrics.append(&mut self.given);
+        self.gradient_norms.clear();
+        (self.largest_update_norm, self.previous_loss, self.previous_gradient_norm) =
+            (0.0, loss, all.gradient.norm());
+        metrics.into_iter().map(|(name, value)| (name, Number::rounded(value))).collect()
+    }
+
+    fn overall(&mut self, all: &Totals, loss: Option<f64>) -> Vec<(String, f64)> {
+        let [mean, var, max_abs, norm, nonfinite, update_norm, sign_flip, ratio] =
+            all.metrics(self.gradient_scale).map(|(_, value)| value);
+        let count = all.finite_gradients();
+        let norms = all.gradient.norm() * self.previous_gradient_norm;
+        self.gradient_norms.sort_by(f64::total_cmp);
+        let quantile = |index: usize| {
+            self.gradient_norms
+                [(index * (self.gradient_norms.len() - 1) + QUANTILES / 2 - 1) / (QUANTILES - 1)]
+        };
+        let of_loss =
+            loss.map(|loss| [("loss", loss), ("loss_delta", loss - self.previous_loss.unwrap_or(loss))]);
+        let others = [
+            ("grad_norm", norm),
+            ("update_norm", update_norm),
+            ("param_norm", all.parameter.norm()),
+            ("grad_max_abs", max_abs),
+            ("update_max_abs", all.update.max_abs),
+            ("param_max_abs", all.parameter.max_abs()),
+            ("nonfinite_grad", nonfinite),
+            ("nonfinite_param", all.parameter.non_finite() as f64),
+            ("sign_flip_rate", sign_flip),
+            ("cos_grad_prev", if norms > 0.0 { all.gradient_sums.dot / norms } else { 0.0 }),
+            ("update_param_ratio", ratio),
+            ("grad_mean", mean),
+            ("grad_var", var),
+            ("grad_absmean", all.gradient_sums.magnitudes / count / self.gradient_scale),
+            ("grad_rms", norm / count.sqrt()),
+            ("grad_norm_tensor_max", quantile(QUANTILES - 1)),
+            ("grad_norm_tensor_min", quantile(0)),
+            ("update_norm_tensor_max", self.largest_update_norm),
+        ];
+        let mut metrics: Vec<_> = of_loss
+            .into_iter()
+            .flatten()
+            .chain(others)
+            .map(|(name, value)| (name.to_owned(), value))
+            .collect();
+        for (name, histogram) in
+            [("hist_grad", all.gradient_sums.histogram), ("hist_update", all.update.histogram)]
+        {
+            metrics.extend((0..).zip(histogram).map(|(bin, count)| (format!("{name}:{bin}"), count as f64)));
+        }
+        metrics.extend((0..QUANTILES).map(|index| (format!("qnorm:{index}"), quantile(index))));
         metrics
     }
 }
@@ -76,29 +152,28 @@ impl Totals {
     fn add(&mut self, other: &Self) {
         self.gradient.add(&other.gradient);
         self.gradient_count += other.gradient_count;
-        self.sign_flips += other.sign_flips;
-        self.parameter_squares += other.parameter_squares;
-        self.update_squares += other.update_squares;
+        self.gradient_sums.add(&other.gradient_sums);
+        self.parameter.add(&other.parameter);
+        self.update.add(&other.update);
     }
 
-    fn metrics(&self, has_history: bool, scale: f64) -> Vec<(&'static str, f64)> {
-        let gradient = &self.gradient;
-        let mean = gradient.mean(self.gradient_count);
-        let mean_square = gradient.norm().powi(2) / (self.gradient_count - gradient.non_finite()) as f64;
-        let mut metrics = vec![
-            ("mean", mean / scale),
-            ("var", (mean_square - mean * mean).max(0.0) / (scale * scale)),
-            ("max_abs", gradient.max_abs() / scale),
-            ("grad_l2", gradient.norm() / scale),
-            ("nonfinite", gradient.non_finite() as f64),
-        ];
-        if has_history {
-            metrics.extend([
-                ("update_l2", self.update_squares.sqrt()),
-                ("sign_flip", self.sign_flips as f64 / self.gradient_count as f64),
-                ("upd_param_ratio", (self.update_squares / self.parameter_squares).sqrt()),
-            ]);
-        }
-        metrics
+    fn finite_gradients(&self) -> f64 {
+        (self.gradient_count - self.gradient.non_finite()) as f64
+    }
+
+    /// The last three need a history.
+    fn metrics(&self, scale: f64) -> [(&'static str, f64); 8] {
+        let (mean, norm) = (self.gradient.mean(self.gradient_count) / scale, self.gradient.norm() / scale);
+        let update_norm = self.update.squares.sqrt();
+        [
+            ("mean", mean),
+            ("var", (norm * norm / self.finite_gradients() - mean * mean).max(0.0)),
+            ("max_abs", self.gradient.max_abs() / scale),
+            ("grad_l2", norm),
+            ("nonfinite", self.gradient.non_finite() as f64),
+            ("update_l2", update_norm),
+            ("sign_flip", self.gradient_sums.sign_flips as f64 / self.gradient_count as f64),
+            ("upd_param_ratio", update_norm / self.parameter.norm()),
+        ]
     }
 }

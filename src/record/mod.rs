@@ -150,6 +150,16 @@ impl Recorder {
         self.metrics.gradient_scale = scale;
     }
 
+    /// Keeps a parameter as the start of its first update, without adding it to the step.
+    pub fn remember_parameter(&mut self, name: &str, tensor: TensorView) {
+        self.metrics.add_parameter(name, None, tensor, &Fingerprint::default());
+    }
+
+    /// Adds a metric that the training loop has measured itself.
+    pub fn metric(&mut self, name: &str, value: f64) {
+        self.metrics.given.push((name.into(), value));
+    }
+
     /// Notes a hyperparameter, which must match exactly.
     pub fn setting(&mut self, name: &str, value: String) {
         self.current.settings.push((name.into(), value));
@@ -162,15 +172,16 @@ impl Recorder {
 
     /// Hands over the `init` phase if `number` is 0, and else everything else since the last call.
     pub fn finish_step(&mut self, number: u64) -> Result<Step> {
+        let losses = self.current.microbatches.iter().filter_map(|microbatch| microbatch.loss);
+        let loss = losses.reduce(|total, loss| Number(total.0 + loss.0)).filter(|_| number > 0);
         let (step, metrics) = match number {
             0 => (&mut self.initial, Vec::new()),
-            _ => (&mut self.current, self.metrics.finish_step()),
+            _ => (&mut self.current, self.metrics.finish_step(loss.map(|loss| loss.0))),
         };
         let Unfinished { slots, shapes, fingerprints, settings, microbatches } = std::mem::take(step);
         let (setting_names, settings) = settings.into_iter().unzip();
         let (metric_names, metrics) = metrics.into_iter().unzip();
         let layout = self.share_layout(slots, setting_names, metric_names)?;
-        let losses = microbatches.iter().filter_map(|microbatch| microbatch.loss);
         Ok(Step {
             number,
             shapes: Arc::new(shapes),
@@ -178,7 +189,7 @@ impl Recorder {
             roles: layout.roles.iter().map(|members| summarise(&layout, members, &fingerprints)).collect(),
             settings,
             metrics,
-            loss: losses.reduce(|total, loss| Number(total.0 + loss.0)),
+            loss,
             microbatches,
             detail: Some(fingerprints),
             milliseconds: None,

@@ -32,19 +32,20 @@ impl Default for Recording {
 /// Picks the steps that keep every tensor's own fingerprint. The log's writer adds the last step.
 pub struct CheckSchedule {
     recording: Recording,
-    seen_non_finite: bool,
+    /// Of the step before: whether it was non-finite, and whether a loss scaler skipped it.
+    before: (bool, bool),
 }
 
 impl CheckSchedule {
-    /// Steps 0 to 2, those of `recording`, and the first with a non-finite value.
+    /// Steps 0 to 2, those of `recording`, and each at which non-finite values begin or get past a loss scaler.
     pub fn new(recording: &Recording) -> Self {
-        Self { recording: recording.clone(), seen_non_finite: false }
+        Self { recording: recording.clone(), before: (false, false) }
     }
 
     /// Must see every step, in order.
     pub fn is_check_step(&mut self, step: &Step) -> bool {
-        let is_first_non_finite = !self.seen_non_finite && step.has_non_finite();
-        self.seen_non_finite |= is_first_non_finite;
+        let now = (step.has_non_finite(), step.was_skipped());
+        let is_first_non_finite = std::mem::replace(&mut self.before, now) != now && now.0;
         is_first_non_finite
             || step.number <= 2
             || step.number % self.recording.check_frequency == 0

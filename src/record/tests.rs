@@ -30,7 +30,11 @@ fn step_metrics(
     observe(recorder, "head.weight", Phase::Optimizer, Role::Parameter, None, parameter);
     let step = recorder.finish_step(1).unwrap();
     move |metric| {
-        let index = step.layout.metrics.iter().position(|name| *name == format!("group:head:{metric}"));
+        let index = step
+            .layout
+            .metrics
+            .iter()
+            .position(|name| *name == format!("group:head:{metric}") || name == metric);
         step.metrics[index.unwrap()].0
     }
 }
@@ -49,6 +53,13 @@ fn metrics_have_their_defined_values() {
         ("nonfinite", 9.0),
         ("update_l2", 3.0 * 12f64.sqrt()),
         ("sign_flip", 0.25),
+        ("grad_absmean", 3.0),
+        ("update_max_abs", 3.0),
+        ("param_max_abs", 4.0),
+        ("cos_grad_prev", -2.0 / (29f64 * 3.0).sqrt()),
+        ("hist_grad:13", 27.0),
+        ("hist_update:13", 36.0),
+        ("qnorm:3", 3.0 * 29f64.sqrt()),
         ("upd_param_ratio", (12.0f64 / 28.0).sqrt()),
     ];
     for (name, value) in expected {

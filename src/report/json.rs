@@ -19,12 +19,14 @@ pub fn report(report: &Report) -> String {
         let [first_loss, last_loss] = [0, 1].map(|end| run.losses.map(|losses| Number(losses[end])));
         let log = run.log.as_ref().map(|path| path.to_string_lossy());
         json!({"steps": run.steps, "first_loss": first_loss, "last_loss": last_loss, "log": log, "notes": run.notes,
+            "warnings": run.warnings,
             "device": run.device,
             "step_ms": run.timing.map(|timing| timing.step_ms),
             "samples_per_second": run.timing.map(|timing| timing.samples_per_second)})
     });
     fields.insert("run".into(), json!(run));
     fields.insert("bisect".into(), serde_json::to_value(&report.bisection).unwrap_or_default());
+    fields.insert("range".into(), json!(report.range));
     fields.insert("next".into(), json!(report.next.as_ref().map(|next| &next.command)));
     object(&fields)
 }

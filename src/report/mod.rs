@@ -1,12 +1,14 @@
 //! Findings in, text or JSON out.
 
 mod bisection;
+pub mod csv;
 mod json;
 pub mod overview;
 mod text;
 
 use crate::bisect::Bisection;
 use crate::compare::Findings;
+use crate::health::RangeFindings;
 use crate::session::RunSummary;
 
 pub use json::object as json_object;
@@ -19,6 +21,8 @@ pub enum Format {
     Text,
     /// For programs; fields are only ever added
     Json,
+    /// For show: the metrics of every step
+    Csv,
 }
 
 /// What a command has to say.
@@ -30,6 +34,8 @@ pub struct Report {
     pub run: Option<RunSummary>,
     /// What `bisect` found beyond that.
     pub bisection: Option<Bisection>,
+    /// What `check --range` found.
+    pub range: Option<RangeFindings>,
     /// The command to run next.
     pub next: Option<NextCommand>,
 }
@@ -63,7 +69,7 @@ impl Report {
     /// The whole report, ending in a line feed.
     pub fn render(&self, format: Format) -> String {
         match format {
-            Format::Text => lines_to_text(text::lines(self)),
+            Format::Text | Format::Csv => lines_to_text(text::lines(self)),
             Format::Json => json::report(self),
         }
     }

@@ -5,6 +5,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::fingerprint::Dtype;
+use crate::health::Origins;
 use crate::log::{Header, Microbatch, Number, Phase, Reader, Role, Settings, Shape, Step};
 
 const MOST_CHECK_STEPS: usize = 12;
@@ -138,6 +139,8 @@ struct TensorRow {
     dtype: Dtype,
     shape: Shape,
     tag: String,
+    /// Whether the step's non-finite values begin here.
+    is_origin: bool,
     /// Known on check steps.
     statistics: Option<Statistics>,
 }
@@ -157,9 +160,11 @@ impl StepOverview {
     /// Reads as far as step `number`.
     pub fn read(mut reader: Reader, number: u64) -> Result<Self> {
         let mut span: Option<[u64; 2]> = None;
+        let mut origins = Origins::default();
         while let Some(step) = reader.next_step()? {
+            let origin = origins.origin(&step);
             if step.number == number {
-                return Ok(Self::new(&step));
+                return Ok(Self::new(&step, origin));
             }
             span.get_or_insert([step.number; 2])[1] = step.number;
         }
@@ -167,7 +172,7 @@ impl StepOverview {
         bail!("{} has no step {number}: it holds {span}", reader.name())
     }
 
-    fn new(step: &Step) -> Self {
+    fn new(step: &Step, origin: Option<usize>) -> Self {
         let layout = &step.layout;
         let row = |(index, slot): (usize, &crate::log::Slot)| TensorRow {
             name: slot.name.clone(),
@@ -178,6 +183,7 @@ impl StepOverview {
             dtype: slot.dtype,
             shape: step.shapes[index].clone(),
             tag: format!("{:06x}", step.tags[index]),
+            is_origin: origin == Some(index),
             statistics: step.detail.as_ref().map(|detail| {
                 let values = &detail[index].values;
                 Statistics {
@@ -274,6 +280,7 @@ impl TensorRow {
             );
             cells.extend((*nan > 0 || *infinite > 0).then(|| format!("{nan} NaN, {infinite} infinite")));
         }
+        cells.extend(self.is_origin.then(|| "<-- non-finite values begin here".into()));
         cells
     }
 }

@@ -2,10 +2,11 @@
 
 use super::Report;
 use crate::compare::{Findings, Location, Verdict};
+use crate::health::RangeFindings;
 use crate::log::Number;
 use crate::session::RunSummary;
 
-const MOST_DIFFERENCES: usize = 12;
+const MOST_LISTED: usize = 12;
 
 pub fn lines(report: &Report) -> Vec<String> {
     let mut lines = report.findings.as_ref().map(verdict).unwrap_or_default();
@@ -14,7 +15,9 @@ pub fn lines(report: &Report) -> Vec<String> {
         (Some(findings), None) => lines.extend(context(findings)),
         _ => {}
     }
+    lines.extend(report.range.iter().flat_map(range));
     if let Some(run) = &report.run {
+        lines.extend(run.warnings.iter().map(|warning| format!("Warning: {warning}")));
         lines.extend(run_line(run, report.findings.is_some()));
         lines.extend(run.timing.zip(run.device.as_ref()).map(|(timing, device)| {
             format!(
@@ -66,6 +69,24 @@ fn verdict(findings: &Findings) -> Vec<String> {
         lines.extend(findings.error.iter().map(|error| format!("  Also: {error}")));
     }
     lines.extend(drift(findings));
+    lines.extend(
+        findings
+            .last_healthy_step
+            .filter(|_| !findings.passed)
+            .map(|step| format!("  The last healthy step is {step}.")),
+    );
+    if let Some(count) = findings.tensors_compared.filter(|_| !findings.tensors.is_empty()) {
+        lines.push(format!("{} of {count} tensors:", findings.tensors.len()));
+        lines.extend(shortened(findings.tensors.iter().map(|name| format!("  {name}"))));
+    }
+    lines.extend(findings.warnings.iter().map(|warning| {
+        let more = if warning.count > 1 {
+            format!(" (and {} more times)", warning.count - 1)
+        } else {
+            String::new()
+        };
+        format!("Warning at step {}: {}{more}", warning.step.unwrap_or_default(), warning.text)
+    }));
     lines
 }
 
@@ -75,16 +96,15 @@ pub fn context(findings: &Findings) -> Vec<String> {
     if !findings.differences.is_empty() {
         lines.push("Settings that differ (reference → run):".into());
     }
-    let differences = findings.differences.iter().take(MOST_DIFFERENCES);
-    lines.extend(differences.map(|difference| format!("  {}: {}", difference.name, difference.change())));
-    if findings.differences.len() > MOST_DIFFERENCES {
-        lines.push(format!(
-            "  and {} more, which --format json lists",
-            findings.differences.len() - MOST_DIFFERENCES
-        ));
-    }
+    lines.extend(shortened(
+        findings
+            .differences
+            .iter()
+            .map(|difference| format!("  {}: {}", difference.name, difference.change())),
+    ));
     if !findings.not_compared.is_empty() {
-        lines.push("Not compared:".into());
+        let is_check = matches!(findings.verdict, Verdict::Healthy | Verdict::Faulty);
+        lines.push(if is_check { "Not checked:" } else { "Not compared:" }.into());
     }
     lines.extend(findings.not_compared.iter().map(|item| format!("  {item}")));
     lines
@@ -93,6 +113,15 @@ pub fn context(findings: &Findings) -> Vec<String> {
 fn headline(findings: &Findings) -> String {
     let before = findings.identical_steps.map(|span| format!(" ({})", identical(span))).unwrap_or_default();
     let place = findings.first.as_ref().map(|first| place(first, findings)).unwrap_or_default();
+    if let Some(count) = findings.tensors_compared {
+        match findings.verdict {
+            Verdict::Identical => return format!("IDENTICAL: all {count} tensors are bit-identical"),
+            Verdict::Healthy => return format!("HEALTHY: all {count} tensors are finite"),
+            Verdict::Diverged => return "DIVERGED: the checkpoints differ".into(),
+            Verdict::Faulty => return "FAULTY: the checkpoint is not finite".into(),
+            _ => {}
+        }
+    }
     match findings.verdict {
         Verdict::Identical => {
             let ranks = findings.ranks.filter(|&ranks| ranks > 1).map(|ranks| format!(" ({ranks} ranks)"));
@@ -105,7 +134,7 @@ fn headline(findings: &Findings) -> String {
         Verdict::Rounding if findings.passed => format!("ROUNDING (allowed) from {place}{before}"),
         Verdict::Rounding => format!("ROUNDING from {place}{before}"),
         Verdict::Healthy => {
-            format!("HEALTHY: the replicas' parameters agree through {}", steps(findings.steps_compared))
+            format!("HEALTHY: no fault in {}", steps(findings.steps_compared))
         }
         Verdict::Faulty => format!("FAULTY at {place}"),
         Verdict::Diverged => format!("DIVERGED at {place}{before}"),
@@ -114,6 +143,34 @@ fn headline(findings: &Findings) -> String {
             findings.error.iter().flat_map(|error| error.lines()).next().unwrap_or_default()
         ),
     }
+}
+
+fn range(range: &RangeFindings) -> Vec<String> {
+    let RangeFindings { format, largest, smallest, integer_bits_needed, overflow, vanish } = range;
+    let holds = format!("{format} holds magnitudes from {:.3} to {:.5}", Number(*smallest), Number(*largest));
+    let mut lines =
+        vec![format!("{holds}. The run needs {integer_bits_needed} integer bits, with the sign.")];
+    for (fate, measure, misfits) in [("overflow", "up to", overflow), ("vanish", "typically", vanish)] {
+        lines.push(format!(
+            "{} tensors would {fate}{}",
+            misfits.len(),
+            if misfits.is_empty() { "." } else { ":" }
+        ));
+        lines.extend(shortened(misfits.iter().map(|misfit| {
+            format!(
+                "  {}: {measure} {:.3}, from step {}",
+                misfit.tensor,
+                Number(misfit.magnitude),
+                misfit.step
+            )
+        })));
+    }
+    lines
+}
+
+fn shortened(lines: impl ExactSizeIterator<Item = String>) -> impl Iterator<Item = String> {
+    let rest = lines.len().checked_sub(MOST_LISTED).filter(|&rest| rest > 0);
+    lines.take(MOST_LISTED).chain(rest.map(|rest| format!("  and {rest} more, which --format json lists")))
 }
 
 fn drift(findings: &Findings) -> Vec<String> {

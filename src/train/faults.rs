@@ -9,12 +9,30 @@ use tch::{Kind, Tensor};
 use crate::log::{Role, Step};
 use crate::record::Place;
 
-const USAGE: &str = "write bit-flip@STEP[,tensor=NAME][,element=FLAT_INDEX][,bit=B]";
+const USAGE: &str = "write bit-flip@STEP[,tensor=NAME][,element=FLAT_INDEX][,bit=B], lr-spike@STEP[,factor=F], \
+                     lr-drift@STEP[,factor=F], overflow@STEP[,factor=F] or data-poison@STEP[,fraction=F]";
+/// The largest number of fp8 E4M3.
+const FP8_LIMIT: f64 = 448.0;
 
-/// One flipped bit.
+/// One fault, and the step at which it begins.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
+    text: String,
     step: u64,
+    effect: Effect,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Effect {
+    BitFlip(Flip),
+    LrSpike(f64),
+    LrDrift(f64),
+    Overflow(f64),
+    DataPoison(f64),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Flip {
     tensor: Option<String>,
     element: Option<u64>,
     bit: Option<u32>,
@@ -26,115 +44,183 @@ impl FromStr for Fault {
     fn from_str(text: &str) -> Result<Self> {
         let mut parts = text.split(',').map(str::trim);
         let (kind, step) = parts.next().and_then(|head| head.split_once('@')).context(USAGE)?;
-        ensure!(kind == "bit-flip", "there is no fault called {kind}; {USAGE}");
-        let mut fault = Self { step: step.parse().context(USAGE)?, tensor: None, element: None, bit: None };
+        let mut effect = match kind {
+            "bit-flip" => Effect::BitFlip(Flip::default()),
+            "lr-spike" => Effect::LrSpike(60.0),
+            "lr-drift" => Effect::LrDrift(4.0),
+            "overflow" => Effect::Overflow(f64::from(1 << 20)),
+            "data-poison" => Effect::DataPoison(0.12),
+            _ => bail!("there is no fault called {kind}; {USAGE}"),
+        };
+        let size = |text: &str, most: f64| {
+            text.parse()
+                .ok()
+                .filter(|&size| size > 0.0 && size <= most)
+                .with_context(|| format!("{text} is out of range; {USAGE}"))
+        };
         for part in parts {
-            match part.split_once('=') {
-                Some(("tensor", name)) => fault.tensor = Some(name.into()),
-                Some(("element", index)) => fault.element = Some(index.parse().context(USAGE)?),
-                Some(("bit", bit)) => fault.bit = Some(bit.parse().context(USAGE)?),
-                _ => bail!("{part} is not an option; {USAGE}"),
+            match (&mut effect, part.split_once('=')) {
+                (Effect::BitFlip(flip), Some(("tensor", name))) => flip.tensor = Some(name.into()),
+                (Effect::BitFlip(flip), Some(("element", index))) => {
+                    flip.element = Some(index.parse().context(USAGE)?)
+                }
+                (Effect::BitFlip(flip), Some(("bit", bit))) => flip.bit = Some(bit.parse().context(USAGE)?),
+                (
+                    Effect::LrSpike(factor) | Effect::LrDrift(factor) | Effect::Overflow(factor),
+                    Some(("factor", text)),
+                ) => *factor = size(text, 1e30)?,
+                (Effect::DataPoison(fraction), Some(("fraction", text))) => *fraction = size(text, 1.0)?,
+                _ => bail!("{part} is not an option of {kind}; {USAGE}"),
             }
         }
-        Ok(fault)
+        Ok(Self { text: text.into(), step: step.parse().context(USAGE)?, effect })
     }
 }
 
 impl fmt::Display for Fault {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "bit-flip@{}", self.step)?;
-        self.tensor.iter().try_for_each(|name| write!(formatter, ",tensor={name}"))?;
-        self.element.iter().try_for_each(|index| write!(formatter, ",element={index}"))?;
-        self.bit.iter().try_for_each(|bit| write!(formatter, ",bit={bit}"))
+        formatter.write_str(&self.text)
     }
 }
 
-fn can_be_struck(role: &Role) -> bool {
+fn can_be_flipped(role: &Role) -> bool {
     matches!(role, Role::Gradient | Role::Parameter | Role::Activation | Role::ActivationGradient)
 }
 
-/// The faults that have yet to strike.
+/// A run's faults, and whether each has struck.
 pub struct Faults {
-    pending: Vec<Fault>,
+    faults: Vec<(Fault, bool)>,
 }
 
 impl Faults {
-    /// A fault that names no tensor strikes the first of `defaults` at step 0, and later the second.
-    pub fn new(mut pending: Vec<Fault>, defaults: [&str; 2], last_step: u64) -> Result<Self> {
-        for fault in &mut pending {
+    /// A flip that names no tensor strikes the first of `defaults` at step 0, and later the second.
+    pub fn new(mut faults: Vec<Fault>, defaults: [&str; 2], last_step: u64) -> Result<Self> {
+        for fault in &mut faults {
             ensure!(
                 fault.step <= last_step,
                 "--inject {fault} would never strike: the run ends at step {last_step}"
             );
-            fault.tensor.get_or_insert_with(|| defaults[usize::from(fault.step > 0)].into());
+            if let Effect::BitFlip(flip) = &mut fault.effect {
+                flip.tensor.get_or_insert_with(|| defaults[usize::from(fault.step > 0)].into());
+            }
         }
-        Ok(Self { pending })
+        Ok(Self { faults: faults.into_iter().map(|fault| (fault, false)).collect() })
+    }
+
+    /// What the step's learning rate is multiplied by.
+    pub fn lr_factor(&mut self, step: u64) -> f64 {
+        let factors = self.sizes(|fault| match fault.effect {
+            Effect::LrSpike(factor) if fault.step == step => Some(factor),
+            Effect::LrDrift(factor) if fault.step <= step => Some(factor),
+            _ => None,
+        });
+        factors.product()
+    }
+
+    /// The share of the step's tokens that are replaced by random ones.
+    pub fn poison(&mut self, step: u64) -> f64 {
+        self.sizes(|fault| {
+            if let Effect::DataPoison(fraction) = fault.effect {
+                (fault.step <= step).then_some(fraction)
+            } else {
+                None
+            }
+        })
+        .sum()
+    }
+
+    fn sizes(&mut self, size: impl Fn(&Fault) -> Option<f64>) -> impl Iterator<Item = f64> {
+        self.faults
+            .iter_mut()
+            .filter_map(move |(fault, has_struck)| size(fault).inspect(|_| *has_struck = true))
     }
 
     pub fn is_due(&self, step: u64, place: &Place) -> bool {
-        self.pending.iter().any(|fault| fault.aims_at(step, place))
+        self.faults.iter().any(|(fault, has_struck)| !has_struck && fault.flip_at(step, place).is_some())
     }
 
     /// Corrupts the tensor in place, unseen by autograd, if a fault is due.
     pub fn strike(&mut self, step: u64, place: &Place, tensor: &Tensor) -> Result<()> {
-        for fault in self.pending.extract_if(.., |fault| fault.aims_at(step, place)) {
-            let width = tensor.f_kind()?.elt_size_in_bytes();
-            let (mut index, bit) = fault.target(tensor.numel() as u64, width)?;
-            let mut element = tensor.f_data()?.f_view_dtype(match width {
-                2 => Kind::Int16,
-                4 => Kind::Int,
-                _ => Kind::Int64,
-            })?;
-            for size in tensor.size().into_iter().rev() {
-                element = element.f_select(-1, index as i64 % size)?;
-                index /= size as u64;
+        for (fault, has_struck) in self.faults.iter_mut().filter(|(fault, _)| fault.step == step) {
+            if let Some(flip) = fault.flip_at(step, place).filter(|_| !*has_struck) {
+                flip.apply(tensor).with_context(|| format!("--inject {fault}"))?;
+                *has_struck = true;
+            } else if let (Effect::Overflow(factor), Role::Gradient) = (&fault.effect, &place.role) {
+                let outside = tensor.f_abs()?.f_gt(FP8_LIMIT / factor)?;
+                *has_struck |= outside.f_any()?.f_int64_value(&[])? != 0;
+                tensor
+                    .f_data()?
+                    .f_copy_(&tensor.f_mul_scalar(f64::INFINITY)?.f_where_self(&outside, tensor)?)?;
             }
-            // Sign-extended, since the top bit does not fit a positive integer of this width.
-            let unused = 64 - 8 * width as u32;
-            _ = element.f_bitwise_xor_((1i64 << (bit + unused)) >> unused)?;
         }
         Ok(())
     }
 
-    /// Refuses, after the first step, a fault that will find no target, rather than after a long run.
+    /// Refuses, after the first step, a flip that will find no target, rather than after a long run.
     pub fn check_targets(&self, step: &Step) -> Result<()> {
-        let targets =
-            || step.layout.slots.iter().zip(step.shapes.iter()).filter(|(slot, _)| can_be_struck(&slot.role));
-        for fault in &self.pending {
-            let name = fault.tensor.as_deref().unwrap_or_default();
+        let targets = || {
+            step.layout.slots.iter().zip(step.shapes.iter()).filter(|(slot, _)| can_be_flipped(&slot.role))
+        };
+        for (fault, _) in self.faults.iter().filter(|(_, has_struck)| !has_struck) {
+            let Effect::BitFlip(flip) = &fault.effect else { continue };
+            let name = flip.tensor.as_deref().unwrap_or_default();
             let Some((slot, shape)) = targets().find(|(slot, _)| slot.name == name) else {
                 let suggestion = crate::text::suggestion(name, targets().map(|(slot, _)| slot.name.as_str()));
                 bail!(
                     "--inject: {name} is no gradient, parameter or activation (samerun show LOG --step 1 lists them){suggestion}"
                 );
             };
-            fault.target(crate::log::element_count(shape), slot.dtype.size())?;
+            flip.target(crate::log::element_count(shape), slot.dtype.size())
+                .with_context(|| format!("--inject {fault}"))?;
         }
         Ok(())
     }
 
     /// Refuses a fault whose step has passed: a check that was never challenged proves nothing.
     pub fn check_struck(&self, step: u64) -> Result<()> {
-        match self.pending.iter().find(|fault| fault.step <= step) {
-            Some(fault) => {
-                bail!("--inject {fault} did not strike: the run has no step {} with that tensor", fault.step)
-            }
+        match self.faults.iter().find(|(fault, has_struck)| fault.step <= step && !has_struck) {
+            Some((fault, _)) => bail!(
+                "--inject {fault} did not strike: the run has no step {} with anything for it to change",
+                fault.step
+            ),
             None => Ok(()),
         }
     }
 }
 
 impl Fault {
-    fn aims_at(&self, step: u64, place: &Place) -> bool {
-        self.step == step && self.tensor.as_deref() == Some(place.name) && can_be_struck(&place.role)
+    fn flip_at(&self, step: u64, place: &Place) -> Option<&Flip> {
+        let Effect::BitFlip(flip) = &self.effect else { return None };
+        (self.step == step && flip.tensor.as_deref() == Some(place.name) && can_be_flipped(&place.role))
+            .then_some(flip)
+    }
+}
+
+impl Flip {
+    fn apply(&self, tensor: &Tensor) -> Result<()> {
+        let width = tensor.f_kind()?.elt_size_in_bytes();
+        let (mut index, bit) = self.target(tensor.numel() as u64, width)?;
+        let mut element = tensor.f_data()?.f_view_dtype(match width {
+            2 => Kind::Int16,
+            4 => Kind::Int,
+            _ => Kind::Int64,
+        })?;
+        for size in tensor.size().into_iter().rev() {
+            element = element.f_select(-1, index as i64 % size)?;
+            index /= size as u64;
+        }
+        // Sign-extended, since the top bit does not fit a positive integer of this width.
+        let unused = 64 - 8 * width as u32;
+        _ = element.f_bitwise_xor_((1i64 << (bit + unused)) >> unused)?;
+        Ok(())
     }
 
     /// By default the middle element and the top bit of its exponent.
     fn target(&self, elements: u64, width: usize) -> Result<(u64, u32)> {
         let bits = 8 * width as u32;
         let (element, bit) = (self.element.unwrap_or(elements / 2), self.bit.unwrap_or(bits - 2));
-        ensure!(element < elements, "--inject {self}: the tensor has only {elements} elements");
-        ensure!(bit < bits, "--inject {self}: an element has only bits 0 to {}", bits - 1);
+        ensure!(element < elements, "the tensor has only {elements} elements");
+        ensure!(bit < bits, "an element has only bits 0 to {}", bits - 1);
         Ok((element, bit))
     }
 }

@@ -4,6 +4,7 @@ mod config;
 mod data;
 mod faults;
 mod libtorch;
+mod losses;
 mod memory;
 mod models;
 mod optimizer;
@@ -96,7 +97,7 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
         Ok(())
     };
     let result = run();
-    Ok(session.finish(result))
+    Ok(RunSummary { warnings: trainer.data.warning().into_iter().collect(), ..session.finish(result) })
 }
 
 /// Roughly how many bytes of memory a run on the CPU needs.

@@ -40,7 +40,7 @@ pub struct Resume {
 impl Resume {
     /// Reads and verifies a checkpoint.
     pub fn open(path: &Path) -> Result<Self> {
-        let (tensors, shown) = (Checkpoint::open_file(path)?, path.display());
+        let (tensors, shown) = (Checkpoint::open(path)?, path.display());
         let json = tensors
             .metadata(METADATA_KEY)
             .with_context(|| format!("{shown} was not written by samerun train --save-checkpoint"))?;

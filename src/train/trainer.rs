@@ -10,6 +10,7 @@ use tch::{Device, Kind, Reduction, Tensor};
 use super::config::{Action, Precision, Weighting};
 use super::data::{Batch, Data, IGNORED_LABEL};
 use super::faults::{Fault, Faults};
+use super::losses::WorstLosses;
 use super::models::{Architecture, Model, Named, Store};
 use super::optimizer::{Optimizer, moment_kinds};
 use super::probe::{Pass, Probe};
@@ -25,7 +26,7 @@ pub struct Trainer {
     model: Box<dyn Model>,
     parameters: Vec<Named>,
     buffers: Vec<Named>,
-    data: Data,
+    pub data: Data,
     /// None for inference.
     optimizer: Option<Optimizer>,
     probe: Probe,
@@ -43,7 +44,7 @@ impl Trainer {
         let data = Data::new(&config, architecture.task())?;
         config.data_sha256 = data.sha256();
         let folder = (config.pretrained && resume.is_none())
-            .then(|| Checkpoint::open_folder(Path::new(&config.model)))
+            .then(|| Checkpoint::open(Path::new(&config.model)))
             .transpose()?;
         let mut store = Store::new(
             resume.map(|resume| &resume.tensors).or(folder.as_ref()),
@@ -115,22 +116,26 @@ impl Trainer {
         let started = Instant::now();
         let _no_grad = self.optimizer.is_none().then(tch::no_grad_guard);
         self.probe.state().step = number;
-        let batch = self.data.batch(&self.config, number)?;
+        let poison = self.probe.state().faults.poison(number);
+        let batch = self.data.batch(&self.config, number, poison)?;
+        let mut worst = WorstLosses::default();
         let (samples, size) = (batch.tokens.len(), self.config.samples_per_microbatch());
         for (microbatch, start) in (0..).zip((0..samples).step_by(size)) {
             let mut state = self.probe.state();
             (state.microbatch, state.is_last_microbatch) = (microbatch, start + size >= samples);
             drop(state);
-            self.microbatch(number, &batch, start..samples.min(start + size))?;
+            self.microbatch(number, &batch, start..samples.min(start + size), &mut worst)?;
         }
         if let Some(optimizer) = &mut self.optimizer {
-            optimizer.step(&self.config, self.config.lr_at(number), &mut self.parameters, &self.probe)?;
+            let lr = self.config.lr_at(number) * self.probe.state().faults.lr_factor(number);
+            optimizer.step(&self.config, lr, &mut self.parameters, &self.probe)?;
         }
         self.buffers.iter().try_for_each(|buffer| {
             self.probe.observe(&buffer.name, Phase::Buffers, Role::Buffer, &buffer.tensor)
         })?;
 
         let mut state = self.probe.state();
+        worst.metrics().into_iter().for_each(|(name, value)| state.recorder.metric(name, value));
         let step = state.recorder.finish_step(number)?;
         if is_first {
             state.faults.check_targets(&step)?;
@@ -139,7 +144,13 @@ impl Trainer {
         Ok(Step { milliseconds: Some(started.elapsed().as_micros() as f32 / 1e3), ..step })
     }
 
-    fn microbatch(&self, step: u64, batch: &Batch, rows: Range<usize>) -> Result<()> {
+    fn microbatch(
+        &self,
+        step: u64,
+        batch: &Batch,
+        rows: Range<usize>,
+        worst: &mut WorstLosses,
+    ) -> Result<()> {
         let (config, probe, device) = (&self.config, &self.probe, self.config.device.0);
         let to_device = |whole: &Tensor| {
             let part = whole.f_narrow(0, rows.start as i64, rows.len() as i64)?;
@@ -171,14 +182,15 @@ impl Trainer {
         let pass =
             Pass { probe, sample_streams: &sample_streams, kind, is_training: self.optimizer.is_some() };
         let output = self.model.forward(&pass, &inputs)?;
-        let logits = output.logits.f_to_kind(Kind::Float)?.f_flatten(0, -2)?;
-        let summed = logits.f_cross_entropy_loss(
+        let log_probabilities =
+            output.logits.f_to_kind(Kind::Float)?.f_flatten(0, -2)?.f_log_softmax(1, None)?;
+        let summed = log_probabilities.f_nll_loss(
             &labels.f_flatten(0, -1)?,
             None::<Tensor>,
             Reduction::Sum,
             IGNORED_LABEL,
-            0.0,
         )?;
+        worst.add(&log_probabilities, &labels, &batch.loss_tokens[rows.clone()])?;
         let (weight, divisor) = weigh(config.loss_weighting, batch, &rows);
         let mut loss = summed.f_div_scalar(divisor)?;
         if let Some(auxiliary) = output.auxiliary_loss {

@@ -3,6 +3,7 @@
 
 mod bad_input;
 mod bisecting;
+mod checking;
 mod families;
 mod harness;
 mod parity;

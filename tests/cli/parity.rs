@@ -62,7 +62,7 @@ fn every_family_equals_its_original_bit_for_bit() {
         folder.pass(&format!(
             "train --model ./{name} --num-steps {steps} {settings} {flags} --generate-log {name}.jsonl"
         ));
-        let theirs = Checkpoint::open_file(&folder.path(&format!("{name}.safetensors"))).unwrap();
+        let theirs = Checkpoint::open(&folder.path(&format!("{name}.safetensors"))).unwrap();
         let mut log = Reader::open(&folder.path(&format!("{name}.jsonl"))).unwrap();
         let (mut unmatched, mut differing): (BTreeSet<_>, Vec<_>) = (theirs.names().collect(), Vec::new());
         while let Some(step) = log.next_step().unwrap() {

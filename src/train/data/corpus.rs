@@ -12,6 +12,7 @@ use super::tokenizer::Tokenizer;
 pub struct Corpus {
     pub sha256: String,
     pub mask_token: Option<i64>,
+    pub warning: Option<String>,
     tokens: Vec<u32>,
     /// Each sample's tokens, and the length of its prompt.
     samples: Vec<(Range<usize>, usize)>,
@@ -28,8 +29,13 @@ impl Corpus {
         let (text, shown) = (crate::text::read(path)?, path.display());
         let tokenizer = Tokenizer::find(model_folder)?;
         let sha256 = Sha256::digest(&text).iter().map(|byte| format!("{byte:02x}")).collect();
-        let mut corpus =
-            Self { sha256, mask_token: tokenizer.mask_token(), tokens: Vec::new(), samples: Vec::new() };
+        let mut corpus = Self {
+            sha256,
+            mask_token: tokenizer.mask_token(),
+            warning: tokenizer.round_trip_warning(&text)?,
+            tokens: Vec::new(),
+            samples: Vec::new(),
+        };
         if is_json_lines(path, &text) {
             for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
                 let pair = serde_json::from_str(line);

@@ -96,6 +96,10 @@ impl Data {
         if let Source::Corpus(corpus) = &self.source { Some(corpus.sha256.clone()) } else { None }
     }
 
+    pub fn warning(&self) -> Option<String> {
+        if let Source::Corpus(corpus) = &self.source { corpus.warning.clone() } else { None }
+    }
+
     /// Which sample comes at this position of the run. Each epoch is shuffled anew.
     fn sample_at(&mut self, position: u64) -> u64 {
         let Some(count) = self.count else { return position };
@@ -105,12 +109,20 @@ impl Data {
         order[(position % count as u64) as usize] as u64
     }
 
-    pub fn batch(&mut self, config: &Config, step: u64) -> Result<Batch> {
+    /// `poison` is the share of tokens, or of class labels, that are replaced by random ones.
+    pub fn batch(&mut self, config: &Config, step: u64, poison: f64) -> Result<Batch> {
         let size = u64::from(config.batch_size.get());
         let positions = (step - 1) * size..step * size;
         let indices: Vec<u64> = positions.clone().map(|position| self.sample_at(position)).collect();
+        let poisoned = |place: Stream, value: i64, choices: u64| {
+            if place.uniform() < poison { place.at(0).below(choices) as i64 } else { value }
+        };
+        let poison_stream = Stream::new(self.seed, "poison").at(step);
         let (samples, mask_token): (Vec<Sample>, _) = match &self.source {
-            Source::Patterns(patterns) => return patterns.batch(&indices),
+            Source::Patterns(patterns) => {
+                return patterns
+                    .batch(&indices, |row, label, classes| poisoned(poison_stream.at(row), label, classes));
+            }
             Source::Chain(chain) => {
                 (indices.iter().map(|&index| chain.sample(index, config.length())).collect(), None)
             }
@@ -123,6 +135,11 @@ impl Data {
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (position, Sample { tokens: mut row, prompt }) in positions.zip(samples) {
             let stream = Stream::new(self.seed, "masks").at(position);
+            if let Task::NextToken { vocab_size, .. } | Task::MaskedTokens { vocab_size, .. } = self.task {
+                for (place, token) in (0..).zip(&mut row) {
+                    *token = poisoned(poison_stream.at(position).at(place), *token, vocab_size as u64);
+                }
+            }
             let prompt = prompt.max(prompt_length(stream, config.masked_fraction, row.len()));
             let mut targets = match self.task {
                 Task::MaskedTokens { vocab_size, .. } => {
@@ -173,7 +190,7 @@ fn hide_tokens(row: &mut [i64], prompt: usize, mask_token: i64, stream: Stream) 
 /// A step's inputs and labels, each as a shape and values, so that a test can feed them to another implementation.
 pub fn export_batch(config: &Config, step: u64) -> Result<[(Vec<i64>, Vec<f64>); 2]> {
     let batch = Data::new(config, super::models::architecture(&config.model_config)?.0.task())?
-        .batch(config, step)?;
+        .batch(config, step, 0.0)?;
     let export =
         |tensor: &Tensor| Ok::<_, anyhow::Error>((tensor.size(), Vec::try_from(tensor.f_flatten(0, -1)?)?));
     Ok([export(&batch.inputs)?, export(&batch.labels)?])

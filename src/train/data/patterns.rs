@@ -44,7 +44,7 @@ impl Patterns {
         Self { stream, name, shape: shape.into(), classes, cells }
     }
 
-    pub fn batch(&self, indices: &[u64]) -> Result<Batch> {
+    pub fn batch(&self, indices: &[u64], relabel: impl Fn(u64, i64, u64) -> i64) -> Result<Batch> {
         let (mut values, mut labels) = (Vec::new(), Vec::new());
         for &index in indices {
             let noise = self.stream.named("samples").at(index);
@@ -55,7 +55,7 @@ impl Patterns {
                     .zip(&self.cells)
                     .map(|(place, &cell)| 0.5 * pattern.at(cell).normal() + noise.at(place).normal()),
             );
-            labels.push(class as i64);
+            labels.push(relabel(labels.len() as u64, class as i64, self.classes));
         }
         Ok(Batch {
             input_name: self.name,

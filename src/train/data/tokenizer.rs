@@ -55,6 +55,25 @@ impl Tokenizer {
         }
     }
 
+    /// Says where the start of the text, encoded and decoded, first comes back changed.
+    pub fn round_trip_warning(&self, text: &str) -> Result<Option<String>> {
+        let Self::Trained(tokenizer) = self else { return Ok(None) };
+        let sample = text[..text.floor_char_boundary(PIECE_BYTES)].trim();
+        let back = tokenizer
+            .decode(&self.encode(sample)?, false)
+            .map_err(|error| anyhow!("the tokenizer failed: {error}"))?;
+        let agreed =
+            sample.chars().zip(back.trim().chars()).take_while(|(given, back)| given == back).count();
+        let excerpt = |text: &str| text.chars().skip(agreed).take(24).collect::<String>();
+        Ok((sample != back.trim()).then(|| {
+            format!(
+                "the tokenizer does not give the text back: {:?} became {:?}; check that it fits the data",
+                excerpt(sample),
+                excerpt(back.trim())
+            )
+        }))
+    }
+
     pub fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
         let Self::Trained(tokenizer) = self else { return Ok(text.bytes().map(u32::from).collect()) };
         let mut tokens = Vec::new();

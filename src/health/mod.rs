@@ -1,0 +1,194 @@
+//! One run and no reference: when did it go wrong, and where? `docs/check.md` gives the rules.
+
+mod checkpoints;
+mod loss;
+mod non_finite;
+mod range;
+mod spikes;
+mod updates;
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+
+pub use checkpoints::{check_checkpoint, compare_checkpoints};
+pub use non_finite::Origins;
+pub use range::{NumberFormat, RangeFindings, check_range};
+
+use crate::compare::{Cause, CauseKind, Findings, Location, Verdict, Warning};
+use crate::log::{Header, Number, Reader, Role, Slot, Step};
+use loss::LossWatch;
+use spikes::SpikeWatch;
+use updates::UpdateWatch;
+
+/// The rules that compare a step with those before it wait for this many.
+const WARM_UP: u64 = 20;
+
+/// The limits of the standard guards, and what is known of the data.
+#[derive(Clone, Copy, Debug, clap::Args)]
+#[command(next_help_heading = "Health")]
+pub struct Guards {
+    /// Warn of a gradient norm above this
+    #[arg(long, value_name = "NORM", default_value_t = 100.0)]
+    pub max_grad_norm: f64,
+    /// Warn of a loss above this that is also a jump
+    #[arg(long, value_name = "LOSS", default_value_t = 10.0)]
+    pub max_loss: f64,
+    /// A jump is this many times the mean of the last five losses
+    #[arg(long, value_name = "FACTOR", default_value_t = 4.0)]
+    pub loss_jump: f64,
+    /// The data is shuffled, so a lasting shift of the loss is a fault and not just a warning
+    #[arg(long)]
+    pub shuffled: bool,
+}
+
+struct Fault {
+    location: Location,
+    cause: Cause,
+}
+
+impl Fault {
+    fn new(location: Location, kind: CauseKind, text: impl Into<String>) -> Self {
+        Self { location, cause: Cause { kind, text: text.into() } }
+    }
+}
+
+fn at_slot(step: &Step, slot: &Slot, text: String) -> Location {
+    Location {
+        microbatch: slot.microbatch,
+        group: Some(slot.group.clone()),
+        tensor: Some(slot.name.clone()),
+        ..Location::new(step.number, 0, slot.phase, text)
+    }
+}
+
+/// Watches a run step by step, in memory that does not grow with it.
+pub struct Monitor {
+    guards: Guards,
+    rank: u32,
+    origins: Origins,
+    /// By first parameter, since optimizers that take turns each have their own course.
+    courses: HashMap<String, Course>,
+    first_step: Option<u64>,
+    lacks_updates: bool,
+    findings: Findings,
+}
+
+#[derive(Default)]
+struct Course {
+    steps: u64,
+    spikes: SpikeWatch,
+    updates: UpdateWatch,
+    loss: LossWatch,
+}
+
+/// Checks a log as far as its first fault.
+pub fn check_log(mut log: Reader, guards: Guards) -> Findings {
+    let mut monitor = Monitor::new(log.header(), guards);
+    let ending = loop {
+        match log.next_step() {
+            Ok(Some(step)) if monitor.push(&step) => {}
+            other => break other.map(drop),
+        }
+    };
+    let mut findings = monitor.finish(ending);
+    findings.not_compared.extend_from_slice(log.notes());
+    findings
+}
+
+impl Monitor {
+    /// Of the header it reads only the rank, and whether the data is shuffled.
+    pub fn new(header: &Header, mut guards: Guards) -> Self {
+        guards.shuffled |= header.source == "train"
+            || header.config.get("shuffled_data").is_some_and(|shuffled| shuffled == true);
+        Self {
+            guards,
+            rank: header.rank,
+            origins: Origins::default(),
+            courses: HashMap::new(),
+            first_step: None,
+            lacks_updates: false,
+            findings: Findings { ranks: Some(header.world_size), ..Findings::default() },
+        }
+    }
+
+    /// Takes the next step, and returns whether the run is still healthy.
+    pub fn push(&mut self, step: &Step) -> bool {
+        let first_step = *self.first_step.get_or_insert(step.number);
+        self.findings.steps_compared += u64::from(step.number > 0);
+        let Some(Fault { location, cause }) = self.find_fault(step) else {
+            self.findings.last_healthy_step = Some(step.number);
+            return true;
+        };
+        self.findings.last_healthy_step = location.step.checked_sub(1).filter(|&before| before >= first_step);
+        (self.findings.first, self.findings.cause) =
+            (Some(Location { rank: self.rank, ..location }), Some(cause));
+        false
+    }
+
+    fn find_fault(&mut self, step: &Step) -> Option<Fault> {
+        if let Some(fault) = self.origins.fault(step) {
+            return Some(fault);
+        }
+        if step.number == 0 || step.was_skipped() {
+            return None;
+        }
+        if let Some(norm) = step.metric("group:all:grad_l2").filter(|&norm| norm > self.guards.max_grad_norm)
+        {
+            let text =
+                format!("the gradient norm is {:.3}, above {}", Number(norm), self.guards.max_grad_norm);
+            warn(&mut self.findings.warnings, "gradient-norm", step.number, text);
+        }
+        let parameters = step.find_role(&Role::Parameter);
+        self.lacks_updates |= parameters.is_some()
+            && step.metric("group:all:grad_l2").is_some()
+            && step.metric("update_norm").is_none();
+        let key = parameters.map_or("", |role| &step.layout.slots[step.layout.roles[role][0]].name);
+        let course = self.courses.entry(key.into()).or_default();
+        course.steps += 1;
+        let (is_armed, warnings) = (course.steps > WARM_UP, &mut self.findings.warnings);
+        let spike = course.spikes.push(step, is_armed, warnings);
+        let update = course.updates.push(step).filter(|_| is_armed);
+        let shift = course.loss.push(step, &self.guards, warnings);
+        // A learning rate that leaps also lifts the parameters' peak.
+        match spike {
+            Some(spike) if update.is_none() || spike.location.phase == crate::log::Phase::Backward => {
+                Some(spike)
+            }
+            _ => update.or(shift),
+        }
+    }
+
+    /// Gives the verdict. `ending` says whether the run came to its proper end.
+    pub fn finish(self, ending: Result<()>) -> Findings {
+        let mut findings = self.findings;
+        let nothing_seen = || {
+            (findings.steps_compared == 0 && findings.first.is_none())
+                .then(|| "there is no training step to check".into())
+        };
+        findings.error = ending.err().map(|error| format!("{error:#}")).or_else(nothing_seen);
+        findings.verdict = match (&findings.first, &findings.error) {
+            (Some(_), _) => Verdict::Faulty,
+            (None, Some(_)) => Verdict::Incomplete,
+            (None, None) => Verdict::Healthy,
+        };
+        findings.passed = findings.verdict == Verdict::Healthy;
+        if self.lacks_updates {
+            findings.not_compared.push("the size of updates, which needs samerun record --health".into());
+        }
+        if findings.passed && findings.steps_compared <= WARM_UP {
+            findings.not_compared.push(format!(
+                "all but non-finite values and gross spikes: the other rules start after {WARM_UP} steps"
+            ));
+        }
+        findings
+    }
+}
+
+/// Keeps the first warning of each kind, and counts the rest.
+fn warn(warnings: &mut Vec<Warning>, kind: &'static str, step: u64, text: String) {
+    match warnings.iter_mut().find(|warning| warning.kind == kind) {
+        Some(first) => first.count += 1,
+        None => warnings.push(Warning { kind, step: Some(step), text, count: 1 }),
+    }
+}

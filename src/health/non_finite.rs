@@ -1,0 +1,96 @@
+//! Traces NaN and infinity to where they first appear, in the order of execution.
+
+use std::collections::HashSet;
+
+use super::{Fault, at_slot};
+use crate::compare::CauseKind;
+use crate::log::{Phase, Role, Step};
+
+/// A loss scale that has been halved this often in a row is not the trouble.
+const MOST_SKIPS: u32 = 32;
+
+/// Remembers which tensors hold infinities in healthy steps, as masks do.
+#[derive(Default)]
+pub struct Origins {
+    masks: HashSet<String>,
+    skips: u32,
+}
+
+impl Origins {
+    /// Must see every step, in order. Returns the slot at which the step went non-finite.
+    pub fn origin(&mut self, step: &Step) -> Option<usize> {
+        let slots = &step.layout.slots;
+        let Some(detail) = &step.detail else {
+            let roles = step
+                .roles
+                .iter()
+                .filter(|role| step.has_non_finite() && role.fingerprint.values.non_finite() > 0);
+            return roles.map(|role| role.peak).min();
+        };
+        let suspects = (0..slots.len()).filter(|&slot| detail[slot].values.non_finite() > 0);
+        if !step.has_non_finite() {
+            self.masks.extend(suspects.map(|slot| slots[slot].name.clone()));
+            return None;
+        }
+        let is_mask = |slot: usize| {
+            let name = &slots[slot].name;
+            detail[slot].values.nan == 0
+                && (self.masks.contains(name) || (slots[slot].role.may_be_mask() && name.contains("mask")))
+        };
+        suspects.clone().find(|&slot| !is_mask(slot)).or(suspects.min())
+    }
+
+    pub(super) fn fault(&mut self, step: &Step) -> Option<Fault> {
+        self.skips = if step.was_skipped() { self.skips + 1 } else { 0 };
+        let origin = self.origin(step)?;
+        // An overflow that a loss scaler catches is routine, and a NaN that is masked out does no harm.
+        let is_caught = step.was_skipped() && self.skips <= MOST_SKIPS;
+        let does_harm = step.roles.iter().any(|role| {
+            let values = &role.fingerprint.values;
+            match step.layout.slots[role.peak].role {
+                Role::Loss | Role::Parameter | Role::State { .. } => values.non_finite() > 0,
+                Role::Gradient | Role::ReceivedGradient => values.non_finite() > 0 && !is_caught,
+                Role::Buffer => values.nan > 0,
+                _ => false,
+            }
+        });
+        if !does_harm {
+            return None;
+        }
+
+        let slot = &step.layout.slots[origin];
+        let values = step
+            .detail
+            .as_ref()
+            .map_or(&step.roles[step.layout.role_of[origin]].fingerprint.values, |detail| {
+                &detail[origin].values
+            });
+        let text = format!(
+            "{}: {} NaN and {} infinite values, the first in this step",
+            slot.name, values.nan, values.infinite
+        );
+        let advice = match (slot.phase, &slot.role) {
+            (Phase::Init, _) => "The model starts with them: check its initialisation or its checkpoint.",
+            (Phase::Data | Phase::Rng, _) => {
+                "They come with the input: check the data and its preprocessing."
+            }
+            (Phase::Forward, _) => {
+                "They begin in this layer's output: an overflow, or an operator outside its domain."
+            }
+            (Phase::Loss, _) => {
+                "They begin in the loss, from finite outputs: a logarithm of zero, or a mean over nothing."
+            }
+            (Phase::Backward, _) => {
+                "They begin in this gradient, after a finite forward pass: an overflow, or an infinite slope."
+            }
+            (_, Role::ReceivedGradient) => {
+                "They begin between backward and the optimizer: in clipping, unscaling or a reduction."
+            }
+            (Phase::Optimizer, _) => {
+                "They begin in the optimizer, from finite gradients: check its epsilon and its precision."
+            }
+            (Phase::Buffers, _) => "They begin in a buffer.",
+        };
+        Some(Fault::new(at_slot(step, slot, text), CauseKind::NonFinite, advice))
+    }
+}

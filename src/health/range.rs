@@ -1,0 +1,174 @@
+//! Which tensors would overflow or vanish in another number format?
+
+use std::collections::HashMap;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use serde::Serialize;
+
+use super::at_slot;
+use crate::compare::{Cause, CauseKind, Findings, Verdict};
+use crate::log::{Number, Phase, Reader, Step};
+
+/// A format, by its largest and its smallest positive number.
+#[derive(Clone, Debug)]
+pub struct NumberFormat {
+    name: String,
+    largest: f64,
+    smallest: f64,
+    /// The total and the fraction bits of a fixed-point format.
+    fixed: Option<[u8; 2]>,
+}
+
+impl FromStr for NumberFormat {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        const USAGE: &str = "write fp16, fp8-e4m3, fp8-e5m2 or fixed:TOTAL:FRACTION";
+        let (largest, smallest, fixed) = match name.split(':').collect::<Vec<_>>()[..] {
+            ["fp16"] => (65504.0, 2f64.powi(-24), None),
+            ["fp8-e4m3"] => (448.0, 2f64.powi(-9), None),
+            ["fp8-e5m2"] => (57344.0, 2f64.powi(-16), None),
+            ["fixed", total, fraction] => {
+                let bits: [u8; 2] = [total.parse().context(USAGE)?, fraction.parse().context(USAGE)?];
+                ensure!(bits[0] >= 2, "a signed format needs two bits or more");
+                let step = 2f64.powi(-i32::from(bits[1]));
+                ((2f64.powi(i32::from(bits[0]) - 1) - 1.0) * step, step, Some(bits))
+            }
+            _ => bail!(USAGE),
+        };
+        Ok(Self { name: name.into(), largest, smallest, fixed })
+    }
+}
+
+/// How a run's tensors fit a format.
+#[derive(Serialize)]
+pub struct RangeFindings {
+    pub format: String,
+    pub largest: f64,
+    pub smallest: f64,
+    /// Before the point, with the sign.
+    pub integer_bits_needed: u32,
+    /// Each with its largest magnitude.
+    pub overflow: Vec<Misfit>,
+    /// Each with its smallest root mean square, which rounds to zero.
+    pub vanish: Vec<Misfit>,
+}
+
+#[derive(Serialize)]
+pub struct Misfit {
+    pub tensor: String,
+    /// The first step at which it does not fit.
+    pub step: u64,
+    pub magnitude: f64,
+}
+
+#[derive(Default)]
+struct Misfits {
+    list: Vec<Misfit>,
+    index: HashMap<String, usize>,
+}
+
+impl Misfits {
+    fn add(&mut self, tensor: &str, step: u64, magnitude: f64, worse: fn(f64, f64) -> f64) {
+        let index = *self.index.entry(tensor.into()).or_insert(self.list.len());
+        match self.list.get_mut(index) {
+            Some(known) => known.magnitude = worse(known.magnitude, magnitude),
+            None => self.list.push(Misfit { tensor: tensor.into(), step, magnitude }),
+        }
+    }
+}
+
+/// An overflow is a fault. Vanishing is not, since some tensors are mathematically zero.
+pub fn check_range(mut log: Reader, format: &NumberFormat) -> (Findings, RangeFindings) {
+    let (mut overflow, mut vanish, mut peak) = (Misfits::default(), Misfits::default(), 0f64);
+    let mut findings = Findings::default();
+    while let Some(step) = log.next_step().unwrap_or_else(|error| {
+        findings.error = Some(format!("{error:#}"));
+        None
+    }) {
+        findings.steps_compared += u64::from(step.number > 0);
+        for (index, max_abs, rms) in magnitudes(&step) {
+            let slot = &step.layout.slots[index];
+            peak = peak.max(max_abs);
+            if max_abs > format.largest {
+                let text = format!(
+                    "{} reaches {:.4}, and {} ends at {:.4}",
+                    slot.name,
+                    Number(max_abs),
+                    format.name,
+                    Number(format.largest)
+                );
+                findings.first.get_or_insert_with(|| at_slot(&step, slot, text));
+                overflow.add(&slot.name, step.number, max_abs, f64::max);
+            }
+            if let Some(rms) = rms.filter(|&rms| rms > 0.0 && rms < format.smallest / 2.0) {
+                vanish.add(&slot.name, step.number, rms, f64::min);
+            }
+        }
+    }
+
+    let integer_bits_needed = 1 + (peak.log2().floor() + 1.0).max(0.0) as u32;
+    findings.cause = findings
+        .first
+        .as_ref()
+        .map(|_| Cause { kind: CauseKind::NonFinite, text: advice(format, integer_bits_needed) });
+    findings.verdict = match (&findings.first, &findings.error) {
+        (Some(_), _) => Verdict::Faulty,
+        (None, None) => Verdict::Healthy,
+        (None, Some(_)) => Verdict::Incomplete,
+    };
+    findings.passed = findings.verdict == Verdict::Healthy;
+    findings.not_compared.push("between check steps, all but the largest tensor of each role".into());
+    let NumberFormat { name, largest, smallest, .. } = format.clone();
+    (
+        findings,
+        RangeFindings {
+            format: name,
+            largest,
+            smallest,
+            integer_bits_needed,
+            overflow: overflow.list,
+            vanish: vanish.list,
+        },
+    )
+}
+
+/// The slot, the largest magnitude and, if known, the root mean square of each floating-point tensor that has them.
+fn magnitudes(step: &Step) -> Vec<(usize, f64, Option<f64>)> {
+    let mut known: Vec<_> = match &step.detail {
+        Some(detail) => (0..)
+            .zip(detail)
+            .map(|(slot, own)| {
+                (slot, own.values.max_abs(), Some(own.norm() / (step.value_count(slot) as f64).sqrt()))
+            })
+            .collect(),
+        None => step.roles.iter().map(|role| (role.peak, role.fingerprint.values.max_abs(), None)).collect(),
+    };
+    known.retain(|&(slot, ..)| {
+        let slot = &step.layout.slots[slot];
+        slot.dtype.epsilon().is_some() && slot.phase != Phase::Rng && !slot.name.ends_with(".step")
+    });
+    known
+}
+
+fn advice(format: &NumberFormat, needed: u32) -> String {
+    let Some([total, fraction]) = format.fixed else {
+        return "It would become infinite or saturate: scale it down, or keep it in a wider format.".into();
+    };
+    let remedy = match u32::from(total).checked_sub(needed) {
+        Some(most) => format!(
+            "The run needs {needed} integer bits with the sign, so use at most {most} bits of fraction."
+        ),
+        None => format!(
+            "The run needs {needed} integer bits with the sign, which is more than the whole format has."
+        ),
+    };
+    if u16::from(fraction) + 1 < u16::from(total) {
+        return remedy;
+    }
+    format!(
+        "With {fraction} of its {total} bits given to the fraction, this format has no room for a whole number: it cannot \
+         hold even 1, so the whole run overflows into garbage or NaN. {remedy}"
+    )
+}

@@ -1,0 +1,102 @@
+//! Watches for a value far above all that its kind has had lately.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::{Fault, at_slot, warn};
+use crate::compare::{CauseKind, Location, Warning};
+use crate::log::{Number, Phase, Role, Step};
+
+const WINDOW: usize = 32;
+/// Times the window's peak.
+const SPIKE: f64 = 8.0;
+/// Times the whole run's peak. A model that has converged meets a hard sample now and then, whose
+/// gradient towers over the window but not over those of the first steps.
+const RECORD: f64 = 8.0;
+/// Times the whole run's peak, even during warm-up.
+const GROSS: f64 = 1e4;
+
+#[derive(Default)]
+pub struct SpikeWatch {
+    peaks: HashMap<String, Peaks>,
+}
+
+#[derive(Default)]
+struct Peaks {
+    recent: VecDeque<f64>,
+    ever: f64,
+}
+
+impl SpikeWatch {
+    pub(super) fn push(&mut self, step: &Step, is_armed: bool, warnings: &mut Vec<Warning>) -> Option<Fault> {
+        let mut judge = |subject: String, value: f64| {
+            let peaks = self.peaks.entry(subject.clone()).or_default();
+            let (recent, ever) = (peaks.recent.iter().copied().fold(0.0, f64::max), peaks.ever);
+            if peaks.recent.len() == WINDOW {
+                peaks.recent.pop_front();
+            }
+            peaks.recent.push_back(value);
+            peaks.ever = ever.max(value);
+            if recent == 0.0 || value <= SPIKE * recent {
+                return None;
+            }
+            let text = format!(
+                "the largest {subject} is {:.3}, {:.2} times its recent peak",
+                Number(value),
+                Number(value / recent)
+            );
+            if is_armed && value <= RECORD * ever {
+                warn(warnings, "spike", step.number, text.clone());
+            }
+            // A gradient that was all but zero until now says nothing by its ratio.
+            (if is_armed { value > RECORD * ever } else { value > GROSS * ever.max(1.0) }).then_some(text)
+        };
+
+        // The gradients as autograd left them come first: clipping would hide a spike in them.
+        let scale = step.setting("loss_scale").and_then(|scale| scale.parse().ok()).unwrap_or(1.0);
+        let mut in_role = |role: Role, subject: &str, scale: f64| {
+            let summary = step.roles.iter().rfind(|summary| step.layout.slots[summary.peak].role == role)?;
+            let (slot, values) = (&step.layout.slots[summary.peak], &summary.fingerprint.values);
+            let text = judge(subject.into(), values.max_abs() / scale)?;
+            Some(fault(
+                at_slot(step, slot, format!("{}: {text}", slot.name)),
+                values.max_abs() > 0.99 * values.norm(),
+            ))
+        };
+        let in_roles = [
+            in_role(Role::Gradient, "gradient", scale),
+            in_role(Role::ReceivedGradient, "gradient that the optimizer received", 1.0),
+            in_role(Role::Parameter, "parameter", 1.0),
+        ];
+        let in_groups: Vec<_> = step
+            .group_metrics("max_abs")
+            .filter_map(|(group, value)| {
+                let text = judge(format!("gradient in {group}"), value)?;
+                let is_lone =
+                    step.metric(&format!("group:{group}:grad_l2")).is_some_and(|norm| value > 0.99 * norm);
+                Some(fault(
+                    Location {
+                        group: Some(group.into()),
+                        ..Location::new(step.number, 0, Phase::Backward, text)
+                    },
+                    is_lone,
+                ))
+            })
+            .collect();
+        in_roles.into_iter().flatten().chain(in_groups).next()
+    }
+}
+
+fn fault(location: Location, is_lone: bool) -> Fault {
+    match is_lone {
+        true => Fault::new(
+            location,
+            CauseKind::Corruption,
+            "One value dwarfs all others, which looks like silent data corruption.",
+        ),
+        false => Fault::new(
+            location,
+            CauseKind::Unknown,
+            "Many values leap at once: a bad batch, an instability, or corruption further up.",
+        ),
+    }
+}

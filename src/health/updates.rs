@@ -1,0 +1,70 @@
+//! Watches for a step that moves every group much further than the one before.
+
+use std::collections::HashMap;
+
+use super::Fault;
+use crate::compare::{CauseKind, Location};
+use crate::log::{Number, Phase, Role, Step};
+
+/// Times the step before, in every group.
+const JUMP: f64 = 1.3;
+/// The same for the update over the norm of what it follows from. A hard batch lifts both, and is no fault.
+const GAIN_JUMP: f64 = 2.0;
+
+#[derive(Default)]
+pub struct UpdateWatch {
+    previous: Option<Seen>,
+}
+
+struct Seen {
+    groups: HashMap<String, f64>,
+    gain: f64,
+    /// Only ever explains a fault.
+    lr: Option<f64>,
+}
+
+impl UpdateWatch {
+    pub(super) fn push(&mut self, step: &Step) -> Option<Fault> {
+        let state = |kind: &str| Role::State { state: kind.into() };
+        let driver = [state("exp_avg"), state("momentum_buffer"), Role::ReceivedGradient]
+            .iter()
+            .find_map(|role| step.find_role(role))?;
+        let now = Seen {
+            groups: step.group_metrics("update_l2").map(|(group, norm)| (group.into(), norm)).collect(),
+            gain: step.metric("update_norm")? / step.roles[driver].fingerprint.norm(),
+            lr: step.setting("lr").and_then(|lr| lr.parse().ok()),
+        };
+        let before = self.previous.take();
+        let now = self.previous.insert(now);
+        let before = before?;
+
+        let ratios = now.groups.iter().filter_map(|(group, norm)| {
+            Some(norm / before.groups.get(group).filter(|&&before| before > 0.0)?)
+        });
+        let least = ratios.reduce(f64::min)?;
+        let is_scheduled = step.metric("lr_rise_is_scheduled") == Some(1.0);
+        if least <= JUMP || now.gain <= GAIN_JUMP * before.gain || is_scheduled {
+            return None;
+        }
+        let text =
+            format!("every group's update is at least {:.2} times that of the step before", Number(least));
+        let location =
+            Location { group: Some("all".into()), ..Location::new(step.number, 0, Phase::Optimizer, text) };
+        Some(match before.lr.zip(now.lr).filter(|(before, now)| *now > JUMP * before) {
+            Some((before, now)) => Fault::new(
+                Location { tensor: Some("lr".into()), ..location },
+                CauseKind::Hyperparameter,
+                format!(
+                    "The learning rate went from {:.4} to {:.4}, which no schedule accounts for.",
+                    Number(before),
+                    Number(now)
+                ),
+            ),
+            None => Fault::new(
+                location,
+                CauseKind::Unknown,
+                "The logged learning rate does not explain it. Was the optimizer's state reset?",
+            ),
+        })
+    }
+}
