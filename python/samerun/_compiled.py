@@ -13,9 +13,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # The C side of the compiler, which unlike `torch._dynamo` costs nothing to import.
 _frames: Any = torch._C._dynamo.eval_frame
 
-frame_callback: Callable[[], object] = _frames.get_eval_frame_callback
-"""True between the graph breaks of a compiled function."""
-
 
 def never_compile(function: Function) -> Function:
     """The compiler may inline `function`, but does not take its frame for one to compile."""
@@ -27,6 +24,17 @@ def never_compile(function: Function) -> Function:
     else:
         _frames.skip_code(function.__code__)
     return function
+
+
+@never_compile
+def frame_callback() -> object:
+    """True between the graph breaks of a compiled function.
+
+    `get_eval_frame_callback` would do, but in torch 2.6 and 2.7 it frees what it returns.
+    """
+    callback = _frames.set_eval_frame(None)
+    _frames.set_eval_frame(callback)
+    return callback
 
 
 def run_eagerly(function: Function) -> Function:

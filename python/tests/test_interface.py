@@ -1,5 +1,7 @@
 """The explicit interface and the pytest fixture."""
 
+import sys
+
 import pytest
 import samerun
 import torch
@@ -79,3 +81,13 @@ def test_a_contiguous_tensor_is_read_in_place_and_any_other_in_logical_order():
     assert observe(tensor.t().contiguous().t()).same_bits(observe(tensor))
     assert observe(tensor.to_sparse()).same_bits(observe(tensor))
     assert not observe(tensor.t()).same_bits(observe(tensor))
+
+
+def test_module_calls_drop_no_reference(tmp_path):
+    with samerun.record(tmp_path / "log"), torch.no_grad():
+        layer, before = nn.Identity(), sys.getrefcount(None)
+        for _ in range(2000):
+            layer(layer)
+        assert sys.getrefcount(None) > before - 1000
+        with torch.enable_grad():
+            train()

@@ -64,7 +64,7 @@ pub fn merge(mut ranks: Vec<Findings>) -> Findings {
     merged.unwrap_or_default()
 }
 
-/// Looks, with no reference, for replicas whose parameters have drifted apart.
+/// Looks, with no reference, for replicas whose parameters have drifted apart. `None` if there are no replicas.
 pub fn check_replicas(set: &Path, world_size: u32) -> Result<Option<Findings>> {
     let open = |rank| ranks::open(set, rank, world_size);
     let mut replicas: BTreeMap<Option<String>, Vec<u32>> = BTreeMap::new();
