@@ -1,4 +1,4 @@
-"""How well `samerun check` dates injected faults, beside the loss alone, and how often it raises a false alarm.
+"""How well `samerun check` dates faults, beside the loss alone, and how often it raises a false alarm.
 
 health.py faults|clean|script [SAMERUN]
 """
@@ -109,11 +109,8 @@ def clean(in_script: bool) -> None:
         for run, report in zip(runs, reports, strict=True)
         if not report["passed"]
     ]
-    print(
-        f"{len(alarms)} false alarms in {len(runs)} clean runs; {sum(bool(each['warnings']) for each in reports)} with a warning",
-        *alarms,
-        sep="\n",
-    )
+    warned = sum(bool(report["warnings"]) for report in reports)
+    print(f"{len(alarms)} false alarms in {len(runs)} clean runs; {warned} with a warning", *alarms, sep="\n")
 
 
 if __name__ == "__main__":
