@@ -49,7 +49,7 @@ def loss_alarm(losses: list[float], fault_step: int) -> int | None:
 
 def row(setting: str, fault: str, trials: list[tuple[int, list[object]]]) -> None:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(lambda trial: checked(*trial[1]), trials))  # type: ignore[arg-type]
+        results = list(pool.map(lambda trial: checked(*trial[1]), trials))
     steps = [step for step, _ in trials]
     errors = [
         abs(report["first"]["step"] - step)
@@ -103,7 +103,7 @@ def clean(in_script: bool) -> None:
     ]
     runs = [script(seed, 600) for seed in range(2000, 2040)] if in_script else built_in
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        reports = [report for report, _ in pool.map(lambda run: checked(*run), runs)]  # type: ignore[arg-type]
+        reports = [report for report, _ in pool.map(lambda run: checked(*run), runs)]
     alarms = [
         (run, report["first"] or report["error"])
         for run, report in zip(runs, reports, strict=True)
