@@ -85,13 +85,14 @@ def test_non_finite_weights_are_named_and_no_pickled_code_runs(shell):
             return os.mkdir, (str(shell.folder / "sprung"),)
 
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model.mask_token = nn.Parameter(torch.zeros(1))
     content = {"model": model, "best": float("inf"), "trap": Trap()}
     torch.save(content, shell.folder / "last.ckpt")
     assert shell.passes("check last.ckpt")["verdict"] == "healthy"
-    model[1].bias.data[0] = float("nan")
+    model[1].bias.data[0], model.mask_token.data[0] = float("nan"), float("inf")
     torch.save(content, shell.folder / "last.ckpt")
     report = shell.run("check last.ckpt")
-    assert (report["exit"], report["tensors"]) == (1, ["model.1.bias"])
+    assert (report["exit"], report["tensors"]) == (1, ["model.1.bias", "model.mask_token"])
     assert not (shell.folder / "sprung").exists()
 
 

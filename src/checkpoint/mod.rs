@@ -31,6 +31,8 @@ const EXTENSIONS: [&str; 5] = ["safetensors", "pt", "pth", "ckpt", "bin"];
 pub struct Checkpoint {
     tensors: BTreeMap<String, Stored>,
     metadata: BTreeMap<String, String>,
+    /// What it holds beside tensors and numbers, in words.
+    pub unread: BTreeSet<String>,
 }
 
 enum Stored {
@@ -70,12 +72,17 @@ impl Checkpoint {
     pub fn open(path: &Path) -> Result<Self> {
         if path.is_dir() {
             let found = WEIGHT_FILES.iter().map(|name| path.join(name)).find(|file| file.is_file());
-            return Self::open(&found.with_context(|| {
+            let checkpoint = Self::open(&found.with_context(|| {
                 format!(
                     "{} has no model.safetensors; save the model there with save_pretrained",
                     path.display()
                 )
             })?);
+            let unread = format!("files in {} other than the model's weights", path.display());
+            return checkpoint.map(|mut checkpoint| {
+                checkpoint.unread.insert(unread);
+                checkpoint
+            });
         }
         let mut checkpoint = Self::default();
         if !is_index(path) {
@@ -98,6 +105,9 @@ impl Checkpoint {
         let added = match first_bytes(path)?[..] {
             [] => Err(anyhow::anyhow!("it is empty")),
             [b'P', b'K', 3, 4, ..] => torch_file::add(&file, self),
+            [b'{', b'"', b's', b'a', b'm', ..] => {
+                bail!("{} is a log; compare two logs or two checkpoints", path.display())
+            }
             [0x80, 2..=5, 0x8a, ..] => bail!(
                 "{} has torch.save's format from before PyTorch 1.6; load it and save it again",
                 path.display()

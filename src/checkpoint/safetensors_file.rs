@@ -67,6 +67,8 @@ fn dtype_of(stored: safetensors::Dtype) -> Option<Dtype> {
         Stored::F8_E4M3 => Dtype::Float8E4m3fn,
         Stored::F8_E5M2 => Dtype::Float8E5m2,
         Stored::F8_E8M0 => Dtype::Float8E8m0fnu,
+        Stored::F8_E4M3FNUZ => Dtype::Float8E4m3fnuz,
+        Stored::F8_E5M2FNUZ => Dtype::Float8E5m2fnuz,
         Stored::F16 => Dtype::Float16,
         Stored::BF16 => Dtype::Bfloat16,
         Stored::F32 => Dtype::Float32,

@@ -78,9 +78,20 @@ impl<'a> Walk<'a> {
                 .zip(items)
                 .try_for_each(|(index, &item): (usize, _)| self.visit(item, &join(&index.to_string())))?,
             Object::Instance { callee, items, state } => {
+                if callee.is_some_and(|(callee, _)| self.name(callee).starts_with("numpy")) {
+                    self.checkpoint.unread.insert("NumPy values".into());
+                    self.open.pop();
+                    return Ok(());
+                }
                 if let Some((callee, arguments)) = *callee {
                     self.visit_call(self.name(callee), self.sequence(arguments), path)?;
                 }
+                // A deque's items are no keys and values.
+                let is_list = callee.is_some_and(|(callee, _)| self.name(callee).ends_with("deque"));
+                let (listed, items) = items.split_at(if is_list { items.len() } else { 0 });
+                (0..)
+                    .zip(listed)
+                    .try_for_each(|(index, &item): (usize, _)| self.visit(item, &join(&index.to_string())))?;
                 for (position, &[key, value]) in items.as_chunks().0.iter().enumerate() {
                     let key =
                         self.integer(key).map_or_else(|| self.name(key).to_owned(), |key| key.to_string());
@@ -104,6 +115,9 @@ impl<'a> Walk<'a> {
                     .tensor(arguments, callee.ends_with("v3"))
                     .with_context(|| format!("the tensor {path} is malformed"))?;
                 self.insert(path, stored);
+                if let (true, Some(&quantizer)) = (callee.ends_with("qtensor"), arguments.get(4)) {
+                    self.visit(quantizer, &format!("{path}.quantizer"))?;
+                }
             }
             ("_rebuild_parameter" | "_rebuild_parameter_with_state", [data, ..]) => {
                 self.visit(*data, path)?

@@ -14,6 +14,8 @@ const KINK: f64 = 30.0;
 /// A tensor is measured against at least this share of what is typical in its role, so that one
 /// that is mathematically zero does not decide by its relative error.
 const FLOOR: f64 = 0.1;
+/// Fewer values than this can all be near zero by chance, so the floor is that of this many.
+const FEW_VALUES: u64 = 256;
 /// Gradients this far below what is typical are rounding noise themselves.
 const NOISE: f64 = 1e-4;
 
@@ -101,7 +103,8 @@ impl Limits {
             changed.role.as_ref().filter(|_| changed.slot.phase != Phase::Init).map_or(0.0, |role| {
                 role.typical_magnitude().max(self.peak(changed) / (role.value_count.max(1) as f64).sqrt())
             });
-        let floor = FLOOR * typical * (own.value_count as f64).sqrt();
+        let least_count = changed.role.map_or(0, |role| role.value_count.min(FEW_VALUES));
+        let floor = FLOOR * typical * (own.value_count.max(least_count) as f64).sqrt();
         let limit = if role_exceeds { role_limit } else { at_onset(epsilon).max(TENSOR_SLACK * later) };
         exceeds(own, floor, limit)
     }

@@ -419,3 +419,13 @@ fn a_gradient_that_shrinks_by_cancellation_keeps_its_earlier_scale() {
     };
     assert_eq!((verdict(2e-7), verdict(1e-4)), (Verdict::Rounding, Verdict::Diverged));
 }
+
+#[test]
+fn a_few_values_that_cancel_do_not_decide() {
+    let cancelling =
+        |value: f32| at(2, move |content| *content.values("embed.weight.grad") = vec![value; 20]);
+    let verdict = |value| {
+        compare_logs(BASE.log(cancelling(1e-3)), THREADED.log(cancelling(value)), Options::default()).verdict
+    };
+    assert_eq!((verdict(1.004e-3), verdict(1.1e-3)), (Verdict::Rounding, Verdict::Diverged));
+}

@@ -25,9 +25,13 @@ pub fn check_checkpoint(checkpoint: &Checkpoint) -> Result<Findings> {
     let mut findings = Findings { tensors_compared: Some(step.tags.len()), ..Findings::default() };
     for (slot, fingerprint) in step.layout.slots.iter().zip(step.detail.iter().flatten()) {
         let (nan, infinite) = (fingerprint.values.nan, fingerprint.values.infinite);
-        // Masks, and bookkeeping such as a best loss so far, are infinite by design.
-        if nan > 0 || (infinite > 0 && !slot.name.contains("mask") && !checkpoint.is_plain_number(&slot.name))
-        {
+        // Masks, and bookkeeping such as a best loss so far, may not be finite by design.
+        let is_mask = nan == 0 && slot.name.ends_with("mask");
+        if nan + infinite > 0 && (is_mask || checkpoint.is_plain_number(&slot.name)) {
+            findings
+                .not_compared
+                .push(format!("{}, which is not finite but is a mask or a plain number", slot.name));
+        } else if nan + infinite > 0 {
             findings.first.get_or_insert_with(|| {
                 super::at_slot(
                     &step,
@@ -38,6 +42,7 @@ pub fn check_checkpoint(checkpoint: &Checkpoint) -> Result<Findings> {
             findings.tensors.push(slot.name.clone());
         }
     }
+    findings.not_compared.extend(checkpoint.unread.iter().cloned());
     findings.passed = findings.first.is_none();
     findings.verdict = if findings.passed { Verdict::Healthy } else { Verdict::Faulty };
     findings.cause = (!findings.passed)
@@ -65,6 +70,7 @@ pub fn compare_checkpoints(reference: &Checkpoint, run: &Checkpoint, options: &O
     let only_step = Options { steps: StepRange { first: None, last: Some(0) }, ..options.clone() };
     let mut findings = compare_logs(as_log("reference", &steps[0])?, as_log("run", &steps[1])?, only_step);
     findings.not_compared.remove(0);
+    findings.not_compared.extend(reference.unread.union(&run.unread).cloned());
 
     let [reference, run] = steps.each_ref().map(|step| {
         let tensors = step.layout.slots.iter().zip(step.shapes.iter()).zip(step.detail.iter().flatten());

@@ -130,6 +130,14 @@ impl Monitor {
         if let Some(fault) = self.origins.fault(step) {
             return Some(fault);
         }
+        if step.was_skipped() {
+            warn(
+                &mut self.findings.warnings,
+                "skipped-step",
+                step.number,
+                "the loss scaler skipped the step for an overflow".into(),
+            );
+        }
         if step.number == 0 || step.was_skipped() {
             return None;
         }
@@ -148,7 +156,7 @@ impl Monitor {
         course.steps += 1;
         let (is_armed, warnings) = (course.steps > WARM_UP, &mut self.findings.warnings);
         let spike = course.spikes.push(step, is_armed, warnings);
-        let update = course.updates.push(step).filter(|_| is_armed);
+        let update = course.updates.push(step, is_armed);
         let shift = course.loss.push(step, &self.guards, warnings);
         // A learning rate that leaps also lifts the parameters' peak.
         match spike {
@@ -176,10 +184,8 @@ impl Monitor {
         if self.lacks_updates {
             findings.not_compared.push("the size of updates, which needs samerun record --health".into());
         }
-        if findings.passed && findings.steps_compared <= WARM_UP {
-            findings.not_compared.push(format!(
-                "all but non-finite values and gross spikes: the other rules start after {WARM_UP} steps"
-            ));
+        if findings.error.is_none() {
+            findings.not_compared.push(format!("all but gross faults in the first {WARM_UP} steps"));
         }
         findings
     }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, bail, ensure};
 use serde::Serialize;
 
-use super::at_slot;
+use super::{Origins, at_slot};
 use crate::compare::{Cause, CauseKind, Findings, Verdict};
 use crate::log::{Number, Phase, Reader, Step};
 
@@ -32,6 +32,7 @@ impl FromStr for NumberFormat {
             ["fixed", total, fraction] => {
                 let bits: [u8; 2] = [total.parse().context(USAGE)?, fraction.parse().context(USAGE)?];
                 ensure!(bits[0] >= 2, "a signed format needs two bits or more");
+                ensure!(bits[1] <= bits[0], "the fraction cannot have more bits than the whole");
                 let step = 2f64.powi(-i32::from(bits[1]));
                 ((2f64.powi(i32::from(bits[0]) - 1) - 1.0) * step, step, Some(bits))
             }
@@ -82,12 +83,22 @@ impl Misfits {
 /// An overflow is a fault. Vanishing is not, since some tensors are mathematically zero.
 pub fn check_range(mut log: Reader, format: &NumberFormat) -> (Findings, RangeFindings) {
     let (mut overflow, mut vanish, mut peak) = (Misfits::default(), Misfits::default(), 0f64);
+    let (mut origins, mut non_finite) = (Origins::default(), None);
     let mut findings = Findings::default();
+    if log.header().world_size > 1 {
+        findings
+            .not_compared
+            .push(format!("all ranks but {}: name their logs to check them", log.header().rank));
+    }
     while let Some(step) = log.next_step().unwrap_or_else(|error| {
         findings.error = Some(format!("{error:#}"));
         None
     }) {
         findings.steps_compared += u64::from(step.number > 0);
+        if let Some(fault) = origins.fault(&step) {
+            non_finite = Some(fault);
+            break;
+        }
         for (index, max_abs, rms) in magnitudes(&step) {
             let slot = &step.layout.slots[index];
             peak = peak.max(max_abs);
@@ -113,6 +124,10 @@ pub fn check_range(mut log: Reader, format: &NumberFormat) -> (Findings, RangeFi
         .first
         .as_ref()
         .map(|_| Cause { kind: CauseKind::NonFinite, text: advice(format, integer_bits_needed) });
+    // No format holds the infinities of the run itself.
+    if let Some(fault) = non_finite.filter(|_| findings.first.is_none()) {
+        (findings.first, findings.cause) = (Some(fault.location), Some(fault.cause));
+    }
     findings.verdict = match (&findings.first, &findings.error) {
         (Some(_), _) => Verdict::Faulty,
         (None, None) => Verdict::Healthy,

@@ -8,6 +8,8 @@ use crate::log::{Number, Phase, Role, Step};
 
 /// Times the step before, in every group.
 const JUMP: f64 = 1.3;
+/// The same during warm-up.
+const GROSS_JUMP: f64 = 20.0;
 /// The same for the update over the norm of what it follows from. A hard batch lifts both, and is no fault.
 const GAIN_JUMP: f64 = 2.0;
 
@@ -24,7 +26,7 @@ struct Seen {
 }
 
 impl UpdateWatch {
-    pub(super) fn push(&mut self, step: &Step) -> Option<Fault> {
+    pub(super) fn push(&mut self, step: &Step, is_armed: bool) -> Option<Fault> {
         let state = |kind: &str| Role::State { state: kind.into() };
         let driver = [state("exp_avg"), state("momentum_buffer"), Role::ReceivedGradient]
             .iter()
@@ -43,7 +45,10 @@ impl UpdateWatch {
         });
         let least = ratios.reduce(f64::min)?;
         let is_scheduled = step.metric("lr_rise_is_scheduled") == Some(1.0);
-        if least <= JUMP || now.gain <= GAIN_JUMP * before.gain || is_scheduled {
+        if least <= if is_armed { JUMP } else { GROSS_JUMP }
+            || now.gain <= GAIN_JUMP * before.gain
+            || is_scheduled
+        {
             return None;
         }
         let text =

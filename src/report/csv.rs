@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::log::Reader;
+use crate::log::{Outcome, Reader};
 
 /// Reads the log twice, since a later step may add columns, and holds one step at a time.
 pub fn write(log: &Path, only_step: Option<u64>, out: impl Write) -> Result<()> {
@@ -36,7 +36,15 @@ pub fn write(log: &Path, only_step: Option<u64>, out: impl Write) -> Result<()> 
         }),
     )?;
     let mut reader = Reader::open(log)?;
-    while let Some(step) = reader.next_step()? {
+    loop {
+        let step = match reader.next_step() {
+            Ok(Some(step)) => step,
+            // A run that samerun stopped at a fault is the very one to plot.
+            Err(error) if reader.ending().is_none_or(|ending| ending.outcome != Outcome::Stopped) => {
+                return Err(error);
+            }
+            _ => break,
+        };
         if step.number > 0 && only_step.is_none_or(|only| only == step.number) {
             let mut row = vec![String::new(); columns.len()];
             for (name, value) in step.layout.metrics.iter().zip(&step.metrics) {

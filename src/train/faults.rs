@@ -200,6 +200,13 @@ impl Flip {
     fn apply(&self, tensor: &Tensor) -> Result<()> {
         let width = tensor.f_kind()?.elt_size_in_bytes();
         let (mut index, bit) = self.target(tensor.numel() as u64, width)?;
+        if self.element.is_none() {
+            // A zero would only become 2.
+            let nonzero = tensor.f_data()?.f_flatten(0, -1)?.f_nonzero()?;
+            if nonzero.numel() > 0 {
+                index = nonzero.f_int64_value(&[nonzero.numel() as i64 / 2, 0])? as u64;
+            }
+        }
         let mut element = tensor.f_data()?.f_view_dtype(match width {
             2 => Kind::Int16,
             4 => Kind::Int,

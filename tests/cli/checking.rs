@@ -64,6 +64,7 @@ fn a_nan_is_traced_to_its_layer_and_shown_there() {
     };
     assert!(marked(6).unwrap().contains("transformer.h.1.ln_2.weight "));
     assert_eq!(marked(5), None);
+    folder.fail("check log --range fp16");
 }
 
 #[test]
