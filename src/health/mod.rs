@@ -16,7 +16,7 @@ pub use non_finite::Origins;
 pub use range::{NumberFormat, RangeFindings, check_range};
 
 use crate::compare::{Cause, CauseKind, Findings, Location, Verdict, Warning};
-use crate::log::{Header, Number, Reader, Role, Slot, Step};
+use crate::log::{Header, Number, Phase, Reader, Role, Slot, Step};
 use loss::LossWatch;
 use spikes::SpikeWatch;
 use updates::UpdateWatch;
@@ -127,8 +127,11 @@ impl Monitor {
     }
 
     fn find_fault(&mut self, step: &Step) -> Option<Fault> {
-        if let Some(fault) = self.origins.fault(step) {
-            return Some(fault);
+        let non_finite = self.origins.fault(step);
+        // A huge gradient overflows the optimizer's state, and is then the earlier evidence.
+        let is_first = |fault: &Fault| fault.location.phase < Phase::Optimizer || step.was_skipped();
+        if non_finite.as_ref().is_some_and(is_first) {
+            return non_finite;
         }
         if step.was_skipped() {
             warn(
@@ -139,7 +142,7 @@ impl Monitor {
             );
         }
         if step.number == 0 || step.was_skipped() {
-            return None;
+            return non_finite;
         }
         if let Some(norm) = step.metric("group:all:grad_l2").filter(|&norm| norm > self.guards.max_grad_norm)
         {
@@ -159,11 +162,11 @@ impl Monitor {
         let update = course.updates.push(step, is_armed);
         let shift = course.loss.push(step, &self.guards, warnings);
         // A learning rate that leaps also lifts the parameters' peak.
+        let is_gradient =
+            |fault: &Fault| fault.location.tensor.as_ref().is_none_or(|name| name.ends_with(".grad"));
         match spike {
-            Some(spike) if update.is_none() || spike.location.phase == crate::log::Phase::Backward => {
-                Some(spike)
-            }
-            _ => update.or(shift),
+            Some(spike) if is_gradient(&spike) => Some(spike),
+            spike => non_finite.or(update).or(spike).or(shift),
         }
     }
 
