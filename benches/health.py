@@ -22,6 +22,8 @@ SAMERUN = sys.argv[2] if len(sys.argv) > 2 else str(HERE.parent / "target/releas
 FAULTS = ("bit-flip", "lr-spike", "lr-drift", "overflow", "data-poison")
 MODELS = ("gpt2-nano", "bert-nano", "llama-nano", "mixtral-nano", "lstm-nano", "resnet-nano", "lenet")
 SEEDS = range(1000, 1010)
+# No rule was tuned on these. After a change to a rule, move on to new ones.
+CLEAN_SEEDS = range(3000, 3040)
 # Every rule looks only backwards, so a run need not go on long after its fault.
 AFTERMATH = 16
 
@@ -98,10 +100,9 @@ def script(seed: int, steps: int, fault: str = "none", step: int = 0) -> list[ob
 def clean(in_script: bool) -> None:
     schedule = ["--num-steps", 600, "--lr-warmup-steps", 50, "--lr-schedule", "cosine"]
     built_in = [
-        ["train", "--model", MODELS[seed % len(MODELS)], "--seed", seed, *schedule]
-        for seed in range(2000, 2040)
+        ["train", "--model", MODELS[seed % len(MODELS)], "--seed", seed, *schedule] for seed in CLEAN_SEEDS
     ]
-    runs = [script(seed, 600) for seed in range(2000, 2040)] if in_script else built_in
+    runs = [script(seed, 600) for seed in CLEAN_SEEDS] if in_script else built_in
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         reports = [report for report, _ in pool.map(lambda run: checked(*run), runs)]
     alarms = [

@@ -41,8 +41,14 @@ pub fn run(Arguments { file, range, guards }: &Arguments) -> Result<Report> {
         let (findings, range) = check_range(log, format);
         return Ok(Report { findings: Some(findings), range: Some(range), ..Report::default() });
     }
-    let is_set = log.header().rank == 0;
-    let findings = if is_set { check_set(file, log, *guards)? } else { check_log(log, *guards) };
+    let rank = log.header().rank;
+    let is_set = rank == 0;
+    let mut findings = if is_set { check_set(file, log, *guards)? } else { check_log(log, *guards) };
+    if !is_set {
+        findings
+            .not_compared
+            .push(format!("all ranks but {rank}: name the log of rank 0 to check the whole set"));
+    }
     let next = findings.first.as_ref().map(|first| {
         let log = if is_set { ranks::path(file, first.rank) } else { file.clone() };
         NextCommand {

@@ -29,17 +29,22 @@ const WARM_UP: u64 = 20;
 #[command(next_help_heading = "Health")]
 pub struct Guards {
     /// Warn of a gradient norm above this
-    #[arg(long, value_name = "NORM", default_value_t = 100.0)]
+    #[arg(long, value_name = "NORM", default_value_t = 100.0, value_parser = limit)]
     pub max_grad_norm: f64,
     /// Warn of a loss above this that is also a jump
-    #[arg(long, value_name = "LOSS", default_value_t = 10.0)]
+    #[arg(long, value_name = "LOSS", default_value_t = 10.0, value_parser = limit)]
     pub max_loss: f64,
     /// A jump is this many times the mean of the last five losses
-    #[arg(long, value_name = "FACTOR", default_value_t = 4.0)]
+    #[arg(long, value_name = "FACTOR", default_value_t = 4.0, value_parser = limit)]
     pub loss_jump: f64,
     /// The data is shuffled, so a lasting shift of the loss is a fault and not just a warning
     #[arg(long)]
     pub shuffled: bool,
+}
+
+/// A limit of NaN would switch its guard off without a word.
+fn limit(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&limit| limit >= 0.0).ok_or("it must be a number, at least 0")
 }
 
 struct Fault {
@@ -173,17 +178,8 @@ impl Monitor {
     /// Gives the verdict. `ending` says whether the run came to its proper end.
     pub fn finish(self, ending: Result<()>) -> Findings {
         let mut findings = self.findings;
-        let nothing_seen = || {
-            (findings.steps_compared == 0 && findings.first.is_none())
-                .then(|| "there is no training step to check".into())
-        };
-        findings.error = ending.err().map(|error| format!("{error:#}")).or_else(nothing_seen);
-        findings.verdict = match (&findings.first, &findings.error) {
-            (Some(_), _) => Verdict::Faulty,
-            (None, Some(_)) => Verdict::Incomplete,
-            (None, None) => Verdict::Healthy,
-        };
-        findings.passed = findings.verdict == Verdict::Healthy;
+        findings.error = ending.err().map(|error| format!("{error:#}"));
+        conclude(&mut findings);
         if self.lacks_updates {
             findings.not_compared.push("the size of updates, which needs samerun record --health".into());
         }
@@ -192,6 +188,19 @@ impl Monitor {
         }
         findings
     }
+}
+
+/// Gives the verdict on one run, from its fault and its error.
+fn conclude(findings: &mut Findings) {
+    if findings.steps_compared == 0 && findings.first.is_none() {
+        findings.error.get_or_insert_with(|| "there is no training step to check".into());
+    }
+    findings.verdict = match (&findings.first, &findings.error) {
+        (Some(_), _) => Verdict::Faulty,
+        (None, Some(_)) => Verdict::Incomplete,
+        (None, None) => Verdict::Healthy,
+    };
+    findings.passed = findings.verdict == Verdict::Healthy;
 }
 
 /// Keeps the first warning of each kind, and counts the rest.

@@ -6,8 +6,8 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, bail, ensure};
 use serde::Serialize;
 
-use super::{Origins, at_slot};
-use crate::compare::{Cause, CauseKind, Findings, Verdict};
+use super::{Origins, at_slot, conclude};
+use crate::compare::{Cause, CauseKind, Findings};
 use crate::log::{Number, Phase, Reader, Step};
 
 /// A format, by its largest and its smallest positive number.
@@ -128,12 +128,7 @@ pub fn check_range(mut log: Reader, format: &NumberFormat) -> (Findings, RangeFi
     if let Some(fault) = non_finite.filter(|_| findings.first.is_none()) {
         (findings.first, findings.cause) = (Some(fault.location), Some(fault.cause));
     }
-    findings.verdict = match (&findings.first, &findings.error) {
-        (Some(_), _) => Verdict::Faulty,
-        (None, None) => Verdict::Healthy,
-        (None, Some(_)) => Verdict::Incomplete,
-    };
-    findings.passed = findings.verdict == Verdict::Healthy;
+    conclude(&mut findings);
     findings.not_compared.push("between check steps, all but the largest tensor of each role".into());
     let NumberFormat { name, largest, smallest, .. } = format.clone();
     (

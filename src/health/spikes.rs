@@ -12,8 +12,12 @@ const SPIKE: f64 = 8.0;
 /// Times the whole run's peak. A model that has converged meets a hard sample now and then, whose
 /// gradient towers over the window but not over those of the first steps.
 const RECORD: f64 = 8.0;
+/// The same where many values leap together, as they do on a recurrent model's cliffs.
+const BROAD_RECORD: f64 = 64.0;
 /// Times the whole run's peak, even during warm-up.
 const GROSS: f64 = 1e4;
+/// A value that makes up this share of its kind's norm stands alone.
+const LONE: f64 = 0.9;
 
 #[derive(Default)]
 pub struct SpikeWatch {
@@ -28,7 +32,7 @@ struct Peaks {
 
 impl SpikeWatch {
     pub(super) fn push(&mut self, step: &Step, is_armed: bool, warnings: &mut Vec<Warning>) -> Option<Fault> {
-        let mut judge = |subject: String, value: f64| {
+        let mut judge = |subject: String, value: f64, is_lone: bool| {
             let peaks = self.peaks.entry(subject.clone()).or_default();
             let (recent, ever) = (peaks.recent.iter().copied().fold(0.0, f64::max), peaks.ever);
             if peaks.recent.len() == WINDOW {
@@ -44,11 +48,12 @@ impl SpikeWatch {
                 Number(value),
                 Number(value / recent)
             );
-            if is_armed && value <= RECORD * ever {
+            let limit = ever * if is_lone { RECORD } else { BROAD_RECORD };
+            if is_armed && value <= limit {
                 warn(warnings, "spike", step.number, text.clone());
             }
             // A gradient that was all but zero until now says nothing by its ratio.
-            (if is_armed { value > RECORD * ever } else { value > GROSS * ever.max(1.0) }).then_some(text)
+            (if is_armed { value > limit } else { value > GROSS * ever.max(1.0) }).then_some(text)
         };
 
         // The gradients as autograd left them come first: clipping would hide a spike in them.
@@ -56,11 +61,9 @@ impl SpikeWatch {
         let mut in_role = |role: Role, subject: &str, scale: f64| {
             let summary = step.roles.iter().rfind(|summary| step.layout.slots[summary.peak].role == role)?;
             let (slot, values) = (&step.layout.slots[summary.peak], &summary.fingerprint.values);
-            let text = judge(subject.into(), values.max_abs() / scale)?;
-            Some(fault(
-                at_slot(step, slot, format!("{}: {text}", slot.name)),
-                values.max_abs() > 0.99 * values.norm(),
-            ))
+            let is_lone = values.max_abs() > LONE * values.norm();
+            let text = judge(subject.into(), values.max_abs() / scale, is_lone)?;
+            Some(fault(at_slot(step, slot, format!("{}: {text}", slot.name)), is_lone))
         };
         let in_roles = [
             in_role(Role::Gradient, "gradient", scale),
@@ -70,9 +73,9 @@ impl SpikeWatch {
         let in_groups: Vec<_> = step
             .group_metrics("max_abs")
             .filter_map(|(group, value)| {
-                let text = judge(format!("gradient in {group}"), value)?;
                 let is_lone =
-                    step.metric(&format!("group:{group}:grad_l2")).is_some_and(|norm| value > 0.99 * norm);
+                    step.metric(&format!("group:{group}:grad_l2")).is_some_and(|norm| value > LONE * norm);
+                let text = judge(format!("gradient in {group}"), value, is_lone)?;
                 Some(fault(
                     Location {
                         group: Some(group.into()),

@@ -11,6 +11,7 @@ const JUMP: f64 = 1.3;
 /// The same during warm-up.
 const GROSS_JUMP: f64 = 20.0;
 /// The same for the update over the norm of what it follows from. A hard batch lifts both, and is no fault.
+/// It also turns the momentum towards weights that Adam moves faster, so the gain must outgrow the gradient too.
 const GAIN_JUMP: f64 = 2.0;
 
 #[derive(Default)]
@@ -21,6 +22,7 @@ pub struct UpdateWatch {
 struct Seen {
     groups: HashMap<String, f64>,
     gain: f64,
+    gradient: f64,
     /// Only ever explains a fault.
     lr: Option<f64>,
 }
@@ -34,6 +36,7 @@ impl UpdateWatch {
         let now = Seen {
             groups: step.group_metrics("update_l2").map(|(group, norm)| (group.into(), norm)).collect(),
             gain: step.metric("update_norm")? / step.roles[driver].fingerprint.norm(),
+            gradient: step.metric("group:all:grad_l2")?,
             lr: step.setting("lr").and_then(|lr| lr.parse().ok()),
         };
         let before = self.previous.take();
@@ -46,7 +49,7 @@ impl UpdateWatch {
         let least = ratios.reduce(f64::min)?;
         let is_scheduled = step.metric("lr_rise_is_scheduled") == Some(1.0);
         if least <= if is_armed { JUMP } else { GROSS_JUMP }
-            || now.gain <= GAIN_JUMP * before.gain
+            || now.gain <= GAIN_JUMP * before.gain * (now.gradient / before.gradient).max(1.0)
             || is_scheduled
         {
             return None;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::log::{Outcome, Reader};
 
@@ -13,9 +13,10 @@ pub fn write(log: &Path, only_step: Option<u64>, out: impl Write) -> Result<()> 
     let mut columns = vec!["step".to_owned(), "loss".to_owned()];
     let mut places: HashMap<String, usize> = columns.iter().cloned().zip(0..).collect();
     let mut reader = Reader::open(log)?;
-    let mut layout = None;
+    let (mut layout, mut has_row) = (None, only_step.is_none());
     // An error shows in the second pass, after the rows that are good.
     while let Ok(Some(step)) = reader.next_step() {
+        has_row |= step.number > 0 && only_step == Some(step.number);
         if layout
             .replace(step.layout.clone())
             .is_none_or(|known| !std::sync::Arc::ptr_eq(&known, &step.layout))
@@ -27,6 +28,13 @@ pub fn write(log: &Path, only_step: Option<u64>, out: impl Write) -> Result<()> 
             }
         }
     }
+
+    ensure!(
+        has_row,
+        "{} has no metrics of step {}; samerun show says which steps it holds",
+        log.display(),
+        only_step.unwrap_or_default()
+    );
 
     let mut out = csv::Writer::from_writer(out);
     // A spreadsheet would run a name that starts like a formula.

@@ -44,6 +44,9 @@ fn a_clean_run_is_healthy_and_exports_every_metric() {
     let bins = rows[0].iter().zip(&rows[60]).filter(|(name, _)| name.starts_with("hist_grad"));
     assert_eq!(bins.map(|(_, count)| count.parse::<u64>().unwrap()).sum::<u64>(), 141_056);
 
+    assert_eq!(folder.command("show log --format csv --step 61").output().unwrap().status.code(), Some(2));
+    folder.refuse("check log --max-grad-norm nan", "at least 0");
+
     let log = folder.read("log");
     folder.write("cut", &log[..log.len() - 9]);
     folder.refuse("check cut", "cut off");
