@@ -39,7 +39,7 @@ package: $(TOOLS)
 
 test: package
 	cargo test $(CARGO_FLAGS)
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4
 
 lint: $(TOOLS)
 	cargo fmt --all --check

@@ -31,9 +31,13 @@ pub mod report;
 pub mod session;
 #[doc(hidden)]
 pub mod text;
+#[doc(hidden)]
+pub mod trace;
 #[cfg(feature = "train")]
 #[doc(hidden)]
 pub mod train;
+#[doc(hidden)]
+pub mod vote;
 
 pub use cli::run_cli;
 pub use fingerprint::{Dtype, Fingerprint};

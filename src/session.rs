@@ -102,7 +102,7 @@ impl Plan {
         Ok(Session {
             writer: self.generate.as_ref().map(create).transpose()?,
             comparison: reference.map(|reference| Comparison::new(reference, header, self.options.clone())),
-            monitor: self.guards.map(|guards| Monitor::new(header, guards)),
+            monitor: self.guards.map(|guards| Monitor::new(header, guards, self.options.trace)),
             schedule: CheckSchedule::new(recording),
             notes: Vec::new(),
             summary: RunSummary::default(),
@@ -179,7 +179,10 @@ impl Session {
             {
                 Some(health)
             }
-            (Some(compared), Some(health)) => Some(Findings { warnings: health.warnings, ..compared }),
+            (Some(mut compared), Some(health)) => {
+                compared.warnings.extend(health.warnings);
+                Some(compared)
+            }
             (compared, health) => compared.or(health),
         };
         summary.error = failure.filter(|_| summary.findings.is_none());

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -30,10 +30,10 @@ def _raise_stop(failure: str | None) -> None:
     raise _Stop(failure)
 
 
-def _comparing(allow_rounding: bool, steps: str | None, ignore: Sequence[str], keep_going: bool) -> str:
+def _comparing(allow_rounding: bool, steps: str | None, ignore: Sequence[str], keep_going: bool, **more: object) -> str:
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
     return json.dumps(
-        {"allow_rounding": allow_rounding, "steps": steps, "ignore": patterns, "keep_going": keep_going}
+        {"allow_rounding": allow_rounding, "steps": steps, "ignore": patterns, "keep_going": keep_going, **more}
     )
 
 
@@ -110,6 +110,11 @@ def compare(
     steps: str | None = None,
     ignore: Sequence[str] = (),
     keep_going: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    metrics: Mapping[str, str] | None = None,
 ) -> Report:
-    """Compares two logs, as `samerun compare` does."""
-    return parse(_native.compare(reference, run, _comparing(allow_rounding, steps, ignore, keep_going)))
+    """Compares two logs, as `samerun compare` does. `metrics` maps the reference's names to the run's."""
+    pairs = list((metrics or {}).items())
+    options = _comparing(allow_rounding, steps, ignore, keep_going, rtol=rtol, atol=atol, metrics=pairs)
+    return parse(_native.compare(reference, run, options))

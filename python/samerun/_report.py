@@ -23,7 +23,7 @@ class Report:
 
     @property
     def verdict(self) -> str | None:
-        """`identical`, `rounding`, `diverged` or `incomplete`; None if there was no reference."""
+        """`identical`, `rounding`, `within-tolerance`, `diverged` or `incomplete`; None with no reference."""
         verdict: str | None = self.data["verdict"]
         return verdict
 

@@ -21,9 +21,10 @@ fn to_python(error: anyhow::Error) -> PyErr {
 /// A report's exit code, its JSON and its text.
 type Rendered = (u8, String, String);
 
-fn render(report: &samerun::report::Report) -> Rendered {
+fn render(report: samerun::report::Report) -> Rendered {
     use samerun::report::Format;
-    (report.exit_code(), report.render(Format::Json), report.render(Format::Text))
+    let document = report.into_document();
+    (document.exit_code, document.render(Format::Json), document.render(Format::Text))
 }
 
 #[pymodule]
@@ -32,8 +33,7 @@ mod _native {
     use std::path::PathBuf;
 
     use pyo3::prelude::*;
-    use samerun::compare::compare_sets;
-    use samerun::log::Reader;
+    use samerun::compare::compare_files;
     use samerun::report::Report;
 
     #[pymodule_export]
@@ -51,10 +51,8 @@ mod _native {
     #[pyfunction]
     fn compare(py: Python, reference: PathBuf, run: PathBuf, options: &str) -> PyResult<Rendered> {
         let options = Comparing::parse(options).map_err(to_python)?;
-        let compare =
-            || compare_sets((&reference, Reader::open(&reference)?), (&run, Reader::open(&run)?), &options);
-        Ok(render(&match py.detach(compare) {
-            Ok(findings) => Report { findings: Some(findings), ..Report::default() },
+        Ok(render(match py.detach(|| compare_files(&reference, &run, &options)) {
+            Ok((findings, _)) => Report { findings: Some(findings), ..Report::default() },
             Err(error) => Report::failed(&error),
         }))
     }

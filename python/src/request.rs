@@ -1,7 +1,7 @@
 //! What Python asks for, as JSON, turned into the library's own types.
 
-use anyhow::{Context, Result};
-use samerun::compare::Options;
+use anyhow::{Context, Result, ensure};
+use samerun::compare::{MetricPair, Options, Tolerance};
 use samerun::log::{Header, Settings};
 use serde::Deserialize;
 
@@ -11,11 +11,21 @@ pub struct Comparing {
     steps: Option<String>,
     ignore: Vec<String>,
     keep_going: bool,
+    rtol: Option<f64>,
+    atol: Option<f64>,
+    #[serde(default)]
+    metrics: Vec<(String, String)>,
 }
 
 impl Comparing {
     pub fn parse(json: &str) -> Result<Options> {
-        let Self { allow_rounding, steps, ignore, keep_going } = serde_json::from_str(json)?;
+        let Self { allow_rounding, steps, ignore, keep_going, rtol, atol, metrics } =
+            serde_json::from_str(json)?;
+        ensure!(rtol.into_iter().chain(atol).all(|limit| limit >= 0.0), "rtol and atol must be at least 0");
+        ensure!(
+            !allow_rounding || rtol.or(atol).is_none(),
+            "give allow_rounding, or rtol and atol, but not both"
+        );
         Ok(Options {
             steps: steps
                 .map(|steps| steps.parse())
@@ -25,6 +35,8 @@ impl Comparing {
             ignore: ignore.iter().map(|pattern| pattern.parse()).collect::<Result<_>>()?,
             allow_rounding,
             keep_going,
+            tolerance: Tolerance::new(rtol, atol),
+            metrics: metrics.into_iter().map(|(reference, run)| MetricPair { reference, run }).collect(),
             ..Options::default()
         })
     }

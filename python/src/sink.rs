@@ -119,6 +119,6 @@ impl Sink {
                 State::Invited(_) | State::Finished => None,
             })
         })
-        .map(|report| report.as_ref().map(render))
+        .map(|report| report.map(render))
     }
 }

@@ -11,6 +11,8 @@ import torch
 
 pytest_plugins = ["pytester"]
 SCRIPTS = Path(__file__).parent / "scripts"
+# The build that has `train`.
+BINARY = Path(__file__).parents[2] / "target/release/samerun"
 SAMERUN = [sys.executable, "-m", "samerun"]
 
 

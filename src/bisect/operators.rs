@@ -59,7 +59,7 @@ impl Trace {
     pub fn aimed_at(self, step: &Step, location: &Location) -> Self {
         let mut tensors = step.layout.slots.iter().zip(step.detail.iter().flatten());
         let place = (location.phase, location.microbatch, location.tensor.as_ref());
-        let found = tensors.find(|(slot, _)| (slot.phase, slot.microbatch, Some(&slot.name)) == place);
+        let found = tensors.find(|(slot, _)| (Some(slot.phase), slot.microbatch, Some(&slot.name)) == place);
         Self { target: found.map(|(_, fingerprint)| format!("{:016x}", fingerprint.digest())), ..self }
     }
 

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::fingerprint::Dtype;
+use crate::log::import::tensorboard;
 use crate::log::{Shape, element_count};
 use crate::record::TensorView;
 
@@ -65,7 +66,7 @@ impl Checkpoint {
                 || is_index(path);
         let by_content =
             start.starts_with(b"PK") || start.starts_with(b"\x80") || start.get(4..9) == Some(b"\0\0\0\0{");
-        (by_name || by_content) && !start.starts_with(b"{\"samerun")
+        (by_name || by_content) && !start.starts_with(b"{\"samerun") && !tensorboard::recognises(&start)
     }
 
     /// Opens a file, an index of shards, or the weights of a Hugging Face folder.

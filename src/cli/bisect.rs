@@ -16,7 +16,7 @@ use crate::launch::{self, Probing, Strict};
 use crate::pattern::Pattern;
 use crate::report::Report;
 
-const SHARED_FLAGS: [&str; 4] = ["--format", "--logs", "--allow", "--ignore"];
+const SHARED_FLAGS: [&str; 6] = ["--format", "--html", "--junit", "--logs", "--allow", "--ignore"];
 const SCRIPT_FLAGS: [&str; 4] = ["--microbatch-sizes", "--against", "--num-steps", "--enable-determinism"];
 
 #[derive(clap::Args)]
@@ -47,6 +47,8 @@ pub struct Arguments {
     /// Keep the runs' logs in a new folder inside this one [default: the system's temporary folder]
     #[arg(long, value_name = "DIR")]
     logs: Option<PathBuf>,
+    #[arg(from_global)]
+    html: Option<PathBuf>,
     /// The command that trains
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -88,6 +90,7 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     let options = Options {
         ignore: arguments.ignore.clone(),
         allow_rounding: arguments.allow.is_some(),
+        trace: arguments.html.is_some(),
         ..Options::default()
     };
     let mut lab = Lab::new(&arguments.logs.clone().unwrap_or_else(std::env::temp_dir), options, &say)?;

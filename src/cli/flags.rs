@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::compare::{Options, StepRange};
+use crate::compare::{Options, StepRange, Tolerance};
 use crate::health::Guards;
 use crate::pattern::Pattern;
 use crate::record::{GroupRule, Recording};
@@ -32,6 +32,14 @@ pub struct ComparisonFlags {
     /// Go on to the end after a divergence
     #[arg(long)]
     keep_going: bool,
+    /// Pass values that are within this share of the reference's
+    #[arg(long, value_name = "R", value_parser = not_negative, conflicts_with = "allow")]
+    rtol: Option<f64>,
+    /// Pass values that are within this distance; with --rtol, the two add up
+    #[arg(long, value_name = "A", value_parser = not_negative, conflicts_with = "allow")]
+    atol: Option<f64>,
+    #[arg(from_global)]
+    html: Option<PathBuf>,
 }
 
 impl ComparisonFlags {
@@ -41,12 +49,18 @@ impl ComparisonFlags {
             ignore: self.ignore.clone(),
             allow_rounding: self.allow.contains(&Allowance::Rounding),
             keep_going: self.keep_going,
+            tolerance: Tolerance::new(self.rtol, self.atol),
+            trace: self.html.is_some(),
             ..Options::default()
         }
     }
 
     fn any_given(&self) -> bool {
-        !self.allow.is_empty() || self.steps.is_some() || !self.ignore.is_empty() || self.keep_going
+        !self.allow.is_empty()
+            || self.steps.is_some()
+            || !self.ignore.is_empty()
+            || self.keep_going
+            || self.rtol.or(self.atol).is_some()
     }
 }
 
@@ -93,8 +107,8 @@ impl LogFlags {
     pub fn plan(&self) -> Result<Plan> {
         anyhow::ensure!(
             self.compare_log.is_some() || !self.comparison.any_given(),
-            "--allow, --steps, --ignore and --keep-going shape a comparison, so they need --compare-log \
-             (--num-steps sets the length of a run)"
+            "--allow, --steps, --ignore, --keep-going, --rtol and --atol shape a comparison, so they need \
+             --compare-log (--num-steps sets the length of a run)"
         );
         Ok(Plan {
             generate: self.generate_log.clone(),
@@ -111,4 +125,11 @@ pub fn at_least_one<Count: std::str::FromStr>(text: &str) -> Result<Count, &'sta
         Ok(1..) => "it is too large",
         _ => "it must be a whole number, at least 1",
     })
+}
+
+pub fn not_negative(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|number: &f64| number.is_finite() && *number >= 0.0)
+        .ok_or("it must be a number, at least 0")
 }

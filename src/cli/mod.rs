@@ -5,23 +5,27 @@ mod bisect;
 mod check;
 mod compare;
 mod flags;
+#[cfg_attr(not(feature = "train"), allow(dead_code))]
+mod launcher;
 #[cfg(feature = "train")]
 mod models;
+mod output;
 mod record;
 #[cfg(feature = "train")]
 mod selftest;
 mod show;
 #[cfg(feature = "train")]
 mod train;
+mod vote;
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Result, anyhow};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::report::{Format, Report};
+use crate::report::{Document, Format, Report};
+use output::{OutputFlags, say};
 
 const NO_VERDICT: u8 = 2;
 
@@ -30,15 +34,14 @@ const NO_VERDICT: u8 = 2;
     name = "samerun",
     version,
     about = "Finds the step and the tensor at which a training run first differed from a reference",
-    after_help = "Exit codes: 0 passed, 1 a difference or fault was found, 2 no verdict.",
+    after_help = "Example:\n  samerun record --generate-log ref.jsonl -- python train.py\n  samerun record --compare-log ref.jsonl -- python train.py\n\nExit codes: 0 passed, 1 a difference or fault was found, 2 no verdict.",
     max_term_width = 110
 )]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// How to write the report
-    #[arg(long, global = true, value_enum, default_value_t, help_heading = "Output")]
-    format: Format,
+    #[command(flatten)]
+    output: OutputFlags,
 }
 
 #[derive(Subcommand)]
@@ -54,8 +57,10 @@ enum Command {
     },
     /// Do the same for your own PyTorch script, unmodified
     Record(Box<record::Arguments>),
-    /// Compare two logs, or two checkpoints
+    /// Compare two logs, ours or another tool's, or two checkpoints
     Compare(compare::Arguments),
+    /// Find the nodes that disagree with the majority, from their logs of one workload
+    Vote(vote::Arguments),
     /// Rerun as needed to find the cause: a microbatch split, a setting or an operator
     Bisect(Box<bisect::Arguments>),
     /// Check one log or checkpoint with no reference: when and where did it go wrong
@@ -69,72 +74,101 @@ enum Command {
     #[cfg(feature = "train")]
     #[command(after_help = "Example:\n  samerun models --format json")]
     Models,
-}
-
-/// What a command prints, and its exit code.
-struct Output {
-    text: String,
-    exit_code: u8,
-}
-
-impl Output {
-    fn of(report: &Report, format: Format) -> Self {
-        Self { text: report.render(format), exit_code: report.exit_code() }
-    }
+    /// Print the script that completes samerun's commands and flags in a shell
+    #[command(
+        after_help = "Example:\n  samerun completions bash > ~/.local/share/bash-completion/completions/samerun"
+    )]
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the `samerun` command line, program name first, and returns its exit code.
 pub fn run_cli(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     let arguments: Vec<OsString> = with_hyphens(arguments.into_iter().map(Into::into).collect());
-    let (format, outcome) = match Arguments::try_parse_from(&arguments) {
-        Ok(parsed) => (
-            parsed.format,
-            catch_unwind(AssertUnwindSafe(|| run(parsed, &arguments[1..])))
-                .unwrap_or_else(|panic| Err(from_panic(&*panic))),
-        ),
+    let typed = arguments.get(1..).unwrap_or_default();
+    let (mut output, mut name) = (OutputFlags::default(), String::new());
+    let outcome = match Arguments::command().try_get_matches_from(&arguments) {
+        Ok(matches) => {
+            name = matches.subcommand_name().unwrap_or_default().into();
+            let run = || run(Arguments::from_arg_matches(&matches)?, typed, &mut output);
+            catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| Err(from_panic(&*panic)))
+        }
         Err(usage) if usage.use_stderr() && wants_json(&arguments) => {
-            let message = usage.to_string();
-            (Format::Json, Err(anyhow!("{}", message.trim().trim_start_matches("error: "))))
+            output.format = Format::Json;
+            Err(anyhow!("{}", usage.to_string().trim().trim_start_matches("error: ")))
         }
         Err(usage) => return if usage.print().is_ok() && !usage.use_stderr() { 0 } else { NO_VERDICT },
     };
-    match outcome {
-        Ok(output) => print(&output),
-        Err(error) => {
-            say(&format!("error: {error:#}"));
-            if format == Format::Json {
-                print(&Output::of(&Report::failed(&error), format))
-            } else {
-                NO_VERDICT
-            }
-        }
-    }
+    let document = outcome.unwrap_or_else(|error| {
+        say(&format!("error: {error:#}"));
+        Document { is_only_an_error: true, ..Report::failed(&error).into_document() }
+    });
+    output.deliver(&document, &name, &subject(typed))
 }
 
-fn run(Arguments { command, format }: Arguments, typed: &[OsString]) -> Result<Output> {
+/// Sets `output` as soon as it is known to be usable, so that a later error goes there too.
+fn run(
+    Arguments { command, output: mut wanted }: Arguments,
+    typed: &[OsString],
+    output: &mut OutputFlags,
+) -> Result<Document> {
+    output.format = wanted.format;
     // By default, a file that outgrows `ulimit -f` kills the process without a word.
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default())?;
     anyhow::ensure!(
-        format != Format::Csv || matches!(command, Command::Show(_)),
+        wanted.format != Format::Csv || matches!(command, Command::Show(_)),
         "only samerun show has --format csv"
     );
-    match command {
+    if let (Command::Train { .. }, Some(task)) = (&command, launcher::Task::find()) {
+        wanted.html.iter_mut().chain(&mut wanted.junit).for_each(|path| *path = task.own(path));
+    }
+    wanted.check()?;
+    *output = wanted;
+    let report = match command {
         #[cfg(feature = "train")]
-        Command::Train(arguments) => Ok(Output::of(&train::run(*arguments, typed)?, format)),
+        Command::Train(arguments) => train::run(*arguments, typed),
         #[cfg(not(feature = "train"))]
         Command::Train { .. } => Err(anyhow!(
             "this samerun was built without libtorch, so it has no train, selftest or models; the README says how to build one that has"
         )),
-        Command::Compare(arguments) => Ok(Output::of(&compare::run(arguments, typed)?, format)),
-        Command::Record(arguments) => Ok(Output::of(&record::run(*arguments, typed)?, format)),
-        Command::Bisect(arguments) => Ok(Output::of(&bisect::run(*arguments, typed)?, format)),
-        Command::Check(arguments) => Ok(Output::of(&check::run(&arguments)?, format)),
-        Command::Show(arguments) => show::run(&arguments, format),
+        Command::Compare(arguments) => compare::run(arguments, typed),
+        Command::Vote(arguments) => vote::run(&arguments),
+        Command::Record(arguments) => record::run(*arguments, typed),
+        Command::Bisect(arguments) => bisect::run(*arguments, typed),
+        Command::Check(arguments) => check::run(&arguments),
+        Command::Show(arguments) => return show::run(&arguments, output.format),
         #[cfg(feature = "train")]
-        Command::Selftest(arguments) => selftest::run(&arguments, format),
+        Command::Selftest(arguments) => return selftest::run(&arguments),
         #[cfg(feature = "train")]
-        Command::Models => models::run(format),
+        Command::Models => return models::run(),
+        Command::Completions { shell } => return Ok(completions(shell)),
+    };
+    report.map(Report::into_document)
+}
+
+fn completions(shell: clap_complete::Shell) -> Document {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "samerun", &mut script);
+    let script = String::from_utf8_lossy(&script);
+    Document {
+        script: Some(script.to_string()),
+        ..Document::new(Vec::new(), &serde_json::json!({"script": script}), 0)
     }
+}
+
+/// What the user typed, without the flags that only say where the report goes.
+fn subject(typed: &[OsString]) -> String {
+    let is_output =
+        |word: &str| ["--format", "--html", "--junit"].contains(&word.split('=').next().unwrap_or(word));
+    let (mut words, mut kept) = (typed.iter().map(|word| word.to_string_lossy()), Vec::new());
+    while let Some(word) = words.next() {
+        match is_output(&word) {
+            true if word.contains('=') => {}
+            true => _ = words.next(),
+            false => kept.push(word),
+        }
+    }
+    let rest = kept.split_off(kept.len().min(24));
+    kept.join(" ") + if rest.is_empty() { "" } else { " …" }
 }
 
 /// Rewrites `--batch_size=2` as `--batch-size=2`, up to the `--` before a wrapped command.
@@ -146,26 +180,6 @@ fn with_hyphens(mut arguments: Vec<OsString>) -> Vec<OsString> {
         }
     }
     arguments
-}
-
-/// A report that nobody received is no pass.
-fn print(output: &Output) -> u8 {
-    let mut stdout = std::io::stdout().lock();
-    match stdout.write_all(output.text.as_bytes()).and_then(|()| stdout.flush()) {
-        Ok(()) => output.exit_code,
-        Err(error) => {
-            if error.kind() != std::io::ErrorKind::BrokenPipe {
-                say(&format!("error: cannot write the report: {error}"));
-            }
-            if output.exit_code == 0 { NO_VERDICT } else { output.exit_code }
-        }
-    }
-}
-
-/// Writes to standard error. Unlike `eprintln!`, it does not panic when that is closed.
-fn say(message: &str) {
-    _ = std::io::stderr()
-        .write_all(crate::report::lines_to_text(message.lines().map(String::from)).as_bytes());
 }
 
 /// For arguments that clap refused, and so did not interpret.

@@ -3,12 +3,11 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::Output;
+use crate::report::Document;
 use crate::report::overview::table;
-use crate::report::{Format, json_object, lines_to_text};
 use crate::train::{Config, memory_needed, preset_names};
 
-pub fn run(format: Format) -> Result<Output> {
+pub fn run() -> Result<Document> {
     let mut rows = vec![["model", "parameters", "memory", "batch", "optimizer"].map(String::from).to_vec()];
     let mut models = Vec::new();
     for name in preset_names() {
@@ -37,11 +36,7 @@ pub fn run(format: Format) -> Result<Output> {
             "optimizer": config.optimizer,
         }));
     }
-    let text = match format {
-        Format::Text | Format::Csv => lines_to_text(table(&rows)),
-        Format::Json => json_object(&json!({"models": models})),
-    };
-    Ok(Output { text, exit_code: 0 })
+    Ok(Document::new(table(&rows), &json!({"models": models}), 0))
 }
 
 fn scaled(number: f64, units: [&str; 3]) -> String {

@@ -1,14 +1,13 @@
 //! `samerun selftest`
 
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{NO_VERDICT, Output, say};
-use crate::report::{Format, json_object, lines_to_text};
+use super::{NO_VERDICT, launcher, say};
+use crate::report::{Case, Document};
 use crate::train::{DeviceName, can_be_portable, expected_gpus};
 
 macro_rules! goldens {
@@ -38,7 +37,7 @@ struct Check {
     report: Value,
 }
 
-pub fn run(arguments: &Arguments, format: Format) -> Result<Output> {
+pub fn run(arguments: &Arguments) -> Result<Document> {
     let devices: Vec<String> = match arguments.device {
         Some(device) => vec![device.to_string()],
         None => ["cpu".into()]
@@ -76,27 +75,23 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Output> {
         checks.iter().find(|check| check.exit_code == 1).or(checks.iter().find(|check| check.exit_code != 0));
     let exit_code = failed.map_or(0, |check| check.exit_code);
     let verdict = ["healthy", "faulty", "incomplete"][usize::from(exit_code)];
-    let text = match format {
-        Format::Text | Format::Csv => lines_to_text(
-            [format!("{}: {} checks", verdict.to_uppercase(), checks.len())]
-                .into_iter()
-                .chain(checks.iter().map(line)),
-        ),
-        Format::Json => {
-            let [first, cause, error] =
-                ["first", "cause", "error"].map(|field| failed.map(|check| &check.report[field]));
-            json_object(
-                &json!({"verdict": verdict, "passed": exit_code == 0, "first": first, "cause": cause, "error": error, "checks": checks}),
-            )
-        }
-    };
-    Ok(Output { text, exit_code })
+    let lines = [format!("{}: {} checks", verdict.to_uppercase(), checks.len())]
+        .into_iter()
+        .chain(checks.iter().map(line));
+    let [first, cause, error] =
+        ["first", "cause", "error"].map(|field| failed.map(|check| &check.report[field]));
+    let fields = json!({"verdict": verdict, "passed": exit_code == 0, "first": first, "cause": cause, "error": error, "checks": checks});
+    let cases = checks.iter().map(|check| Case {
+        name: name(check),
+        exit_code: check.exit_code,
+        text: line(check).trim().into(),
+    });
+    Ok(Document { cases: cases.collect(), ..Document::new(lines.collect(), &fields, exit_code) })
 }
 
 /// Each run needs a process of its own.
 fn train<'a>(folder: &Path, flags: impl Iterator<Item = &'a str>) -> Result<(u8, Value)> {
-    let mut command = Command::new(std::env::current_exe()?);
-    let output = command.args(["train", "--format", "json"]).args(flags).current_dir(folder).output()?;
+    let output = launcher::train_alone()?.args(flags).current_dir(folder).output()?;
     Ok(match (output.status.code(), serde_json::from_slice(&output.stdout)) {
         (Some(code @ 0..=2), Ok(report)) => (code as u8, report),
         _ => (
@@ -123,11 +118,9 @@ fn line(check: &Check) -> String {
         _ => String::new(),
     };
     let mark = if check.exit_code == 0 { "ok    " } else { "FAILED" };
-    format!(
-        "  {mark} {} on {} against {}: {}{detail}",
-        check.model,
-        check.device,
-        check.against,
-        report["verdict"].as_str().unwrap_or_default()
-    )
+    format!("  {mark} {}: {}{detail}", name(check), report["verdict"].as_str().unwrap_or_default())
+}
+
+fn name(check: &Check) -> String {
+    format!("{} on {} against {}", check.model, check.device, check.against)
 }

@@ -4,39 +4,44 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{NO_VERDICT, Output};
-use crate::log::Reader;
-use crate::report::overview::{LogOverview, StepOverview};
-use crate::report::{Format, json_object, lines_to_text};
+use super::NO_VERDICT;
+use crate::log::Log;
+use crate::report::overview::{LogOverview, ScalarsOverview, StepOverview};
+use crate::report::{Document, Format, csv};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  samerun show golden.jsonl --step 100")]
+#[command(after_help = "Examples:
+  samerun show golden.jsonl --step 100
+  samerun show runs/tensorboard --format csv")]
 pub struct Arguments {
-    /// The log
+    /// The log, ours or another tool's
     log: PathBuf,
     /// List this step's tensors in the order of execution
     #[arg(long, value_name = "N")]
     step: Option<u64>,
 }
 
-pub fn run(arguments: &Arguments, format: Format) -> Result<Output> {
-    if format == Format::Csv {
-        crate::report::csv::write(&arguments.log, arguments.step, std::io::stdout().lock())?;
-        return Ok(Output { text: String::new(), exit_code: 0 });
-    }
-    let reader = Reader::open(&arguments.log)?;
-    let (json, lines, is_whole) = match arguments.step {
-        Some(step) => {
-            StepOverview::read(reader, step).map(|step| (json_object(&step), step.lines(), true))?
+pub fn run(Arguments { log, step }: &Arguments, format: Format) -> Result<Document> {
+    let exit_code = |error: &Option<String>| if error.is_none() { 0 } else { NO_VERDICT };
+    Ok(match (Log::open(log)?, *step) {
+        (Log::Own(reader), _) if format == Format::Csv => {
+            csv::write(log, *reader, *step, std::io::stdout().lock())?;
+            Document::new(Vec::new(), &(), 0)
         }
-        None => {
-            let log = LogOverview::read(reader);
-            (json_object(&log), log.lines(), log.error.is_none())
+        (Log::Own(reader), Some(step)) => {
+            let step = StepOverview::read(*reader, step)?;
+            Document::new(step.lines(), &step, 0)
         }
-    };
-    let text = match format {
-        Format::Text | Format::Csv => lines_to_text(lines),
-        Format::Json => json,
-    };
-    Ok(Output { text, exit_code: if is_whole { 0 } else { NO_VERDICT } })
+        (Log::Own(reader), None) => {
+            let log = LogOverview::read(*reader);
+            Document::new(log.lines(), &log, exit_code(&log.error))
+        }
+        (Log::Foreign(nodes), _) => {
+            let log = ScalarsOverview::new(&nodes, *step)?;
+            if format == Format::Csv {
+                csv::write_scalars(&nodes, *step, std::io::stdout().lock())?;
+            }
+            Document::new(log.lines(), &log, exit_code(&log.error))
+        }
+    })
 }

@@ -16,6 +16,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::advice::Advisor;
 use super::flags::{LogFlags, at_least_one};
+use super::launcher::Task;
 use crate::log::{Number, Writer};
 use crate::report::Report;
 use crate::session::Timing;
@@ -33,7 +34,8 @@ pub struct Arguments {
     #[command(flatten)]
     settings: TrainFlags,
     /// Corrupt the run on purpose: bit-flip@STEP[,tensor=NAME][,element=FLAT_INDEX][,bit=B], lr-spike@STEP[,factor=60],
-    /// lr-drift@STEP[,factor=4], overflow@STEP[,factor=F] or data-poison@STEP[,fraction=0.12]
+    /// lr-drift@STEP[,factor=4], overflow@STEP[,factor=F] or data-poison@STEP[,fraction=0.12].
+    /// With ,rank=N it strikes only that task of a launch
     #[arg(long, value_name = "FAULT", help_heading = "Faults")]
     inject: Vec<Fault>,
     /// Write a safetensors checkpoint after the last step
@@ -58,7 +60,28 @@ pub struct Arguments {
     logs: LogFlags,
 }
 
-pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
+impl Arguments {
+    /// Gives a task of `torchrun` or Slurm its own files and faults.
+    fn narrow_to_task(&mut self) -> Result<()> {
+        let task = Task::find();
+        let (rank, count) = task.map_or((0, 1), |task| (task.rank, task.count));
+        if let Some(fault) = self.inject.iter().find(|fault| fault.rank >= Some(count)) {
+            anyhow::bail!(
+                "--inject {fault} would never strike: the last rank of this launch is {}",
+                count - 1
+            );
+        }
+        self.inject.retain(|fault| fault.rank.is_none_or(|only| only == rank));
+        let Some(task) = task else { return Ok(()) };
+        let resumed = self.resume.as_mut().filter(|path| task.own(path).exists());
+        let written = self.logs.generate_log.iter_mut().chain(&mut self.save_checkpoint);
+        written.chain(resumed).for_each(|path| *path = task.own(path));
+        Ok(())
+    }
+}
+
+pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
+    arguments.narrow_to_task()?;
     let logs = &arguments.logs;
     let mut plan = logs.plan()?;
     let resume = arguments.resume.as_deref().map(Resume::open).transpose()?;

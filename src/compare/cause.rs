@@ -17,6 +17,9 @@ pub enum Reason {
     TooLarge {
         after_drift: bool,
     },
+    BeyondTolerance {
+        after_drift: bool,
+    },
     /// It is small, but the same program ran in the same environment.
     Unexplained,
 }
@@ -132,6 +135,10 @@ fn of_values(changed: &Changed, reason: Reason) -> Cause {
         _ if is_batch_statistic => cause(
             CauseKind::BatchStatistics,
             "Running statistics moved differently: the layer saw other batches, or ran more often, as under recomputation.",
+        ),
+        (_, Reason::BeyondTolerance { .. }) => cause(
+            CauseKind::Unknown,
+            "This is beyond --rtol and --atol. Without them, samerun says whether it is rounding.",
         ),
         (_, Reason::Unexplained) => cause(
             CauseKind::Unknown,

@@ -113,7 +113,7 @@ impl Spans {
         }
     }
 
-    fn describe(&self) -> Option<String> {
+    pub fn describe(&self) -> Option<String> {
         let span = |&[first, last]: &[u64; 2]| {
             if first == last { format!("{first}") } else { format!("{first}-{last}") }
         };

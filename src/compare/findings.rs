@@ -3,7 +3,9 @@
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::log::import::UNDATED;
 use crate::log::{Number, Phase};
+use crate::trace::Trace;
 
 /// The answer in one word.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -13,6 +15,8 @@ pub enum Verdict {
     Identical,
     /// The runs differ as reordered floating-point arithmetic does.
     Rounding,
+    /// The runs differ by no more than the user's tolerance.
+    WithinTolerance,
     /// The runs differ by more, or in something discrete.
     Diverged,
     /// Of one run alone: nothing is wrong.
@@ -47,6 +51,8 @@ pub struct Findings {
     pub tensors_compared: Option<usize>,
     /// Of checkpoints: the tensors that differ, or are not finite.
     pub tensors: Vec<String>,
+    /// Of other tools' logs: the metrics that were compared or checked.
+    pub metrics: Vec<String>,
     /// What was left out, and why.
     pub not_compared: Vec<String>,
     /// Where the runs diverged, or else where rounding began.
@@ -59,6 +65,9 @@ pub struct Findings {
     pub differences: Vec<SettingDifference>,
     /// Why there is no verdict, or what broke off after one was reached.
     pub error: Option<String>,
+    /// What the HTML page draws.
+    #[serde(skip)]
+    pub trace: Option<Box<Trace>>,
 }
 
 impl Findings {
@@ -69,6 +78,12 @@ impl Findings {
             Verdict::Incomplete => 2,
             _ => 1,
         }
+    }
+
+    /// Says of which node of a file these findings are.
+    pub fn name_node(&mut self, host: Option<&str>) {
+        let texts = self.first.iter_mut().map(|first| &mut first.text).chain(&mut self.error);
+        texts.zip(host.into_iter().cycle()).for_each(|(text, host)| *text = format!("on {host}, {text}"));
     }
 
     /// No verdict, because of `error`.
@@ -86,13 +101,41 @@ pub struct Warning {
     pub count: u64,
 }
 
+impl Warning {
+    /// Keeps the first warning of each kind, and counts the rest.
+    pub fn add(warnings: &mut Vec<Self>, kind: &'static str, step: u64, text: String) {
+        let step = dated(step);
+        match warnings.iter_mut().find(|warning| warning.kind == kind) {
+            Some(first) if step < first.step => *first = Self { kind, step, text, count: first.count + 1 },
+            Some(first) => first.count += 1,
+            None => warnings.push(Self { kind, step, text, count: 1 }),
+        }
+    }
+
+    pub(super) fn non_finite_on_both_sides(warnings: &mut Vec<Self>, step: u64, name: &str) {
+        let text = format!("{name} is NaN or infinite on both sides: the runs agree, but both are broken");
+        Self::add(warnings, "non-finite", step, text);
+    }
+}
+
+fn dated(step: u64) -> Option<u64> {
+    (step != UNDATED).then_some(step)
+}
+
+fn serialize_step<S: serde::Serializer>(step: &u64, serializer: S) -> Result<S::Ok, S::Error> {
+    dated(*step).serialize(serializer)
+}
+
 /// One difference between two runs.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Location {
+    /// [`UNDATED`], and null in JSON, for a mean over the whole run.
+    #[serde(serialize_with = "serialize_step")]
     pub step: u64,
     pub rank: u32,
     pub microbatch: Option<u32>,
-    pub phase: Phase,
+    /// Most other tools' logs do not tell.
+    pub phase: Option<Phase>,
     pub group: Option<String>,
     /// Unknown only when every tensor of a role had already drifted.
     pub tensor: Option<String>,
@@ -115,12 +158,12 @@ pub struct Location {
 
 impl Location {
     /// A place in a phase, with nothing else known.
-    pub fn new(step: u64, rank: u32, phase: Phase, text: String) -> Self {
+    pub fn new(step: u64, rank: u32, phase: impl Into<Option<Phase>>, text: String) -> Self {
         Self {
             step,
             rank,
             microbatch: None,
-            phase,
+            phase: phase.into(),
             group: None,
             tensor: None,
             element: None,

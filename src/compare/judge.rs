@@ -6,12 +6,13 @@ use super::differences::{Changed, Difference, is_essential};
 use super::element::Element;
 use super::limits::{self, Circumstances, Limits};
 use super::setup::Setup;
-use super::{Cause, Drift, Location, describe};
+use super::{Cause, Drift, Location, Tolerance, describe};
 use crate::log::{Phase, Role, Step};
 
 pub struct Judge {
     pub setup: Setup,
     pub limits: Limits,
+    tolerance: Option<Tolerance>,
     onset: Option<Onset>,
     too_large_from: Option<u64>,
     /// Training steps in which every bit agreed, before the onset.
@@ -37,10 +38,11 @@ struct Onset {
 }
 
 impl Judge {
-    pub fn new(setup: Setup) -> Self {
+    pub fn new(setup: Setup, tolerance: Option<Tolerance>) -> Self {
         Self {
             setup,
             limits: Limits::default(),
+            tolerance,
             onset: None,
             too_large_from: None,
             identical_steps: 0,
@@ -60,7 +62,7 @@ impl Judge {
         }
         let epsilon = [self.setup.epsilon, alignment.epsilon].into_iter().flatten().reduce(f64::max);
         let epsilon = epsilon.unwrap_or(f32::EPSILON.into());
-        if self.limits.is_blind(self.setup.has_kinks) {
+        if self.tolerance.is_none() && self.limits.is_blind(self.setup.has_kinks) {
             self.too_large_from.get_or_insert(reference.number);
         }
         self.limits.before_step(reference);
@@ -133,15 +135,24 @@ impl Judge {
     ) -> Ruling {
         let Difference::Bits(changed) = difference else { return Ruling::Fault(Reason::Discrete) };
         let is_first = opens_step && self.onset.is_none();
-        let same_arithmetic = self.setup.environments_match && alignment.splits.is_none();
-        let is_too_large = self.limits.exceeded_by(changed, circumstances);
+        let same_arithmetic = self.is_same_arithmetic(alignment);
+        let after_drift = self.onset.is_some();
+        let (is_too_large, excess) = match self.tolerance {
+            Some(tolerance) => {
+                (limits::exceeds_tolerance(changed, tolerance), Reason::BeyondTolerance { after_drift })
+            }
+            None => (self.limits.exceeded_by(changed, circumstances), Reason::TooLarge { after_drift }),
+        };
         let has_culprit = changed.peak.is_some() && changed.role.as_ref().is_some_and(describe::has_outlier);
         if must_be_exact(changed, is_first) {
             Ruling::Fault(Reason::Discrete)
-        } else if is_first && is_corrupt_element(changed, circumstances.epsilon, same_arithmetic) {
+        } else if is_first
+            && (self.tolerance.is_none() || is_too_large)
+            && is_corrupt_element(changed, circumstances.epsilon, same_arithmetic)
+        {
             Ruling::Fault(Reason::LoneElement)
         } else if is_too_large && (!changed.includes_ignored || has_culprit) {
-            Ruling::Fault(Reason::TooLarge { after_drift: self.onset.is_some() })
+            Ruling::Fault(excess)
         } else if is_first && same_arithmetic && self.nothing_was_reordered(changed) {
             Ruling::Fault(Reason::Unexplained)
         } else if is_too_large || changed.measure().is_none() {
@@ -149,6 +160,11 @@ impl Judge {
         } else {
             Ruling::Rounding
         }
+    }
+
+    /// Whether even the smallest difference is suspect. The user's tolerance overrules that.
+    fn is_same_arithmetic(&self, alignment: &Alignment) -> bool {
+        self.setup.environments_match && alignment.splits.is_none() && self.tolerance.is_none()
     }
 
     /// Whether the same code ran on both sides. A script can change in ways that its header does
@@ -164,7 +180,7 @@ impl Judge {
     }
 
     fn onset_at(&self, step: u64, difference: Option<&Difference>, alignment: &Alignment) -> Onset {
-        let is_suspect = self.setup.environments_match && alignment.splits.is_none() && self.is_late();
+        let is_suspect = self.is_same_arithmetic(alignment) && self.is_late();
         let location = match difference {
             Some(difference) => describe::location(step, self.setup.rank, difference, false),
             None => describe::split_only(step, self.setup.rank),
@@ -173,7 +189,10 @@ impl Judge {
     }
 
     fn diverge(&mut self, step: u64, difference: &Difference, reason: Reason) {
-        let after_drift = matches!(reason, Reason::TooLarge { after_drift: true });
+        let after_drift = matches!(
+            reason,
+            Reason::TooLarge { after_drift: true } | Reason::BeyondTolerance { after_drift: true }
+        );
         let location = describe::location(step, self.setup.rank, difference, after_drift);
         self.divergence = Some(match self.onset.take_if(|onset| onset.is_suspect) {
             Some(onset) => (onset.location, cause::of_small_beginning(&location)),

@@ -1,5 +1,6 @@
 //! How large a difference rounding can explain. `docs/verdicts.md` gives the measurements.
 
+use super::Tolerance;
 use super::differences::{Changed, Measure};
 use crate::fingerprint::{Distance, Values};
 use crate::log::{Phase, Role, Step};
@@ -37,6 +38,16 @@ pub fn at_onset(epsilon: f64) -> f64 {
 /// The relative L2 distance up to which a difference is rounding, after this much drift.
 pub fn rounding_limit(epsilon: f64, drift: f64) -> f64 {
     at_onset(epsilon).max(JUMP * drift)
+}
+
+/// Whether a change is beyond the user's own limits.
+pub fn exceeds_tolerance(changed: &Changed, tolerance: Tolerance) -> bool {
+    changed.measure().is_some_and(|measure| {
+        let typical = changed.role.as_ref().map_or(0.0, Measure::typical_magnitude);
+        let norm = measure.distance.reference_norm.max(FLOOR * typical * (measure.value_count as f64).sqrt());
+        measure.finiteness_differs()
+            || !tolerance.allows(measure.distance.absolute, norm, measure.value_count)
+    })
 }
 
 /// What is known of a step before its differences are judged one by one.

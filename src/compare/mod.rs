@@ -6,29 +6,36 @@ mod coverage;
 mod describe;
 mod differences;
 mod element;
+mod files;
 mod findings;
 mod judge;
 mod limits;
 mod options;
 mod ranks;
+mod scalars;
 mod setup;
 #[cfg(test)]
 mod tests;
+mod tracer;
 
 use std::collections::VecDeque;
 
 use anyhow::{Error, Result};
 
+pub use files::compare_files;
 pub use findings::{Cause, CauseKind, Drift, Findings, Location, Scope, SettingDifference, Verdict, Warning};
 pub use limits::rounding_limit;
-pub use options::{Options, StepRange};
+pub use options::{MetricPair, Options, StepRange, Tolerance};
 pub use ranks::{check_replicas, compare_sets, merge};
+pub use scalars::{SCALARS_ONLY, compare_scalars};
+pub use setup::list_differences;
 
 use crate::log::{Header, Reader, Step};
 use align::Alignment;
 use coverage::Coverage;
 use judge::Judge;
 use setup::Setup;
+use tracer::Tracer;
 
 const RECENT_ALIGNMENTS: usize = 8;
 
@@ -57,6 +64,7 @@ pub struct Comparison {
     coverage: Coverage,
     findings: Findings,
     progress: Progress,
+    tracer: Option<Tracer>,
 }
 
 /// Compares two logs.
@@ -68,7 +76,11 @@ pub fn compare_logs(reference: Reader, mut run: Reader, options: Options) -> Fin
             other => break other.map(drop),
         }
     };
-    comparison.finish(ending, run.notes())
+    let notes = run.notes().to_vec();
+    if comparison.progress == Progress::Diverged && comparison.tracer.is_some() {
+        comparison.trace_the_rest(run);
+    }
+    comparison.finish(ending, &notes)
 }
 
 impl Comparison {
@@ -76,8 +88,9 @@ impl Comparison {
     pub fn new(reference: Reader, run: &Header, options: Options) -> Self {
         let setup = Setup::new(reference.header(), run);
         Self {
-            prelude: Some(Judge::new(setup.clone())),
-            judge: Judge::new(setup),
+            prelude: Some(Judge::new(setup.clone(), options.tolerance)),
+            judge: Judge::new(setup, options.tolerance),
+            tracer: options.trace.then(Tracer::new),
             reference,
             ahead: None,
             reference_error: None,
@@ -166,15 +179,22 @@ impl Comparison {
         }));
         findings.verdict = match (&self.judge.divergence, &drift, &findings.error) {
             (Some(_), _, _) => Verdict::Diverged,
+            (None, Some(_), None) if self.options.tolerance.is_some() => Verdict::WithinTolerance,
+            (None, Some(_), Some(_)) if self.options.tolerance.is_some() => Verdict::Incomplete,
             (None, Some(_), error) if error.is_none() || !self.options.allow_rounding => Verdict::Rounding,
             (None, None, None) => Verdict::Identical,
             _ => Verdict::Incomplete,
         };
-        findings.passed = findings.verdict == Verdict::Identical
+        findings.passed = matches!(findings.verdict, Verdict::Identical | Verdict::WithinTolerance)
             || (findings.verdict == Verdict::Rounding && self.options.allow_rounding);
-        let onset = drift.as_ref().map(|drift| drift.onset.clone()).zip(rounding_cause);
+        let onset = drift
+            .as_ref()
+            .map(|drift| drift.onset.clone())
+            .zip(rounding_cause)
+            .filter(|_| self.options.tolerance.is_none());
         (findings.first, findings.cause) = self.judge.divergence.or(onset).unzip();
         findings.drift = drift;
+        findings.trace = self.tracer.map(|tracer| Box::new(tracer.finish()));
         findings.differences = self.judge.setup.differences;
         findings
     }
@@ -196,6 +216,35 @@ impl Comparison {
         }
     }
 
+    /// Draws the steps after the divergence, which change no finding.
+    fn trace_the_rest(&mut self, mut run: Reader) {
+        let steps = self.options.steps;
+        let mut reference = None::<Step>;
+        while let Some(run) = run.next_step().ok().flatten().filter(|run| steps.contains(run.number)) {
+            while reference.as_ref().is_none_or(|reference| reference.number < run.number) {
+                let Ok(next @ Some(_)) = self.reference.next_step() else { return };
+                reference = next;
+            }
+            if let Some(reference) = reference.as_ref().filter(|reference| reference.number == run.number) {
+                let (known, _) = self.align(reference, &run);
+                let differences = differences::list(&self.alignments[known], reference, &run);
+                self.tracer.iter_mut().for_each(|tracer| tracer.step(reference, &run, &differences, false));
+            }
+        }
+    }
+
+    /// The index of these steps' alignment, and whether it is new.
+    fn align(&mut self, reference: &Step, run: &Step) -> (usize, bool) {
+        let is_split = !self.options.only_parameters && reference.is_split_unlike(run);
+        let is_theirs = |alignment: &Alignment| alignment.is_for(&reference.layout, &run.layout, is_split);
+        if let Some(known) = self.alignments.iter().position(is_theirs) {
+            return (known, false);
+        }
+        self.alignments.push_front(Alignment::new(&reference.layout, &run.layout, is_split, &self.options));
+        self.alignments.truncate(RECENT_ALIGNMENTS);
+        (0, true)
+    }
+
     fn compare(&mut self, reference: &Step, run: &Step) {
         let is_prelude = !self.options.steps.contains(run.number);
         if !is_prelude && let Some(prelude) = self.prelude.take() {
@@ -204,20 +253,11 @@ impl Comparison {
                 self.judge.limits.inherit(&prelude.limits);
             }
         }
-        let is_split = !self.options.only_parameters && reference.is_split_unlike(run);
-        let known = self
-            .alignments
-            .iter()
-            .position(|alignment| alignment.is_for(&reference.layout, &run.layout, is_split));
-        if known.is_none() {
-            let alignment = Alignment::new(&reference.layout, &run.layout, is_split, &self.options);
-            if !is_prelude {
-                self.coverage.add_alignment(&alignment, reference, run);
-            }
-            self.alignments.push_front(alignment);
-            self.alignments.truncate(RECENT_ALIGNMENTS);
+        let (known, is_new) = self.align(reference, run);
+        let alignment = &self.alignments[known];
+        if is_new && !is_prelude {
+            self.coverage.add_alignment(alignment, reference, run);
         }
-        let alignment = &self.alignments[known.unwrap_or(0)];
         let differences = differences::list(alignment, reference, run);
         self.prelude.as_mut().unwrap_or(&mut self.judge).step(alignment, reference, &differences);
         self.prelude.iter_mut().chain([&mut self.judge]).for_each(|judge| judge.limits.after_step(reference));
@@ -225,6 +265,11 @@ impl Comparison {
             return;
         }
 
+        let is_onset = self.judge.divergence.as_ref().is_some_and(|(first, _)| first.step == run.number);
+        self.tracer.iter_mut().for_each(|tracer| tracer.step(reference, run, &differences, is_onset));
+        if [reference, run].iter().all(|step| step.loss.is_some_and(|loss| !loss.0.is_finite())) {
+            Warning::non_finite_on_both_sides(&mut self.findings.warnings, run.number, "the loss");
+        }
         let extend = |span: &mut Option<[u64; 2]>| span.get_or_insert([run.number; 2])[1] = run.number;
         extend(&mut self.coverage.compared);
         self.findings.steps_compared += u64::from(run.number > 0);

@@ -40,12 +40,13 @@ pub fn merge(mut ranks: Vec<Findings>) -> Findings {
             Verdict::Diverged | Verdict::Faulty => 0,
             Verdict::Rounding if !findings.passed => 1,
             Verdict::Incomplete => 2,
-            Verdict::Rounding => 3,
+            Verdict::Rounding | Verdict::WithinTolerance => 3,
             Verdict::Identical | Verdict::Healthy => 4,
         };
         (gravity, findings.first.as_ref().map(|first| first.moment()))
     });
     let merged = ranks.into_iter().reduce(|mut merged, other| {
+        merged.trace = merged.trace.or(other.trace);
         merged.error = merged.error.or(other.error);
         for warning in other.warnings {
             if merged.warnings.iter().all(|known| known.kind != warning.kind) {

@@ -85,12 +85,16 @@ impl SettingDifference {
 
     /// `reference → run`
     pub fn change(&self) -> String {
-        let [reference, run] = [&self.reference, &self.run].map(|value| match value {
+        self.sides().join(" → ")
+    }
+
+    /// The reference's value and the run's, as text.
+    pub fn sides(&self) -> [String; 2] {
+        [&self.reference, &self.run].map(|value| match value {
             Value::Null => "(none)".into(),
             Value::String(text) => text.clone(),
             other => other.to_string(),
-        });
-        format!("{reference} → {run}")
+        })
     }
 }
 
@@ -100,7 +104,8 @@ fn declared_epsilon(header: &Header) -> Option<f64> {
     dtype.epsilon()
 }
 
-fn list_differences(
+/// Adds to `out` each setting that differs, under a name such as `model_config.n_layer`.
+pub fn list_differences(
     section: &'static str,
     prefix: &str,
     reference: &Settings,

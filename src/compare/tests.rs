@@ -316,7 +316,7 @@ fn splits_are_compared_by_their_accumulated_gradients() {
     let correct = BASE.compare(Options::default(), split(1.000_000_2));
     assert_found(&correct, Verdict::Rounding, 1, "head.weight.grad", CauseKind::Rounding);
     let wrong = BASE.compare(Options::default(), split(1.01));
-    assert_eq!((wrong.verdict, wrong.first.unwrap().phase), (Verdict::Diverged, Phase::Backward));
+    assert_eq!((wrong.verdict, wrong.first.unwrap().phase), (Verdict::Diverged, Some(Phase::Backward)));
     assert_eq!(BASE.compare(Options::default(), split(1.0)).verdict, Verdict::Rounding);
 }
 

@@ -56,6 +56,10 @@ pub fn compare_checkpoints(reference: &Checkpoint, run: &Checkpoint, options: &O
         !options.allow_rounding && options.steps == StepRange::default(),
         "--allow and --steps need logs: a checkpoint has no history"
     );
+    ensure!(
+        options.tolerance.is_none() && options.metrics.is_empty(),
+        "--rtol, --atol and --metric need logs: checkpoints are compared bit for bit"
+    );
     let steps = [as_step(reference)?, as_step(run)?];
     let folder = tempfile::tempdir()?;
     let as_log = |name: &str, step: &Step| {
@@ -67,7 +71,8 @@ pub fn compare_checkpoints(reference: &Checkpoint, run: &Checkpoint, options: &O
         writer.step(step, true)?;
         Reader::open(&writer.finish(&Ending::FINISHED)?)
     };
-    let only_step = Options { steps: StepRange { first: None, last: Some(0) }, ..options.clone() };
+    let only_step =
+        Options { steps: StepRange { first: None, last: Some(0) }, trace: false, ..options.clone() };
     let mut findings = compare_logs(as_log("reference", &steps[0])?, as_log("run", &steps[1])?, only_step);
     findings.not_compared.remove(0);
     findings.not_compared.extend(reference.unread.union(&run.unread).cloned());

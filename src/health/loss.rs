@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use super::{Fault, Guards, WARM_UP, warn};
+use super::{Fault, Guards, WARM_UP};
 use crate::compare::{CauseKind, Location, Warning};
-use crate::log::{Number, Phase, Step};
+use crate::log::{Number, Phase};
 
 /// A shift is one of the median of this many steps.
 const RECENT: usize = 8;
@@ -24,18 +24,18 @@ pub struct LossWatch {
 impl LossWatch {
     pub(super) fn push(
         &mut self,
-        step: &Step,
+        step: u64,
+        loss: f64,
         guards: &Guards,
         warnings: &mut Vec<Warning>,
     ) -> Option<Fault> {
-        let loss = step.loss?.0;
         let last_five = self.window.iter().rev().take(5).map(|&(_, loss)| loss);
         let mean = last_five.clone().sum::<f64>() / last_five.count() as f64;
         if loss > guards.max_loss && loss > guards.loss_jump * mean {
-            warn(
+            Warning::add(
                 warnings,
                 "loss-jump",
-                step.number,
+                step,
                 format!("the loss is {:.4}, after a mean of {:.4}", Number(loss), Number(mean)),
             );
         }
@@ -43,7 +43,7 @@ impl LossWatch {
         if self.window.len() == EARLIER + RECENT {
             self.window.pop_front();
         }
-        self.window.push_back((step.number, loss));
+        self.window.push_back((step, loss));
         if self.window.len() < WARM_UP as usize + RECENT {
             return None;
         }
@@ -66,14 +66,14 @@ impl LossWatch {
             format!("the median loss rose from {:.4} to {:.4}, and stayed there", Number(level), Number(now));
         if !guards.shuffled {
             self.window.clear();
-            warn(warnings, "loss-shift", onset, format!("{text}; with --shuffled that is a fault"));
+            Warning::add(warnings, "loss-shift", onset, format!("{text}; with --shuffled that is a fault"));
             return None;
         }
         let location = Location { tensor: Some("loss".into()), ..Location::new(onset, 0, Phase::Loss, text) };
         Some(Fault::new(
             location,
             CauseKind::Data,
-            "Gradients and updates show no leap, and the data is shuffled, so the data itself may have changed.",
+            "Nothing else in the log leaps, and the data is shuffled, so the data itself may have changed.",
         ))
     }
 }

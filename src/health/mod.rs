@@ -4,7 +4,9 @@ mod checkpoints;
 mod loss;
 mod non_finite;
 mod range;
+mod scalars;
 mod spikes;
+mod tracer;
 mod updates;
 
 use std::collections::HashMap;
@@ -14,11 +16,13 @@ use anyhow::Result;
 pub use checkpoints::{check_checkpoint, compare_checkpoints};
 pub use non_finite::Origins;
 pub use range::{NumberFormat, RangeFindings, check_range};
+pub use scalars::check_scalars;
 
 use crate::compare::{Cause, CauseKind, Findings, Location, Verdict, Warning};
 use crate::log::{Header, Number, Phase, Reader, Role, Slot, Step};
 use loss::LossWatch;
 use spikes::SpikeWatch;
+use tracer::Tracer;
 use updates::UpdateWatch;
 
 /// The rules that compare a step with those before it wait for this many.
@@ -77,6 +81,7 @@ pub struct Monitor {
     first_step: Option<u64>,
     lacks_updates: bool,
     findings: Findings,
+    tracer: Option<Tracer>,
 }
 
 #[derive(Default)]
@@ -87,15 +92,20 @@ struct Course {
     loss: LossWatch,
 }
 
-/// Checks a log as far as its first fault.
-pub fn check_log(mut log: Reader, guards: Guards) -> Findings {
-    let mut monitor = Monitor::new(log.header(), guards);
+/// Checks a log as far as its first fault. With `trace`, it keeps what the HTML page draws.
+pub fn check_log(mut log: Reader, guards: Guards, trace: bool) -> Findings {
+    let mut monitor = Monitor::new(log.header(), guards, trace);
     let ending = loop {
         match log.next_step() {
             Ok(Some(step)) if monitor.push(&step) => {}
             other => break other.map(drop),
         }
     };
+    while let Some(tracer) = &mut monitor.tracer
+        && let Ok(Some(step)) = log.next_step()
+    {
+        tracer.step(&step, false);
+    }
     let mut findings = monitor.finish(ending);
     findings.not_compared.extend_from_slice(log.notes());
     findings
@@ -103,7 +113,7 @@ pub fn check_log(mut log: Reader, guards: Guards) -> Findings {
 
 impl Monitor {
     /// Of the header it reads only the rank, and whether the data is shuffled.
-    pub fn new(header: &Header, mut guards: Guards) -> Self {
+    pub fn new(header: &Header, mut guards: Guards, trace: bool) -> Self {
         guards.shuffled |= header.source == "train"
             || header.config.get("shuffled_data").is_some_and(|shuffled| shuffled == true);
         Self {
@@ -113,6 +123,7 @@ impl Monitor {
             courses: HashMap::new(),
             first_step: None,
             lacks_updates: false,
+            tracer: trace.then(Tracer::new),
             findings: Findings { ranks: Some(header.world_size), ..Findings::default() },
         }
     }
@@ -121,7 +132,10 @@ impl Monitor {
     pub fn push(&mut self, step: &Step) -> bool {
         let first_step = *self.first_step.get_or_insert(step.number);
         self.findings.steps_compared += u64::from(step.number > 0);
-        let Some(Fault { location, cause }) = self.find_fault(step) else {
+        let fault = self.find_fault(step);
+        let is_onset = fault.as_ref().is_some_and(|fault| fault.location.step == step.number);
+        self.tracer.iter_mut().for_each(|tracer| tracer.step(step, is_onset));
+        let Some(Fault { location, cause }) = fault else {
             self.findings.last_healthy_step = Some(step.number);
             return true;
         };
@@ -134,12 +148,12 @@ impl Monitor {
     fn find_fault(&mut self, step: &Step) -> Option<Fault> {
         let non_finite = self.origins.fault(step);
         // A huge gradient overflows the optimizer's state, and is then the earlier evidence.
-        let is_first = |fault: &Fault| fault.location.phase < Phase::Optimizer || step.was_skipped();
+        let is_first = |fault: &Fault| fault.location.phase < Some(Phase::Optimizer) || step.was_skipped();
         if non_finite.as_ref().is_some_and(is_first) {
             return non_finite;
         }
         if step.was_skipped() {
-            warn(
+            Warning::add(
                 &mut self.findings.warnings,
                 "skipped-step",
                 step.number,
@@ -153,7 +167,7 @@ impl Monitor {
         {
             let text =
                 format!("the gradient norm is {:.3}, above {}", Number(norm), self.guards.max_grad_norm);
-            warn(&mut self.findings.warnings, "gradient-norm", step.number, text);
+            Warning::add(&mut self.findings.warnings, "gradient-norm", step.number, text);
         }
         let parameters = step.find_role(&Role::Parameter);
         self.lacks_updates |= parameters.is_some()
@@ -165,7 +179,7 @@ impl Monitor {
         let (is_armed, warnings) = (course.steps > WARM_UP, &mut self.findings.warnings);
         let spike = course.spikes.push(step, is_armed, warnings);
         let update = course.updates.push(step, is_armed);
-        let shift = course.loss.push(step, &self.guards, warnings);
+        let shift = step.loss.and_then(|loss| course.loss.push(step.number, loss.0, &self.guards, warnings));
         // A learning rate that leaps also lifts the parameters' peak.
         let is_gradient =
             |fault: &Fault| fault.location.tensor.as_ref().is_none_or(|name| name.ends_with(".grad"));
@@ -180,6 +194,7 @@ impl Monitor {
         let mut findings = self.findings;
         findings.error = ending.err().map(|error| format!("{error:#}"));
         conclude(&mut findings);
+        findings.trace = self.tracer.map(|tracer| Box::new(tracer.finish(&findings)));
         if self.lacks_updates {
             findings.not_compared.push("the size of updates, which needs samerun record --health".into());
         }
@@ -192,7 +207,7 @@ impl Monitor {
 
 /// Gives the verdict on one run, from its fault and its error.
 fn conclude(findings: &mut Findings) {
-    if findings.steps_compared == 0 && findings.first.is_none() {
+    if findings.steps_compared == 0 && findings.metrics.is_empty() && findings.first.is_none() {
         findings.error.get_or_insert_with(|| "there is no training step to check".into());
     }
     findings.verdict = match (&findings.first, &findings.error) {
@@ -201,12 +216,4 @@ fn conclude(findings: &mut Findings) {
         (None, None) => Verdict::Healthy,
     };
     findings.passed = findings.verdict == Verdict::Healthy;
-}
-
-/// Keeps the first warning of each kind, and counts the rest.
-fn warn(warnings: &mut Vec<Warning>, kind: &'static str, step: u64, text: String) {
-    match warnings.iter_mut().find(|warning| warning.kind == kind) {
-        Some(first) => first.count += 1,
-        None => warnings.push(Warning { kind, step: Some(step), text, count: 1 }),
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::{Fault, at_slot, warn};
+use super::{Fault, at_slot};
 use crate::compare::{CauseKind, Location, Warning};
 use crate::log::{Number, Phase, Role, Step};
 
@@ -50,7 +50,7 @@ impl SpikeWatch {
             );
             let limit = ever * if is_lone { RECORD } else { BROAD_RECORD };
             if is_armed && value <= limit {
-                warn(warnings, "spike", step.number, text.clone());
+                Warning::add(warnings, "spike", step.number, text.clone());
             }
             // A gradient that was all but zero until now says nothing by its ratio.
             (if is_armed { value > limit } else { value > GROSS * ever.max(1.0) }).then_some(text)

@@ -27,6 +27,11 @@ impl Destination {
         if path.is_dir() {
             bail!("{shown} is a folder; give the log a file name");
         }
+        if super::compression::is_compressed(path) {
+            bail!(
+                "a log is written uncompressed, so that a killed run loses no step; drop the ending of {shown}, and compress it afterwards"
+            );
+        }
         if path.is_file() && !force {
             bail!("{shown} already exists; choose another name, or pass --force to replace it");
         }

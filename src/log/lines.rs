@@ -4,6 +4,7 @@ use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::compression::{self, Input};
 use super::seal::Chain;
 use super::wire::MAGIC;
 use super::{FORMAT_VERSION, Header};
@@ -12,16 +13,32 @@ const LONGEST_LINE: u64 = 256 << 20;
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 pub struct SealedLines {
-    input: Box<dyn BufRead + Send>,
+    input: Input,
     chain: Chain,
     line: Vec<u8>,
     pub name: String,
     pub number: u64,
 }
 
+/// PowerShell's redirection turns a log into UTF-16.
+fn as_utf8(input: Input) -> Result<Input> {
+    let (start, input) = compression::peek(input, 6)?;
+    if crate::text::utf16_mark(&start).is_none() {
+        return Ok(input);
+    }
+    let mut bytes = Vec::new();
+    input.take(LONGEST_LINE).read_to_end(&mut bytes)?;
+    ensure!(
+        (bytes.len() as u64) < LONGEST_LINE,
+        "it is UTF-16, and too large to convert here; save it as UTF-8"
+    );
+    Ok(Box::new(std::io::Cursor::new(crate::text::decode_leniently(&bytes)?)))
+}
+
 impl SealedLines {
     /// Reads as far as the end of the header.
-    pub fn start(input: Box<dyn BufRead + Send>, name: String) -> Result<(Self, Header)> {
+    pub fn start(input: Input, name: String) -> Result<(Self, Header)> {
+        let input = as_utf8(input).with_context(|| format!("cannot read {name}"))?;
         let mut lines = Self { input, chain: Chain::default(), line: Vec::new(), name, number: 0 };
         // A short look first: an unrelated file may be huge, and a newer one may be sealed otherwise.
         lines.read_up_to(64)?;

@@ -1,7 +1,10 @@
 //! The log: its records, and how they are written and read. `docs/log-format.md` is the specification.
 
+mod any;
+mod compression;
 mod destination;
 mod header;
+pub mod import;
 mod layout;
 mod lines;
 mod number;
@@ -15,6 +18,7 @@ mod tests;
 mod wire;
 mod writer;
 
+pub use any::Log;
 pub use header::{Header, Settings, host_name, to_settings};
 pub use layout::{Layout, Phase, Role, Shape, Slot, element_count};
 pub use number::Number;

@@ -4,15 +4,23 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::compression::is_compressed;
 use super::{Header, Reader};
 
 /// `ref.jsonl` for rank 0, `ref.rank1.jsonl` for rank 1.
 pub fn path(set: &Path, rank: u32) -> PathBuf {
-    if rank == 0 {
-        return set.into();
+    if rank == 0 { set.into() } else { marked(set, rank) }
+}
+
+/// The path with `.rankN` before its extension, and before that of its compression.
+pub fn marked(path: &Path, rank: u32) -> PathBuf {
+    match path.extension() {
+        Some(extension) if is_compressed(path) => {
+            marked(&path.with_extension(""), rank).with_added_extension(extension)
+        }
+        Some(extension) => path.with_extension(format!("rank{rank}")).with_added_extension(extension),
+        None => path.with_added_extension(format!("rank{rank}")),
     }
-    let in_set = set.with_extension(format!("rank{rank}"));
-    set.extension().map_or(in_set.clone(), |extension| in_set.with_added_extension(extension))
 }
 
 /// Opens one rank's log of a set, and checks that it is that.

@@ -1,7 +1,6 @@
 //! Reads a log step by step, in memory that does not grow with its length.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::BufRead;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,7 +8,7 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use super::lines::SealedLines;
 use super::packed::{unpack, unpack_tags};
-use super::wire::{DetailLine, LAYOUT_IDS, LayoutLine, Line, ShapesLine, StepLine};
+use super::wire::{DetailLine, LAYOUT_IDS, LayoutLine, Line, MAGIC, ShapesLine, StepLine};
 use super::{Ending, Header, Layout, Outcome, RoleSummary, Shape, Slot, Step};
 
 const MOST_NOTES: usize = 100;
@@ -28,10 +27,14 @@ pub struct Reader {
 impl Reader {
     /// Opens a log and checks its header.
     pub fn open(path: &Path) -> Result<Self> {
-        let name = path.display().to_string();
-        ensure!(!path.is_dir(), "{name} is a folder; name a log inside it");
-        let file = File::open(path).with_context(|| format!("cannot open {name}"))?;
-        Self::new(BufReader::with_capacity(1 << 16, file), name)
+        Self::new(super::compression::open(path)?, path.display().to_string())
+    }
+
+    /// Whether a file that starts so is, or was to be, one of our own logs.
+    pub(super) fn recognises(start: &[u8]) -> bool {
+        let start: Vec<_> =
+            start.iter().copied().filter(|byte| (1..128).contains(byte)).take(MAGIC.len()).collect();
+        MAGIC.starts_with(&start)
     }
 
     /// Reads a log from anywhere. Messages call it `name`.

@@ -1,18 +1,24 @@
 //! A log's metrics as CSV, one row per step.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::log::{Outcome, Reader};
+use super::escape;
+use crate::log::import::{Scalars, UNDATED};
+use crate::log::{Number, Outcome, Reader};
 
 /// Reads the log twice, since a later step may add columns, and holds one step at a time.
-pub fn write(log: &Path, only_step: Option<u64>, out: impl Write) -> Result<()> {
+pub fn write(log: &Path, mut reader: Reader, only_step: Option<u64>, out: impl Write) -> Result<()> {
     let mut columns = vec!["step".to_owned(), "loss".to_owned()];
     let mut places: HashMap<String, usize> = columns.iter().cloned().zip(0..).collect();
-    let mut reader = Reader::open(log)?;
+    ensure!(
+        log.is_file(),
+        "{} can be read only once, and CSV needs it twice; save it to a file",
+        log.display()
+    );
     let (mut layout, mut has_row) = (None, only_step.is_none());
     // An error shows in the second pass, after the rows that are good.
     while let Ok(Some(step)) = reader.next_step() {
@@ -37,12 +43,7 @@ pub fn write(log: &Path, only_step: Option<u64>, out: impl Write) -> Result<()> 
     );
 
     let mut out = csv::Writer::from_writer(out);
-    // A spreadsheet would run a name that starts like a formula.
-    out.write_record(
-        columns.iter().map(|name| {
-            if name.starts_with(['=', '+', '-', '@']) { format!("'{name}") } else { name.clone() }
-        }),
-    )?;
+    out.write_record(columns.iter().map(|name| escape::cell(name)))?;
     let mut reader = Reader::open(log)?;
     loop {
         let step = match reader.next_step() {
@@ -62,6 +63,35 @@ pub fn write(log: &Path, only_step: Option<u64>, out: impl Write) -> Result<()> 
                 (step.number.to_string(), step.loss.map(|loss| loss.to_string()).unwrap_or_default());
             out.write_record(&row)?;
         }
+    }
+    Ok(out.flush()?)
+}
+
+/// Another tool's log. The columns of several nodes are named `NODE - METRIC`.
+pub fn write_scalars(nodes: &[Scalars], only_step: Option<u64>, out: impl Write) -> Result<()> {
+    let mut columns = vec!["step".to_owned()];
+    let mut rows = BTreeMap::<u64, Vec<(usize, f64)>>::new();
+    for node in nodes {
+        let prefix = node
+            .host
+            .as_ref()
+            .filter(|_| nodes.len() > 1)
+            .map(|host| format!("{host} - "))
+            .unwrap_or_default();
+        for series in &node.series {
+            for point in series.latest().filter(|point| only_step.is_none_or(|only| only == point.step)) {
+                rows.entry(point.step).or_default().push((columns.len(), point.value));
+            }
+            columns.push(escape::cell(&format!("{prefix}{}", series.name)));
+        }
+    }
+    let mut out = csv::Writer::from_writer(out);
+    out.write_record(&columns)?;
+    for (step, values) in rows {
+        let mut row = vec![String::new(); columns.len()];
+        row[0].extend((step != UNDATED).then(|| step.to_string()));
+        values.into_iter().for_each(|(column, value)| row[column] = Number(value).to_string());
+        out.write_record(&row)?;
     }
     Ok(out.flush()?)
 }

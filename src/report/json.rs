@@ -9,7 +9,7 @@ use crate::log::{Number, Settings, to_settings};
 
 const SCHEMA: u32 = 1;
 
-pub fn report(report: &Report) -> String {
+pub fn fields(report: &Report) -> Settings {
     let nothing_compared = Findings { passed: true, ..Findings::default() };
     let mut fields = to_settings(report.findings.as_ref().unwrap_or(&nothing_compared)).unwrap_or_default();
     if report.findings.is_none() {
@@ -28,12 +28,14 @@ pub fn report(report: &Report) -> String {
     fields.insert("bisect".into(), serde_json::to_value(&report.bisection).unwrap_or_default());
     fields.insert("range".into(), json!(report.range));
     fields.insert("next".into(), json!(report.next.as_ref().map(|next| &next.command)));
-    object(&fields)
+    let vote = json!(report.vote);
+    fields.extend(["outliers", "camps", "incomplete"].map(|field| (field.into(), vote[field].clone())));
+    fields
 }
 
 /// One line: the schema's number, then these fields.
 pub fn object(fields: &impl Serialize) -> String {
     let mut object = Settings::from_iter([("schema".into(), SCHEMA.into())]);
     object.extend(to_settings(fields).unwrap_or_default());
-    format!("{}\n", Value::Object(object))
+    super::escape::json(&Value::Object(object).to_string()) + "\n"
 }

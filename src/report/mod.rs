@@ -1,17 +1,26 @@
-//! Findings in, text or JSON out.
+//! Findings in, a report out: one file for each format.
 
 mod bisection;
 pub mod csv;
+mod document;
+mod escape;
+mod github;
+pub mod html;
 mod json;
+pub mod junit;
+mod markdown;
 pub mod overview;
 mod text;
+mod vote;
 
 use crate::bisect::Bisection;
 use crate::compare::Findings;
 use crate::health::RangeFindings;
 use crate::session::RunSummary;
+use crate::vote::Vote;
 
-pub use json::object as json_object;
+pub use document::{Case, Document};
+pub use escape::lines_to_text;
 
 /// How a report is written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -21,6 +30,10 @@ pub enum Format {
     Text,
     /// For programs; fields are only ever added
     Json,
+    /// For a pull request or a job summary
+    Markdown,
+    /// The text, and annotations for GitHub Actions
+    Github,
     /// For show: the metrics of every step
     Csv,
 }
@@ -36,6 +49,8 @@ pub struct Report {
     pub bisection: Option<Bisection>,
     /// What `check --range` found.
     pub range: Option<RangeFindings>,
+    /// What `vote` found.
+    pub vote: Option<Vote>,
     /// The command to run next.
     pub next: Option<NextCommand>,
 }
@@ -66,27 +81,17 @@ impl Report {
         self.findings.as_ref().map_or(0, Findings::exit_code)
     }
 
-    /// The whole report, ending in a line feed.
-    pub fn render(&self, format: Format) -> String {
-        match format {
-            Format::Text | Format::Csv => lines_to_text(text::lines(self)),
-            Format::Json => json::report(self),
+    /// In a form that every format can be written from.
+    pub fn into_document(self) -> Document {
+        let cases = self
+            .vote
+            .as_ref()
+            .zip(self.findings.as_ref())
+            .map(|(vote, findings)| vote::cases(vote, findings));
+        Document {
+            cases: cases.unwrap_or_default(),
+            findings: self.findings.clone(),
+            ..Document::new(text::lines(&self), &json::fields(&self), self.exit_code())
         }
     }
-}
-
-/// Joins lines, spelling out control characters: names come from files and must not drive a terminal.
-pub fn lines_to_text(lines: impl IntoIterator<Item = String>) -> String {
-    let mut text = String::new();
-    for line in lines {
-        for character in line.trim_end().chars() {
-            if character.is_control() {
-                text.extend(character.escape_default());
-            } else {
-                text.push(character);
-            }
-        }
-        text.push('\n');
-    }
-    text
 }

@@ -1,14 +1,19 @@
 //! The report for people.
 
 use super::Report;
-use crate::compare::{Findings, Location, Verdict};
+use crate::compare::{Findings, Location, Verdict, Warning};
 use crate::health::RangeFindings;
 use crate::log::Number;
+use crate::log::import::UNDATED;
 use crate::session::RunSummary;
+use crate::text::listing;
 
 const MOST_LISTED: usize = 12;
 
 pub fn lines(report: &Report) -> Vec<String> {
+    if let Some((vote, findings)) = report.vote.as_ref().zip(report.findings.as_ref()) {
+        return super::vote::lines(vote, findings);
+    }
     let mut lines = report.findings.as_ref().map(verdict).unwrap_or_default();
     match (&report.findings, &report.bisection) {
         (Some(findings), Some(bisection)) => lines.extend(super::bisection::lines(bisection, findings)),
@@ -79,15 +84,14 @@ fn verdict(findings: &Findings) -> Vec<String> {
         lines.push(format!("{} of {count} tensors:", findings.tensors.len()));
         lines.extend(shortened(findings.tensors.iter().map(|name| format!("  {name}"))));
     }
-    lines.extend(findings.warnings.iter().map(|warning| {
-        let more = if warning.count > 1 {
-            format!(" (and {} more times)", warning.count - 1)
-        } else {
-            String::new()
-        };
-        format!("Warning at step {}: {}{more}", warning.step.unwrap_or_default(), warning.text)
-    }));
+    lines.extend(findings.warnings.iter().map(warning));
     lines
+}
+
+pub fn warning(Warning { step, text, count, .. }: &Warning) -> String {
+    let step = step.map(|step| format!(" at step {step}")).unwrap_or_default();
+    let more = if *count > 1 { format!(" (and {} more times)", count - 1) } else { String::new() };
+    format!("Warning{step}: {text}{more}")
 }
 
 /// What differs in the settings, and what was left out.
@@ -110,39 +114,51 @@ pub fn context(findings: &Findings) -> Vec<String> {
     lines
 }
 
+pub fn verdict_word(verdict: Verdict) -> &'static str {
+    match verdict {
+        Verdict::Identical => "IDENTICAL",
+        Verdict::Rounding => "ROUNDING",
+        Verdict::WithinTolerance => "WITHIN TOLERANCE",
+        Verdict::Diverged => "DIVERGED",
+        Verdict::Healthy => "HEALTHY",
+        Verdict::Faulty => "FAULTY",
+        Verdict::Incomplete => "NO VERDICT",
+    }
+}
+
 fn headline(findings: &Findings) -> String {
     let before = findings.identical_steps.map(|span| format!(" ({})", identical(span))).unwrap_or_default();
     let place = findings.first.as_ref().map(|first| place(first, findings)).unwrap_or_default();
-    if let Some(count) = findings.tensors_compared {
-        match findings.verdict {
-            Verdict::Identical => return format!("IDENTICAL: all {count} tensors are bit-identical"),
-            Verdict::Healthy => return format!("HEALTHY: all {count} tensors are finite"),
-            Verdict::Diverged => return "DIVERGED: the checkpoints differ".into(),
-            Verdict::Faulty => return "FAULTY: the checkpoint is not finite".into(),
-            _ => {}
-        }
-    }
-    match findings.verdict {
-        Verdict::Identical => {
+    let metrics = listing(findings.metrics.iter().map(String::as_str).collect());
+    let compared = steps(findings.steps_compared);
+    let over = if findings.steps_compared > 0 { format!(" over {compared}") } else { String::new() };
+    let rest = match (findings.verdict, findings.tensors_compared) {
+        (Verdict::Identical, Some(count)) => format!(": all {count} tensors are bit-identical"),
+        (Verdict::Healthy, Some(count)) => format!(": all {count} tensors are finite"),
+        (Verdict::Diverged, Some(_)) => ": the checkpoints differ".into(),
+        (Verdict::Faulty, Some(_)) => ": the checkpoint is not finite".into(),
+        (Verdict::Identical, _) if !metrics.is_empty() => format!(" as printed{over}: {metrics}"),
+        (Verdict::WithinTolerance, _) if !metrics.is_empty() => format!("{over}: {metrics}"),
+        (Verdict::Healthy, _) if !metrics.is_empty() => format!(": no fault{over} in {metrics}"),
+        (Verdict::Identical, _) => {
             let ranks = findings.ranks.filter(|&ranks| ranks > 1).map(|ranks| format!(" ({ranks} ranks)"));
             format!(
-                "IDENTICAL: {}{}",
+                ": {}{}",
                 findings.identical_steps.map(identical).unwrap_or_default(),
                 ranks.unwrap_or_default()
             )
         }
-        Verdict::Rounding if findings.passed => format!("ROUNDING (allowed) from {place}{before}"),
-        Verdict::Rounding => format!("ROUNDING from {place}{before}"),
-        Verdict::Healthy => {
-            format!("HEALTHY: no fault in {}", steps(findings.steps_compared))
+        (Verdict::WithinTolerance, _) => format!("{over}{before}"),
+        (Verdict::Rounding, _) if findings.passed => format!(" (allowed) from {place}{before}"),
+        (Verdict::Rounding, _) => format!(" from {place}{before}"),
+        (Verdict::Healthy, _) => format!(": no fault in {compared}"),
+        (Verdict::Faulty, _) => format!(" at {place}"),
+        (Verdict::Diverged, _) => format!(" at {place}{before}"),
+        (Verdict::Incomplete, _) => {
+            format!(": {}", findings.error.iter().flat_map(|error| error.lines()).next().unwrap_or_default())
         }
-        Verdict::Faulty => format!("FAULTY at {place}"),
-        Verdict::Diverged => format!("DIVERGED at {place}{before}"),
-        Verdict::Incomplete => format!(
-            "NO VERDICT: {}",
-            findings.error.iter().flat_map(|error| error.lines()).next().unwrap_or_default()
-        ),
-    }
+    };
+    format!("{}{rest}", verdict_word(findings.verdict))
 }
 
 fn range(range: &RangeFindings) -> Vec<String> {
@@ -168,7 +184,7 @@ fn range(range: &RangeFindings) -> Vec<String> {
     lines
 }
 
-fn shortened(lines: impl ExactSizeIterator<Item = String>) -> impl Iterator<Item = String> {
+pub fn shortened(lines: impl ExactSizeIterator<Item = String>) -> impl Iterator<Item = String> {
     let rest = lines.len().checked_sub(MOST_LISTED).filter(|&rest| rest > 0);
     lines.take(MOST_LISTED).chain(rest.map(|rest| format!("  and {rest} more, which --format json lists")))
 }
@@ -177,15 +193,16 @@ fn drift(findings: &Findings) -> Vec<String> {
     let mut lines = Vec::new();
     let is_diverged = findings.verdict == Verdict::Diverged;
     if let Some(drift) = &findings.drift {
-        if findings.verdict == Verdict::Rounding {
+        if matches!(findings.verdict, Verdict::Rounding | Verdict::WithinTolerance) {
             let compared = steps(findings.steps_compared);
             lines.push(format!(
-                "  Over {compared} the runs drifted up to a relative L2 of {:.2}, with no jump.",
-                Number(drift.largest)
+                "  Over {compared} the runs drifted up to a relative L2 of {:.2}{}.",
+                Number(drift.largest),
+                if findings.verdict == Verdict::Rounding { ", with no jump" } else { "" }
             ));
         } else {
             lines.push(format!(
-                "  Rounding differences began at {}: {}",
+                "  Smaller differences began at {}: {}",
                 place(&drift.onset, findings),
                 drift.onset.text
             ));
@@ -200,8 +217,11 @@ fn drift(findings: &Findings) -> Vec<String> {
     lines
 }
 
-fn place(location: &Location, findings: &Findings) -> String {
-    let mut place = format!("step {}", location.step);
+pub fn place(location: &Location, findings: &Findings) -> String {
+    let mut place = match location.step {
+        UNDATED => "the mean over the run".into(),
+        step => format!("step {step}"),
+    };
     place.extend((findings.ranks > Some(1)).then(|| format!(", rank {}", location.rank)));
     place.extend(
         location
@@ -209,7 +229,7 @@ fn place(location: &Location, findings: &Findings) -> String {
             .filter(|&microbatch| microbatch > 0)
             .map(|microbatch| format!(", microbatch {microbatch}")),
     );
-    place += &format!(", {}", location.phase);
+    place.extend(location.phase.map(|phase| format!(", {phase}")));
     place.extend(
         location.group.iter().filter(|group| *group != "other").map(|group| format!(", group {group}")),
     );

@@ -10,7 +10,7 @@ use crate::log::{Role, Step};
 use crate::record::Place;
 
 const USAGE: &str = "write bit-flip@STEP[,tensor=NAME][,element=FLAT_INDEX][,bit=B], lr-spike@STEP[,factor=F], \
-                     lr-drift@STEP[,factor=F], overflow@STEP[,factor=F] or data-poison@STEP[,fraction=F]";
+                     lr-drift@STEP[,factor=F], overflow@STEP[,factor=F] or data-poison@STEP[,fraction=F], each with an optional ,rank=N";
 /// The largest number of fp8 E4M3.
 const FP8_LIMIT: f64 = 448.0;
 
@@ -19,6 +19,8 @@ const FP8_LIMIT: f64 = 448.0;
 pub struct Fault {
     text: String,
     step: u64,
+    /// The only task of a launch that it strikes.
+    pub rank: Option<u32>,
     effect: Effect,
 }
 
@@ -58,8 +60,10 @@ impl FromStr for Fault {
                 .filter(|&size| size > 0.0 && size <= most)
                 .with_context(|| format!("{text} is out of range; {USAGE}"))
         };
+        let mut rank = None;
         for part in parts {
             match (&mut effect, part.split_once('=')) {
+                (_, Some(("rank", text))) => rank = Some(text.parse().context(USAGE)?),
                 (Effect::BitFlip(flip), Some(("tensor", name))) => flip.tensor = Some(name.into()),
                 (Effect::BitFlip(flip), Some(("element", index))) => {
                     flip.element = Some(index.parse().context(USAGE)?)
@@ -73,7 +77,7 @@ impl FromStr for Fault {
                 _ => bail!("{part} is not an option of {kind}; {USAGE}"),
             }
         }
-        Ok(Self { text: text.into(), step: step.parse().context(USAGE)?, effect })
+        Ok(Self { text: text.into(), step: step.parse().context(USAGE)?, rank, effect })
     }
 }
 

@@ -29,6 +29,14 @@ pub struct DeviceName(pub Device);
 
 impl DeviceName {
     pub const CPU: Self = Self(Device::Cpu);
+
+    /// The GPU of a task's local rank. Slurm may show each task only its own, which is then number 0.
+    pub fn for_task(self, local_rank: u32, may_leave_cpu: bool, gpus: usize) -> Self {
+        match self == Self::CPU && !(may_leave_cpu && gpus > 0) {
+            true => self,
+            false => Self(Device::Cuda(local_rank as usize % gpus.max(1))),
+        }
+    }
 }
 
 impl FromStr for DeviceName {
@@ -199,5 +207,17 @@ mod tests {
             lax[name] = "other".into();
             assert!(require_strict(&lax, 1).unwrap_err().to_string().contains(name), "{name}");
         }
+    }
+
+    #[test]
+    fn a_task_takes_the_gpu_of_its_local_rank() {
+        let pick = |name: &str, is_fresh, gpus| {
+            name.parse::<DeviceName>().unwrap().for_task(3, is_fresh, gpus).to_string()
+        };
+        assert_eq!(
+            [pick("cpu", true, 8), pick("cuda:5", false, 8), pick("cuda", true, 1)],
+            ["cuda:3", "cuda:3", "cuda:0"]
+        );
+        assert_eq!([pick("cpu", true, 0), pick("cpu", false, 8)], ["cpu", "cpu"]);
     }
 }

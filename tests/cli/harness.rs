@@ -35,6 +35,13 @@ impl Folder {
         command
     }
 
+    /// A line of Bash, in which `$SAMERUN` is the binary.
+    pub fn shell(&self, line: &str) -> Command {
+        let mut command = Command::new("bash");
+        command.args(["-c", line]).current_dir(&self.0).env("SAMERUN", env!("CARGO_BIN_EXE_samerun"));
+        command
+    }
+
     pub fn text(&self, arguments: &str) -> String {
         String::from_utf8(self.command(arguments).output().unwrap().stdout).unwrap()
     }

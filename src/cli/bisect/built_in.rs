@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
@@ -61,8 +61,8 @@ impl Runner for Training {
             recording: recording.clone(),
             ..self.0.clone()
         };
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(["train", "--format", "json", "--config-json", &serde_json::to_string(&config)?]);
+        let mut command = crate::cli::launcher::train_alone()?;
+        command.args(["--config-json", &serde_json::to_string(&config)?]);
         command.args(plan.generate.iter().flat_map(|log| [Path::new("--generate-log"), log]));
         if let Some(reference) = &plan.compare {
             command

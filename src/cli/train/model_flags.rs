@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use super::settings::{below_one, not_negative};
+use super::settings::below_one;
+use crate::cli::flags::not_negative;
 use crate::log::to_settings;
 use crate::train::{Config, set_model_option};
 

@@ -7,7 +7,11 @@ use anyhow::{Result, bail};
 
 use super::model_flags::ModelFlags;
 use crate::cli::flags::at_least_one;
-use crate::train::{Action, Config, Description, DeviceName, OptimizerKind, Precision, Weighting};
+use crate::cli::flags::not_negative;
+use crate::cli::launcher::Task;
+use crate::train::{
+    Action, Config, Description, DeviceName, OptimizerKind, Precision, Weighting, expected_gpus,
+};
 
 const DEFAULT_MODEL: &str = "gpt2-nano";
 
@@ -81,8 +85,10 @@ pub struct TrainFlags {
     #[arg(long, value_name = "NORM", value_parser = not_negative)]
     clip_grad_norm: Option<f64>,
     /// cpu, cuda or cuda:N [default: cpu, but for SuperBench's presets a GPU if there is one]
-    #[arg(long)]
-    device: Option<DeviceName>,
+    ///
+    /// Under torchrun or Slurm, each task takes the GPU of its local rank, unless cpu or cuda:N is given.
+    #[arg(long, value_parser = device_choice)]
+    device: Option<DeviceChoice>,
     /// The same as --device cpu
     #[arg(long, conflicts_with = "device")]
     no_gpu: bool,
@@ -106,6 +112,16 @@ pub struct TrainFlags {
     no_portable: bool,
     #[command(flatten)]
     shape: ModelFlags,
+}
+
+#[derive(Clone, Copy)]
+struct DeviceChoice {
+    name: DeviceName,
+    is_any_gpu: bool,
+}
+
+fn device_choice(text: &str) -> Result<DeviceChoice> {
+    Ok(DeviceChoice { name: text.parse()?, is_any_gpu: text == "cuda" })
 }
 
 impl TrainFlags {
@@ -144,8 +160,15 @@ impl TrainFlags {
         config.momentum = self.momentum.unwrap_or(config.momentum);
         config.weight_decay = self.weight_decay.or(config.weight_decay);
         config.clip_grad_norm = self.clip_grad_norm.or(config.clip_grad_norm).filter(|&norm| norm > 0.0);
-        config.device =
-            self.device.unwrap_or(if self.no_gpu || self.portable { DeviceName::CPU } else { config.device });
+        config.device = self
+            .device
+            .map_or(if self.no_gpu || self.portable { DeviceName::CPU } else { config.device }, |choice| {
+                choice.name
+            });
+        let is_free = self.device.map_or(!self.no_gpu && !self.portable, |choice| choice.is_any_gpu);
+        if let Some(task) = Task::find().filter(|_| is_free) {
+            config.device = config.device.for_task(task.local_rank, is_fresh, expected_gpus());
+        }
         config.pin_memory |= self.pin_memory;
         config.threads = self.threads.and_then(NonZeroU16::new).unwrap_or(config.threads);
         config.determinism = self.enable_determinism || (config.determinism && !self.no_determinism);
@@ -180,13 +203,6 @@ pub fn find_again(path: &str, file: &Path, flag: &str) -> Result<String> {
             file.display()
         ),
     }
-}
-
-pub fn not_negative(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|number: &f64| number.is_finite() && *number >= 0.0)
-        .ok_or("it must be a number, at least 0")
 }
 
 pub fn below_one(text: &str) -> Result<f64, &'static str> {

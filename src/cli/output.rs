@@ -1,0 +1,108 @@
+//! Where a report goes: standard output, and the files that were asked for.
+
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+
+use anstream::{AutoStream, ColorChoice};
+use anyhow::{Context, Result, ensure};
+use clap::builder::styling::AnsiColor;
+
+use super::NO_VERDICT;
+use crate::log::Writer;
+use crate::report::{Document, Format, html, junit, lines_to_text};
+
+#[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "Output")]
+pub struct OutputFlags {
+    /// How to write the report
+    #[arg(long, global = true, value_enum, default_value_t)]
+    pub format: Format,
+    /// Also write it as one page that works offline
+    #[arg(long, global = true, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Also write it as JUnit XML
+    #[arg(long, global = true, value_name = "FILE")]
+    pub junit: Option<PathBuf>,
+}
+
+impl OutputFlags {
+    /// Refuses a path before any work is done.
+    pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.html.is_none() || self.html != self.junit,
+            "--html and --junit name the same file; give each its own"
+        );
+        self.html.iter().chain(&self.junit).try_for_each(|path| check_path(path))
+    }
+
+    /// Returns the exit code. A report that nobody received is no pass.
+    pub fn deliver(&self, document: &Document, command: &str, subject: &str) -> u8 {
+        let files = [
+            self.html.as_ref().map(|path| (path, html::render(document, subject))),
+            self.junit.as_ref().map(|path| (path, junit::render(document, command, subject))),
+        ];
+        let mut is_delivered = self.print(document);
+        for (path, content) in files.into_iter().flatten() {
+            let write =
+                || std::fs::write(path, content).with_context(|| format!("cannot write {}", path.display()));
+            // Checked again, since the run may have written its log there.
+            if let Err(error) = check_path(path).and_then(|()| write()) {
+                say(&format!("error: {error:#}"));
+                is_delivered = false;
+            }
+        }
+        if is_delivered || document.exit_code != 0 { document.exit_code } else { NO_VERDICT }
+    }
+
+    fn print(&self, document: &Document) -> bool {
+        let mut stdout = std::io::stdout().lock();
+        let text = match self.format {
+            // An error has gone to standard error, and rows of CSV have been written as they came.
+            Format::Csv => String::new(),
+            Format::Text if document.is_only_an_error => String::new(),
+            Format::Text if AutoStream::choice(&stdout) != ColorChoice::Never => coloured(document),
+            format => document.render(format),
+        };
+        let written = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
+        if let Some(error) =
+            written.as_ref().err().filter(|error| error.kind() != std::io::ErrorKind::BrokenPipe)
+        {
+            say(&format!("error: cannot write the report: {error}"));
+        }
+        written.is_ok()
+    }
+}
+
+fn coloured(document: &Document) -> String {
+    let colour = [AnsiColor::Green, AnsiColor::Red, AnsiColor::Yellow]
+        [usize::from(document.exit_code.min(NO_VERDICT))];
+    let (style, word) = (colour.on_default().bold(), document.verdict_word());
+    document.render(Format::Text).replacen(
+        word,
+        &format!("{style}{word}{style:#}"),
+        usize::from(!word.is_empty()),
+    )
+}
+
+/// An earlier report may be replaced, but not a log that was named by mistake.
+fn check_path(path: &Path) -> Result<()> {
+    let shown = path.display();
+    ensure!(!path.is_dir() && path != Path::new("-"), "{shown} is no file; give the report a file name");
+    Writer::check_path(path, true)?;
+    let mut start = Vec::new();
+    if path.is_file() {
+        std::fs::File::open(path)
+            .and_then(|file| file.take(1).read_to_end(&mut start))
+            .with_context(|| format!("cannot open {shown}"))?;
+    }
+    ensure!(
+        start.is_empty() || start == b"<",
+        "{shown} exists and is no earlier report; choose another name"
+    );
+    Ok(())
+}
+
+/// Writes to standard error. Unlike `eprintln!`, it does not panic when that is closed.
+pub fn say(message: &str) {
+    _ = std::io::stderr().write_all(lines_to_text(message.lines().map(String::from)).as_bytes());
+}

@@ -1,0 +1,106 @@
+//! Numbers as tools print them, and how precise that is.
+
+use anyhow::{Context, Result};
+
+const BLANKS: [&str; 8] = ["", "-", "--", "null", "none", "na", "n/a", "#n/a"];
+/// Every whole number up to this is exact in a float64.
+const LAST_STEP: f64 = (1u64 << 53) as f64;
+
+/// The finest that a series was written with.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Precision {
+    /// Places after the point.
+    pub decimals: i32,
+    /// Significant ones.
+    pub digits: i32,
+    /// Stored as a binary float32.
+    pub is_float32: bool,
+}
+
+impl Precision {
+    const FULL: Self = Self { decimals: 400, digits: 17, is_float32: false };
+    const NONE: Self = Self { decimals: 0, digits: 0, is_float32: false };
+
+    pub(super) fn finer(self, other: Self) -> Self {
+        Self {
+            decimals: self.decimals.max(other.decimals),
+            digits: self.digits.max(other.digits),
+            is_float32: self.is_float32 && other.is_float32,
+        }
+    }
+
+    /// The worth of the last printed digit of `value`, whether the format fixed the decimals or the digits.
+    pub fn quantum(self, value: f64) -> f64 {
+        let by_digits = value.abs().log10().floor() + 1.0 - f64::from(self.digits);
+        10f64.powf(by_digits.max(-f64::from(self.decimals)))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Reading {
+    pub value: f64,
+    pub precision: Precision,
+}
+
+impl Reading {
+    pub fn float64(value: f64) -> Self {
+        Self { value, precision: Precision::FULL }
+    }
+
+    pub fn float32(value: f32) -> Self {
+        Self { value: value.into(), precision: Precision { is_float32: true, ..Precision::FULL } }
+    }
+
+    /// `None` for text.
+    pub fn parse(text: &str) -> Option<Self> {
+        let text = text.trim().trim_end_matches('%');
+        let (sign, text) = match text.strip_prefix(['-', '\u{2212}']) {
+            Some(rest) => (-1.0, rest),
+            None => (1.0, text.strip_prefix('+').unwrap_or(text)),
+        };
+        let is_numeral = text.starts_with(|first: char| first.is_ascii_digit() || first == '.');
+        let Some(value) = text.parse::<f64>().ok().filter(|_| is_numeral) else {
+            return Some(Self { value: sign * non_finite(text)?, precision: Precision::NONE });
+        };
+        let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
+        let exponent = exponent.parse::<i16>().unwrap_or(0);
+        let count = |count: usize| count.min(400) as i32;
+        let decimals = count(mantissa.split_once('.').map_or(0, |(_, fraction)| fraction.len()));
+        let digits = mantissa.trim_start_matches(['0', '.']).bytes().filter(u8::is_ascii_digit).count();
+        let precision =
+            Precision { decimals: decimals - i32::from(exponent), digits: count(digits), is_float32: false };
+        Some(Self { value: sign * value, precision })
+    }
+
+    pub fn require(text: &str, line: usize) -> Result<Self> {
+        Self::parse(text)
+            .with_context(|| format!("line {line} has {text:.40} where a number belongs; mend that line"))
+    }
+}
+
+/// The spellings of C, Python, JavaScript, YAML, Windows and spreadsheets.
+fn non_finite(text: &str) -> Option<f64> {
+    let word = text.to_lowercase();
+    let word = word.strip_suffix(')').and_then(|word| word.split_once('(')).map_or(&*word, |(word, _)| word);
+    match word.trim_start_matches("1.#").trim_start_matches('.').trim_end_matches('0') {
+        "nan" | "qnan" | "snan" | "nanq" | "ind" | "#num!" | "#div/0!" => Some(f64::NAN),
+        "inf" | "infinity" | "∞" => Some(f64::INFINITY),
+        _ => None,
+    }
+}
+
+pub fn is_blank(text: &str) -> bool {
+    BLANKS.iter().any(|blank| text.trim().eq_ignore_ascii_case(blank))
+}
+
+/// Spreadsheets and pandas write steps as `3.0` and `1e3`.
+pub fn step(text: &str) -> Option<u64> {
+    let value = Reading::parse(text)?.value;
+    (value.fract() == 0.0 && (0.0..=LAST_STEP).contains(&value)).then_some(value as u64)
+}
+
+pub fn require_step(text: &str, line: usize) -> Result<u64> {
+    step(text).with_context(|| {
+        format!("line {line} has {text:.40} where a step number belongs; mend or remove that line")
+    })
+}

@@ -1,0 +1,130 @@
+//! JSON and JSON Lines as Python writes them, with a bare `NaN`.
+
+use std::sync::LazyLock;
+
+use anyhow::{Result, anyhow, bail};
+use regex::{Captures, Regex};
+use serde_json::Value;
+
+use super::rows::Rows;
+use super::{Format, MOST_TITLE_LINES, Scalars, hugging_face, megatron, names, regex, superbench};
+use crate::log::Settings;
+
+/// A string, or a bare word or number.
+static TOKEN: LazyLock<Regex> = LazyLock::new(|| regex(r#""(?:[^"\\\n]|\\.)*"?|[^\s"{}\[\],:\\]+"#));
+static START: LazyLock<Regex> = LazyLock::new(|| regex(r#"(?m)^[ \t]*(\[\s*)?\{\s*""#));
+
+/// An object, and the line or the entry at which it stands.
+pub type Record = Result<(usize, Settings)>;
+
+pub fn read(text: &str) -> Result<Option<Vec<Scalars>>> {
+    let Some(start) = START.find(text).map(|found| found.start()) else { return Ok(None) };
+    let title_lines = text[..start].matches('\n').count();
+    if title_lines >= MOST_TITLE_LINES {
+        return Ok(None);
+    }
+    // As strings, numbers keep the digits that they were printed with.
+    let quote = |token: &Captures| match token[0].starts_with('"') {
+        true => token[0].to_owned(),
+        false => format!("\"{}\"", &token[0]),
+    };
+    let quoted = "\n".repeat(title_lines) + &TOKEN.replace_all(&text[start..].replace('\u{feff}', ""), quote);
+
+    let mut values = values(&quoted);
+    let Some((_, first)) = values.next().transpose()? else { return Ok(None) };
+    let is_alone = values.next().transpose()?.is_none();
+    match first {
+        Value::Object(object) if is_alone && megatron::recognises(&object) => {
+            megatron::read(&object).map(Some)
+        }
+        Value::Object(object) if is_alone && hugging_face::recognises(&object) => {
+            hugging_face::read(object).map(Some)
+        }
+        Value::Array(items) if is_alone => read_records(|| entries(&items), "entry"),
+        _ => read_records(|| self::values(&quoted).map(|value| as_object(value?, "line")), "line"),
+    }
+}
+
+fn read_records<Records: Iterator<Item = Record>>(
+    records: impl Fn() -> Records,
+    unit: &'static str,
+) -> Result<Option<Vec<Scalars>>> {
+    if records().take(MOST_TITLE_LINES).flatten().any(|(_, record)| superbench::recognises(&record)) {
+        return superbench::read(records()).map(Some);
+    }
+    let mut best: Option<(usize, String)> = None;
+    for record in records().take(MOST_TITLE_LINES) {
+        let (_, record) = record?;
+        let ranked =
+            flatten(&record).into_iter().filter_map(|(name, _)| Some((names::step_rank(&name)?, name)));
+        best = ranked.chain(best).min();
+    }
+    best.map(|(_, step)| read_rows(records(), Rows::new(Format::Table, &step, unit))).transpose()
+}
+
+pub fn read_rows(records: impl Iterator<Item = Record>, mut rows: Rows) -> Result<Vec<Scalars>> {
+    for record in records {
+        let (number, record) = record?;
+        let cells = flatten(&record);
+        rows.add(number, &cells.iter().map(|(name, text)| (name.as_str(), *text)).collect::<Vec<_>>())?;
+    }
+    rows.finish()
+}
+
+pub fn entries(items: &[Value]) -> impl Iterator<Item = Record> {
+    (1..).zip(items.iter().cloned()).map(|entry| as_object(entry, "entry"))
+}
+
+fn as_object((number, value): (usize, Value), unit: &str) -> Record {
+    match value {
+        Value::Object(object) => Ok((number, object)),
+        _ => bail!("{unit} {number} is no JSON object; mend or remove it"),
+    }
+}
+
+/// Each value with the line on which it ends.
+fn values(text: &str) -> impl Iterator<Item = Result<(usize, Value)>> {
+    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Value>();
+    let (mut line, mut counted) = (1, 0);
+    std::iter::from_fn(move || {
+        let value = stream.next()?.map_err(|error| match error.is_eof() {
+            true => anyhow!(
+                "it is cut off in line {}; copy it again, or remove the unfinished line",
+                error.line()
+            ),
+            false => {
+                let cause = error.to_string();
+                let cause = cause.split(" at line").next().unwrap_or_default();
+                anyhow!("line {} is malformed JSON ({cause}); mend that line", error.line())
+            }
+        });
+        line += memchr::memchr_iter(b'\n', &text.as_bytes()[counted..stream.byte_offset()]).count();
+        counted = stream.byte_offset();
+        Some(value.map(|value| (line, value)))
+    })
+}
+
+/// Every leaf under a name such as `train.loss` or `norms[2]`.
+fn flatten(object: &Settings) -> Vec<(String, &str)> {
+    fn descend<'a>(name: String, value: &'a Value, leaves: &mut Vec<(String, &'a str)>) {
+        // Each leaf repeats its path, so a long one would multiply the file's size.
+        let stem = &name[..name.floor_char_boundary(256)];
+        match value {
+            Value::Object(inner) => {
+                inner.iter().for_each(|(key, value)| descend(format!("{stem}.{key}"), value, leaves))
+            }
+            Value::Array(items) => {
+                (0..).zip(items).for_each(|(index, item)| descend(format!("{stem}[{index}]"), item, leaves))
+            }
+            leaf => leaves.push((name, leaf.as_str().unwrap_or_default())),
+        }
+    }
+    let mut leaves = Vec::new();
+    object.iter().for_each(|(name, value)| descend(name.trim().into(), value, &mut leaves));
+    leaves
+}
+
+/// A setting as one text, whether the file has `4` or `4.0`.
+pub fn setting(text: &str) -> Value {
+    text.parse().map_or_else(|_| text.into(), |number| serde_json::json!(crate::log::Number(number)))
+}

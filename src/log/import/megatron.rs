@@ -1,0 +1,52 @@
+//! Megatron-LM's golden values: each metric has `values` by step, or in old files a list and its interval.
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::cell::{self, Reading};
+use super::{Format, Kind, Scalars};
+use crate::log::Settings;
+
+pub fn recognises(metrics: &Settings) -> bool {
+    metrics.values().any(|metric| metric.get("values").is_some() && metric.get("start_step").is_some())
+}
+
+pub fn read(metrics: &Settings) -> Result<Vec<Scalars>> {
+    let mut scalars = Scalars::new(Format::Megatron);
+    for (name, metric) in metrics {
+        let number = |field: &str| metric.get(field).and_then(Value::as_str).and_then(cell::step);
+        let listed_step =
+            |index: u64| number("start_step")?.checked_add(index.checked_mul(number("step_interval")?)?);
+        let values: Vec<_> = match metric.get("values") {
+            Some(Value::Object(values)) => {
+                values.iter().map(|(step, value)| (cell::step(step), value)).collect()
+            }
+            Some(Value::Array(values)) => (0..).map(listed_step).zip(values).collect(),
+            _ => Vec::new(),
+        };
+        for (position, (step, value)) in (1..).zip(values) {
+            let point =
+                step.filter(|&step| step < super::UNDATED).zip(value.as_str().and_then(Reading::parse));
+            let (step, reading) = point
+                .with_context(|| format!("value {position} of {name} is no step with a number; mend it"))?;
+            scalars.add(name, step, reading)?;
+        }
+    }
+    drop_steps_not_run(&mut scalars);
+    Ok(vec![scalars.finish()])
+}
+
+/// A resumed leg has "nan" in every metric up to its first step. A run that went NaN does not come back.
+fn drop_steps_not_run(scalars: &mut Scalars) {
+    let results = scalars.series.iter().filter(|series| series.kind == Kind::Result);
+    let numbers = results.flat_map(|series| &series.points).filter(|point| !point.value.is_nan());
+    let Some(first) = numbers.map(|point| point.step).min() else { return };
+    let count = |scalars: &Scalars| scalars.series.iter().map(|series| series.points.len()).sum::<usize>();
+    let before = count(scalars);
+    scalars.series.iter_mut().for_each(|series| series.points.retain(|point| point.step >= first));
+    if count(scalars) < before {
+        scalars.note(&format!(
+            "\"nan\" before step {first}, which Megatron-LM writes for steps that a leg did not run"
+        ));
+    }
+}

@@ -1,0 +1,202 @@
+//! What every importer makes of its file: named series of numbers.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, ensure};
+
+use super::cell::{Precision, Reading};
+use super::names;
+use crate::log::{Phase, Reader, Settings};
+
+const MOST_SERIES: usize = 1 << 16;
+const LONGEST_NAME: usize = 4096;
+
+/// The step of a value that sums up a whole run.
+pub const UNDATED: u64 = u64::MAX;
+
+/// Logs of one format are expected to hold the same metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Format {
+    Samerun,
+    Superbench,
+    SuperbenchConsole,
+    Megatron,
+    Torchtitan,
+    HuggingFace,
+    Tensorboard,
+    Piranha,
+    Table,
+}
+
+impl std::fmt::Display for Format {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(match self {
+            Self::Samerun => "A samerun log",
+            Self::Superbench => "SuperBench results",
+            Self::SuperbenchConsole => "SuperBench console output",
+            Self::Megatron => "Megatron-LM golden values",
+            Self::Torchtitan => "A torchtitan loss file",
+            Self::HuggingFace => "A Hugging Face trainer state",
+            Self::Tensorboard => "TensorBoard events",
+            Self::Piranha => "Piranha debug output",
+            Self::Table => "A table of metrics",
+        })
+    }
+}
+
+/// What a metric can tell about a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// Something that training computed.
+    Result,
+    /// Such as the epoch or the learning rate: it must agree, but that alone proves nothing.
+    Bookkeeping,
+    /// A timing or a memory figure, which differs between equal runs.
+    Cost,
+}
+
+/// One run on one node.
+#[derive(Clone, Debug)]
+pub struct Scalars {
+    /// What messages call the file.
+    pub name: String,
+    pub format: Format,
+    /// The node, or the run of an export that holds several.
+    pub host: Option<String>,
+    pub config: Settings,
+    /// In the order in which the file first names them.
+    pub series: Vec<Series>,
+    /// What was not read.
+    pub notes: Vec<String>,
+    /// Why the run or its log broke off, if it did.
+    pub failure: Option<String>,
+    index: HashMap<String, usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Series {
+    pub name: String,
+    pub kind: Kind,
+    pub phase: Option<Phase>,
+    pub precision: Precision,
+    /// By step, and within a step in the file's order.
+    pub points: Vec<Point>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Point {
+    pub step: u64,
+    pub value: f64,
+}
+
+impl Series {
+    /// The values of each step. A restart repeats steps.
+    pub fn by_step(&self) -> impl Iterator<Item = &[Point]> + Clone {
+        self.points.chunk_by(|a, b| a.step == b.step)
+    }
+
+    /// The value of each step that was logged last.
+    pub fn latest(&self) -> impl Iterator<Item = Point> + Clone {
+        self.by_step().filter_map(|points| points.last().copied())
+    }
+}
+
+impl Scalars {
+    pub(super) fn new(format: Format) -> Self {
+        Self {
+            name: String::new(),
+            format,
+            host: None,
+            config: Settings::new(),
+            series: Vec::new(),
+            notes: Vec::new(),
+            failure: None,
+            index: HashMap::new(),
+        }
+    }
+
+    /// The loss of one of our own logs.
+    pub fn of_own(mut log: Reader) -> Result<Self> {
+        let mut scalars = Self { name: log.name().into(), ..Self::new(Format::Samerun) };
+        while let Some(step) = log.next_step().transpose() {
+            match step.map(|step| (step.number, step.loss)) {
+                Ok((step, Some(loss))) => _ = scalars.add("loss", step, Reading::float64(loss.0))?,
+                Ok(_) => {}
+                Err(error) => scalars.failure = Some(format!("{error:#}")),
+            }
+        }
+        if log.header().world_size > 1 {
+            scalars.notes.push(format!("all ranks of {} but {}", log.name(), log.header().rank));
+        }
+        Ok(scalars)
+    }
+
+    pub(super) fn add(&mut self, name: &str, step: u64, reading: Reading) -> Result<&mut Series> {
+        let index = match self.index.get(name) {
+            Some(&index) => index,
+            None => self.add_series(name, reading.precision)?,
+        };
+        let series = &mut self.series[index];
+        series.precision = series.precision.finer(reading.precision);
+        series.points.push(Point { step, value: reading.value });
+        Ok(series)
+    }
+
+    fn add_series(&mut self, name: &str, precision: Precision) -> Result<usize> {
+        ensure!(self.series.len() < MOST_SERIES, "it has more metrics than the limit of {MOST_SERIES}");
+        ensure!(name.len() <= LONGEST_NAME, "a name is longer than the limit of {LONGEST_NAME} bytes");
+        self.index.insert(name.into(), self.series.len());
+        let kind = names::kind(name);
+        self.series.push(Series { name: name.into(), kind, phase: None, precision, points: Vec::new() });
+        Ok(self.series.len() - 1)
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.index.contains_key(name)
+    }
+
+    pub(super) fn note(&mut self, text: &str) {
+        if self.notes.iter().all(|known| known != text) {
+            self.notes.push(text.into());
+        }
+    }
+
+    pub(super) fn finish(mut self) -> Self {
+        self.series.iter_mut().for_each(|series| series.points.sort_by_key(|point| point.step));
+        self.series.retain(|series| !series.points.is_empty());
+        Self { index: HashMap::new(), ..self }
+    }
+
+    /// The index of the training loss, if one series clearly is it.
+    pub fn loss(&self) -> Option<usize> {
+        names::find_loss(self.series.iter().map(|series| series.name.as_str()))
+    }
+}
+
+/// The runs of a file that holds several, by name and in order of appearance.
+pub(super) struct Nodes {
+    format: Format,
+    nodes: Vec<Scalars>,
+    index: HashMap<Option<String>, usize>,
+}
+
+impl Nodes {
+    pub fn new(format: Format) -> Self {
+        Self { format, nodes: Vec::new(), index: HashMap::new() }
+    }
+
+    pub fn get(&mut self, host: Option<&str>) -> &mut Scalars {
+        let host = host.map(String::from);
+        let index = *self.index.entry(host.clone()).or_insert(self.nodes.len());
+        if index == self.nodes.len() {
+            self.nodes.push(Scalars { host, ..Scalars::new(self.format) });
+        }
+        &mut self.nodes[index]
+    }
+
+    pub fn finish(self) -> Vec<Scalars> {
+        self.nodes.into_iter().map(Scalars::finish).collect()
+    }
+}

@@ -1,0 +1,160 @@
+//! TensorBoard's event files: protocol buffers in records with checksums.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use prost::Message;
+
+use super::cell::Reading;
+use super::{Format, Scalars};
+use crate::log::compression::{self, Input};
+
+const LARGEST_RECORD: u64 = 256 << 20;
+const DEEPEST_FOLDER: usize = 8;
+
+// The fields of `event.proto`, `summary.proto` and `tensor.proto` that hold scalars.
+#[derive(Message)]
+struct Event {
+    #[prost(int64, tag = "2")]
+    step: i64,
+    #[prost(message, tag = "5")]
+    summary: Option<Summary>,
+}
+
+#[derive(Message)]
+struct Summary {
+    #[prost(message, repeated, tag = "1")]
+    values: Vec<Tagged>,
+}
+
+#[derive(Message)]
+struct Tagged {
+    #[prost(string, tag = "1")]
+    tag: String,
+    #[prost(float, optional, tag = "2")]
+    simple: Option<f32>,
+    #[prost(message, boxed, tag = "8")]
+    tensor: Option<Box<Tensor>>,
+}
+
+#[derive(Message)]
+struct Tensor {
+    #[prost(int32, tag = "1")]
+    dtype: i32,
+    #[prost(bytes, tag = "4")]
+    content: Vec<u8>,
+    #[prost(float, repeated, tag = "5")]
+    floats: Vec<f32>,
+    #[prost(double, repeated, tag = "6")]
+    doubles: Vec<f64>,
+    #[prost(int32, repeated, tag = "7")]
+    integers: Vec<i32>,
+    #[prost(int64, repeated, tag = "10")]
+    longs: Vec<i64>,
+}
+
+impl Tensor {
+    fn scalar(&self) -> Option<Reading> {
+        let content = self.content.as_slice();
+        match (&self.floats[..], &self.doubles[..], &self.integers[..], &self.longs[..], self.dtype) {
+            (&[value], ..) => Some(Reading::float32(value)),
+            (_, &[value], ..) => Some(Reading::float64(value)),
+            (_, _, &[value], ..) => Some(Reading::float64(value.into())),
+            (.., &[value], _) => Some(Reading::float64(value as f64)),
+            (.., 1) => content.try_into().ok().map(f32::from_le_bytes).map(Reading::float32),
+            (.., 2) => content.try_into().ok().map(f64::from_le_bytes).map(Reading::float64),
+            _ => None,
+        }
+    }
+}
+
+pub(super) fn checksum(bytes: &[u8]) -> [u8; 4] {
+    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+}
+
+pub fn recognises(start: &[u8]) -> bool {
+    start.get(..12).is_some_and(|start| checksum(&start[..8]) == start[8..])
+}
+
+pub fn is_event_file(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.to_string_lossy().contains("tfevents")) && !path.is_dir()
+}
+
+pub(super) fn read_file(input: Input) -> Result<Scalars> {
+    let mut scalars = Scalars::new(Format::Tensorboard);
+    add_events(input, "", &mut scalars)?;
+    Ok(scalars.finish())
+}
+
+/// The files in order of name, and so of time. Those of a subfolder have its name before their tags.
+pub fn read_folder(folder: &Path) -> Result<Scalars> {
+    let mut files = Vec::new();
+    find_event_files(folder, 0, &mut files)?;
+    ensure!(!files.is_empty(), "it is a folder without TensorBoard events; name a log inside it");
+    // A lone subfolder is usually named after the date and the host, which no other run shares.
+    let is_flat = files.iter().all(|file| file.parent() == files[0].parent());
+    let mut scalars = Scalars::new(Format::Tensorboard);
+    for file in &files {
+        let inner = file.parent().and_then(|parent| parent.strip_prefix(folder).ok());
+        let inner = inner.filter(|inner| !is_flat && !inner.as_os_str().is_empty());
+        let prefix = inner.map(|inner| format!("{}/", inner.display())).unwrap_or_default();
+        add_events(compression::open(file)?, &prefix, &mut scalars)
+            .with_context(|| format!("in {}", file.display()))?;
+    }
+    ensure!(!scalars.series.is_empty(), "its events hold no scalar; check that the run logged any");
+    scalars.name = folder.display().to_string();
+    Ok(scalars.finish())
+}
+
+fn find_event_files(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {
+    let mut entries = folder.read_dir()?.collect::<Result<Vec<_>, _>>()?;
+    entries.sort_by_key(|entry| entry.file_name());
+    for entry in entries {
+        if is_event_file(&entry.path()) {
+            files.push(entry.path());
+        } else if entry.file_type()?.is_dir() && depth < DEEPEST_FOLDER {
+            find_event_files(&entry.path(), depth + 1, files)?;
+        }
+    }
+    Ok(())
+}
+
+fn add_events(mut input: Input, prefix: &str, scalars: &mut Scalars) -> Result<()> {
+    let mut take = |count: u64| {
+        let mut bytes = Vec::new();
+        input.by_ref().take(count).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    for number in 1.. {
+        let damaged = || format!("record {number} is damaged; copy the file again");
+        let head = take(12)?;
+        let length = match head.first_chunk() {
+            _ if head.is_empty() => return Ok(()),
+            Some(&length) if recognises(&head) => u64::from_le_bytes(length),
+            _ if head.len() < 12 => break,
+            _ => bail!(damaged()),
+        };
+        ensure!(
+            length <= LARGEST_RECORD,
+            "record {number} is larger than the limit of {} MiB",
+            LARGEST_RECORD >> 20
+        );
+        let record = take(length + 4)?;
+        let Some((data, sum)) = record.split_last_chunk().filter(|(data, _)| data.len() as u64 == length)
+        else {
+            break;
+        };
+        ensure!(checksum(data) == *sum, damaged());
+        let event = Event::decode(data).with_context(damaged)?;
+        for Tagged { tag, simple, tensor } in event.summary.into_iter().flat_map(|summary| summary.values) {
+            let reading = simple.map(Reading::float32).or_else(|| tensor?.scalar());
+            match reading.zip(u64::try_from(event.step).ok()) {
+                Some((reading, step)) => _ = scalars.add(&format!("{prefix}{tag}"), step, reading)?,
+                None => scalars.note("histograms, images, text and whatever has a negative step"),
+            }
+        }
+    }
+    scalars.failure =
+        Some("an event file is cut off inside a record: its run was killed or is still going".into());
+    Ok(())
+}

@@ -1,0 +1,42 @@
+//! For a pull request or a job summary. Whatever came from a file stands inside code.
+
+use super::escape::plain;
+use super::{Document, lines_to_text};
+use crate::log::import::UNDATED;
+
+pub fn render(document: &Document) -> String {
+    let mark = ["✅", "❌", "⚠️"][usize::from(document.exit_code.min(2))];
+    let first = document.findings.as_ref().and_then(|findings| findings.first.as_ref());
+    let step = first.filter(|first| first.step != UNDATED).map(|first| format!(" at step {}", first.step));
+    let verdict = document.verdict_word().to_lowercase();
+    let title = format!("### {mark} samerun {verdict}{}", step.unwrap_or_default());
+    let mut page = format!("{}\n\n", title.trim_end());
+
+    let cause = document.findings.as_ref().and_then(|findings| findings.cause.as_ref());
+    let facts = [
+        ("Phase", first.and_then(|first| first.phase).map(|phase| phase.to_string())),
+        ("Group", first.and_then(|first| first.group.clone())),
+        ("Name", first.and_then(|first| first.tensor.clone())),
+        (
+            "Likely cause",
+            cause.and_then(|cause| Some(serde_json::to_value(cause.kind).ok()?.as_str()?.into())),
+        ),
+    ];
+    let facts =
+        facts.into_iter().filter_map(|(label, value)| Some(format!("- **{label}:** {}\n", code(&value?))));
+    page.extend(facts.chain(first.map(|_| "\n".into())));
+    let text = lines_to_text(document.lines.iter().cloned());
+    let fence = longer_than_any_in(&text, 3);
+    page + &format!("{fence}text\n{text}{fence}\n")
+}
+
+fn code(text: &str) -> String {
+    let ticks = longer_than_any_in(text, 1);
+    let space = if ticks.len() > 1 { " " } else { "" };
+    format!("{ticks}{space}{}{space}{ticks}", plain(text))
+}
+
+fn longer_than_any_in(text: &str, least: usize) -> String {
+    let longest = text.split(|letter| letter != '`').map(str::len).max().unwrap_or(0);
+    "`".repeat(least.max(longest + 1))
+}

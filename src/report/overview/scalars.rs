@@ -1,0 +1,124 @@
+//! Another tool's log: each metric in brief, or at one step.
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use super::{list_settings, table};
+use crate::log::import::{Format, Kind, Point, Scalars, Series, UNDATED};
+use crate::log::{Number, Phase, Settings};
+
+#[derive(Serialize)]
+pub struct ScalarsOverview {
+    format: Option<Format>,
+    step: Option<u64>,
+    nodes: Vec<Node>,
+    /// Why the log ends early, if it does.
+    pub error: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Node {
+    host: Option<String>,
+    config: Settings,
+    metrics: Vec<Metric>,
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Metric {
+    name: String,
+    kind: Kind,
+    phase: Option<Phase>,
+    count: usize,
+    first_step: Option<u64>,
+    last_step: Option<u64>,
+    first: Number,
+    last: Number,
+    first_non_finite_step: Option<u64>,
+}
+
+impl Metric {
+    fn new(series: &Series, only: Option<u64>) -> Option<Self> {
+        let points: Vec<_> =
+            series.latest().filter(|point| only.is_none_or(|only| only == point.step)).collect();
+        let (first, last) = points.first().zip(points.last())?;
+        let step = |point: &Point| Some(point.step).filter(|&step| step != UNDATED);
+        Some(Self {
+            name: series.name.clone(),
+            kind: series.kind,
+            phase: series.phase,
+            count: points.len(),
+            first_step: step(first),
+            last_step: step(last),
+            first: Number(first.value),
+            last: Number(last.value),
+            first_non_finite_step: points.iter().find(|point| !point.value.is_finite()).and_then(step),
+        })
+    }
+}
+
+impl ScalarsOverview {
+    pub fn new(logs: &[Scalars], step: Option<u64>) -> Result<Self> {
+        let node = |log: &Scalars| Node {
+            host: log.host.clone(),
+            config: log.config.clone(),
+            metrics: log.series.iter().filter_map(|series| Metric::new(series, step)).collect(),
+            notes: log.notes.clone(),
+        };
+        let nodes: Vec<_> = logs.iter().map(node).collect();
+        ensure!(
+            nodes.iter().any(|node| !node.metrics.is_empty()),
+            "the log has no step {}; without --step, show says which steps it holds",
+            step.unwrap_or_default()
+        );
+        let error = logs.iter().find_map(|log| log.failure.clone());
+        Ok(Self { format: logs.first().map(|log| log.format), step, nodes, error })
+    }
+
+    /// As text.
+    pub fn lines(&self) -> Vec<String> {
+        let step = self.step.map(|step| format!(", at step {step}")).unwrap_or_default();
+        let mut lines: Vec<_> = self.format.iter().map(|format| format!("{format}{step}")).collect();
+        for node in &self.nodes {
+            lines.extend(node.host.iter().map(|host| format!("Of {host}:")));
+            let titles: &[&str] = if self.step.is_some() {
+                &["metric", "value"]
+            } else {
+                &["metric", "steps", "first", "last"]
+            };
+            let mut rows = vec![titles.iter().map(|&title| title.into()).collect()];
+            let origin = node
+                .metrics
+                .iter()
+                .position(|metric| metric.kind == Kind::Result && !metric.first.0.is_finite());
+            rows.extend(
+                node.metrics
+                    .iter()
+                    .enumerate()
+                    .map(|(index, metric)| self.cells(metric, origin == Some(index))),
+            );
+            lines.extend(table(&rows).into_iter().map(|row| format!("  {row}")));
+            list_settings(&node.config, "  ", &mut lines);
+            lines.extend(node.notes.iter().map(|note| format!("  Not read: {note}")));
+        }
+        lines.extend(self.error.iter().map(|error| format!("INCOMPLETE: {error}")));
+        lines
+    }
+
+    fn cells(&self, metric: &Metric, is_origin: bool) -> Vec<String> {
+        let mut cells = vec![metric.name.clone()];
+        if self.step.is_some() {
+            cells.push(metric.first.to_string());
+            cells.extend(is_origin.then(|| "<-- the first that is not finite".into()));
+            return cells;
+        }
+        let span = metric.first_step.zip(metric.last_step);
+        cells.push(span.map_or("mean".into(), |(first, last)| format!("{first}-{last} ({})", metric.count)));
+        cells.extend([metric.first, metric.last].map(|value| format!("{value:.7}")));
+        cells.extend(match metric.kind {
+            Kind::Cost => Some("not compared".into()),
+            _ => metric.first_non_finite_step.map(|step| format!("not finite at step {step}")),
+        });
+        cells
+    }
+}

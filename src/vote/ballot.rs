@@ -1,0 +1,127 @@
+//! One log's part in a vote: who ran it, in which setup, and a hash of all that is compared.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::compare::{Findings, Options, SettingDifference, compare_logs, compare_scalars};
+use crate::log::import::{Kind, Scalars};
+use crate::log::{Layout, Log, Reader, Settings};
+
+/// Who cast a ballot.
+#[derive(Clone, Debug, Serialize)]
+pub struct Voter {
+    /// Host, device and log in one.
+    pub name: String,
+    pub host: Option<String>,
+    pub device: Option<String>,
+    pub log: String,
+}
+
+impl Voter {
+    pub fn new(path: &Path, host: Option<String>, device: Option<String>) -> Self {
+        let log = path.display().to_string();
+        let machine: Vec<_> = host.iter().chain(&device).map(String::as_str).collect();
+        let name = if machine.is_empty() { log.clone() } else { format!("{} ({log})", machine.join(" ")) };
+        Self { name, host, device, log }
+    }
+}
+
+pub struct Ballot {
+    pub voter: Voter,
+    /// All that must be equal for two runs to owe each other the same bits.
+    pub setup: Settings,
+    pub hash: u64,
+    pub content: Content,
+}
+
+/// No file stays open: our own logs are opened again for a comparison.
+pub enum Content {
+    Own(PathBuf),
+    Foreign(Rc<Scalars>),
+}
+
+impl Content {
+    pub fn compare(&self, run: &Self, options: &Options) -> Findings {
+        let findings = || match (self, run) {
+            (Self::Own(reference), Self::Own(run)) => {
+                Ok(compare_logs(Reader::open(reference)?, Reader::open(run)?, options.clone()))
+            }
+            (Self::Foreign(reference), Self::Foreign(run)) => compare_scalars(reference, run, options),
+            _ => anyhow::bail!("the two logs are of different tools"),
+        };
+        findings().unwrap_or_else(|error| Findings::failed(&error))
+    }
+}
+
+pub fn cast(path: &Path, options: &Options) -> Result<Vec<Ballot>> {
+    Ok(match Log::open(path)? {
+        Log::Own(log) => vec![of_own(path, *log, options)],
+        Log::Foreign(nodes) => nodes.into_iter().map(|node| of_foreign(path, node)).collect(),
+    })
+}
+
+fn of_own(path: &Path, mut log: Reader, options: &Options) -> Ballot {
+    let header = log.header();
+    let device = [&header.config, &header.environment]
+        .into_iter()
+        .find_map(|settings| settings.get("device")?.as_str());
+    let voter = Voter::new(path, header.host.clone(), device.map(String::from));
+    let config = header.config.iter().filter(|(name, _)| !SettingDifference::is_inert_config(name));
+    let mut setup: Settings =
+        config.chain(&header.environment).map(|(name, value)| (name.clone(), value.clone())).collect();
+    setup.insert("source".into(), header.source.as_str().into());
+    setup.insert("rank".into(), format!("{} of {}", header.rank, header.world_size).into());
+
+    let mut hasher = DefaultHasher::new();
+    // Holding a layout keeps its address from being used again.
+    let mut layouts = HashMap::<*const Layout, (Arc<Layout>, u64)>::new();
+    while let Some(step) = log.next_step().transpose() {
+        let Ok(step) = step else {
+            "it broke off".hash(&mut hasher);
+            break;
+        };
+        if layouts.len() > 16 {
+            layouts.clear();
+        }
+        let (_, layout) = layouts
+            .entry(Arc::as_ptr(&step.layout))
+            .or_insert_with(|| (step.layout.clone(), hash_layout(&step.layout)));
+        (step.number, *layout, &step.shapes, &step.tags, &step.settings, step.digest()).hash(&mut hasher);
+        step.microbatches.iter().for_each(|microbatch| microbatch.samples.hash(&mut hasher));
+        if options.steps.last.is_some_and(|last| step.number >= last) {
+            break;
+        }
+    }
+    Ballot { voter, setup, hash: hasher.finish(), content: Content::Own(path.into()) }
+}
+
+fn hash_layout(layout: &Layout) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    layout.slots.iter().for_each(|slot| (slot.identity(), slot.dtype.to_string()).hash(&mut hasher));
+    layout.settings.hash(&mut hasher);
+    hasher.finish()
+}
+
+fn of_foreign(path: &Path, node: Scalars) -> Ballot {
+    let mut hasher = DefaultHasher::new();
+    for series in node.series.iter().filter(|series| series.kind != Kind::Cost) {
+        series.name.hash(&mut hasher);
+        series.points.iter().for_each(|point| (point.step, point.value.to_bits()).hash(&mut hasher));
+    }
+    node.failure.hash(&mut hasher);
+    let mut setup = node.config.clone();
+    setup.insert("source".into(), serde_json::to_value(node.format).unwrap_or(Value::Null));
+    Ballot {
+        voter: Voter::new(path, node.host.clone(), None),
+        setup,
+        hash: hasher.finish(),
+        content: Content::Foreign(node.into()),
+    }
+}

@@ -1,0 +1,180 @@
+use std::io::Write;
+
+use serde_json::{Value, json};
+
+use crate::harness::Folder;
+
+fn folder_with(files: &[(&str, &str)]) -> Folder {
+    let folder = Folder::new();
+    files.iter().for_each(|(name, text)| folder.write(name, text));
+    folder
+}
+
+fn place(report: &Value) -> Value {
+    json!([report["first"]["step"], report["first"]["tensor"], report["cause"]["kind"]])
+}
+
+fn left_out(report: &Value, text: &str) -> bool {
+    report["not_compared"].to_string().contains(text)
+}
+
+#[test]
+fn the_first_step_and_metric_that_differ_are_named_and_timings_are_not() {
+    let folder = folder_with(&[
+        ("a", "step,time,acc,loss\n1,0.3,0.5,2.5\n2,0.4,0.6,2.25\n3,0.3,0.7,2\n"),
+        ("slow", "step,time,acc,loss\n1,9,0.5,2.5\n2,9,0.6,2.25\n3,9,0.7,2\n"),
+        ("b", "step,time,acc,loss\n1,0.3,0.5,2.5\n2,0.4,0.6001,2.25\n3,0.3,0.7,2.0001\n"),
+        ("nan", "step,acc,loss\n1,0.5,2.5\n2,0.6,nan\n3,0.7,nan\n"),
+    ]);
+    assert!(left_out(&folder.pass("compare a slow"), "time: timings"));
+    assert_eq!(place(&folder.fail("compare a slow --metric time")), json!([1, "time", "unknown"]));
+    assert_eq!(place(&folder.fail("compare a b")), json!([2, "acc", "unknown"]));
+    assert_eq!(place(&folder.fail("compare a b --ignore acc")), json!([3, "loss", "unknown"]));
+    assert_eq!(place(&folder.fail("compare a b --rtol 1e-4")), json!([2, "acc", "unknown"]));
+    folder.fail("compare a b --allow rounding");
+    folder.pass("compare a b --steps ..1");
+    assert_eq!(folder.pass("compare a b --rtol 2e-4")["verdict"], "within-tolerance");
+    assert_eq!(folder.pass("compare a b --atol 2e-4")["verdict"], "within-tolerance");
+    assert_eq!(place(&folder.fail("compare a nan --rtol 1e300")), json!([2, "loss", "non-finite"]));
+    let warning = &folder.pass("compare nan nan")["warnings"][0];
+    assert_eq!(json!([warning["kind"], warning["step"]]), json!(["non-finite", 2]));
+}
+
+#[test]
+fn numbers_agree_at_the_precision_they_were_printed_with() {
+    let folder = folder_with(&[
+        ("full", "1 8.048324584960938\n2 7.751153945922852\n3 0.10000000149011612\n"),
+        ("short", "step,loss\n1,8.0483\n2,7.7512\n3,0.1000\n"),
+        ("off", "step,loss\n1,8.0483\n2,7.7511\n3,0.1000\n"),
+        ("one-longer", "step,loss\n1,8.0483\n2,7.75121\n3,0.1\n"),
+        ("float32", "step,loss\n1,8.048325\n2,7.751154\n3,0.1\n"),
+    ]);
+    assert!(left_out(&folder.pass("compare full short"), "digits of loss"));
+    folder.pass("compare short full");
+    folder.pass("compare full float32");
+    assert_eq!(folder.fail("compare full off")["first"]["step"], 2);
+    assert_eq!(folder.fail("compare short one-longer")["first"]["step"], 2);
+}
+
+#[test]
+fn what_the_run_lacks_withholds_the_pass_unless_it_only_logs_less_often() {
+    let table = |steps: &mut dyn Iterator<Item = u32>| {
+        steps.fold("step,loss\n".to_owned(), |text, step| text + &format!("{step},{}\n", 100 - step))
+    };
+    let folder = folder_with(&[
+        ("all", &table(&mut (1..=40))),
+        ("tenths", &table(&mut (10..=40).step_by(10))),
+        ("tenths-cut", &table(&mut (10..=30).step_by(10))),
+        ("hole", &table(&mut (1..=40).filter(|&step| step != 7))),
+        ("two", "step,loss,acc\n1,99,0\n"),
+        ("renamed", "step,loss,top1\n1,99,0\n"),
+        ("counters", "step,epoch,lr\n1,0,0.1\n"),
+    ]);
+    assert!(left_out(&folder.pass("compare all tenths"), "logs less often"));
+    folder.refuse("compare all tenths-cut", "the run lacks step 40 of loss");
+    folder.refuse("compare hole all", "the reference lacks step 7");
+    folder.refuse("compare all all --steps 30..50", "neither side has");
+    folder.refuse("compare two renamed", "the run lacks metrics that the reference has (acc)");
+    folder.pass("compare two renamed --metric acc=top1");
+    folder.refuse("compare two renamed --metric acc=top2", "did you mean top1");
+    folder.refuse("compare counters counters", "no metric that training computed");
+    folder.refuse("compare two two --metric acc --ignore *", "nothing was compared");
+}
+
+#[test]
+fn one_of_our_logs_compares_with_another_tools_on_the_loss() {
+    let folder = Folder::new();
+    folder.pass("train --model lenet --num-steps 5 --generate-log ours");
+    let csv = folder.text("show ours --format csv");
+    let losses: Vec<f64> =
+        csv.lines().skip(1).map(|line| line.split(',').nth(1).unwrap().parse().unwrap()).collect();
+    let table = |start: usize, bump: f64| {
+        let rows = losses
+            .iter()
+            .enumerate()
+            .map(|(index, loss)| format!("{},{:.4}\n", index + start, loss + bump * (index / 3) as f64));
+        rows.fold("iteration,Train Loss\n".to_owned(), |text, row| text + &row)
+    };
+    for (name, text) in [("from-1", table(1, 0.0)), ("from-0", table(0, 0.0)), ("bumped", table(1, 1e-3))] {
+        folder.write(name, text);
+    }
+    assert!(left_out(&folder.pass("compare ours from-1"), "tensors"));
+    assert!(left_out(&folder.pass("compare from-0 ours"), "counts from 0"));
+    assert_eq!(place(&folder.fail("compare ours bumped")), json!([4, "loss", "unknown"]));
+}
+
+#[test]
+fn our_own_log_survives_compression_and_editors() {
+    let folder = Folder::new();
+    folder.pass("train --model lenet --num-steps 3 --generate-log log");
+    let log = folder.read("log");
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    gzip.write_all(log.as_bytes()).unwrap();
+    let (gzip, edited) = (gzip.finish().unwrap(), format!("\u{feff}{}", log.replace('\n', "\r\n")));
+    let utf16 = edited.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for copy in [gzip.clone(), zstd::encode_all(log.as_bytes(), 1).unwrap(), edited.into_bytes(), utf16] {
+        folder.write("copy", copy);
+        assert_eq!(folder.pass("compare log copy")["identical_steps"], json!([0, 3]));
+        folder.pass("train --compare-log copy");
+    }
+    folder.write("copy", &gzip[..gzip.len() - 4]);
+    folder.refuse("compare log copy", "compression is damaged");
+    folder.write("copy", log.replacen("samerun", "samerum", 1));
+    folder.refuse("compare log copy", "edited or damaged");
+    folder.refuse("train --generate-log new.jsonl.gz", "compress it afterwards");
+}
+
+#[test]
+fn a_tolerance_holds_for_the_tensors_of_our_own_logs() {
+    let folder = Folder::new();
+    folder.pass("train --num-steps 4 --generate-log log");
+    let other = "train --compare-log log --microbatch-size 4";
+    assert_eq!(folder.pass(&format!("{other} --rtol 1e-2"))["verdict"], "within-tolerance");
+    folder.fail(&format!("{other} --rtol 1e-12"));
+    assert_eq!(folder.fail("train --compare-log log --rtol 1e-2 --inject bit-flip@3")["first"]["bit"], 30);
+    folder.pass("train --compare-log log --rtol 1e-2 --inject bit-flip@3,bit=1");
+    assert_eq!(folder.fail("train --compare-log log --rtol 9 --lr 0.5")["cause"]["kind"], "hyperparameter");
+}
+
+#[test]
+fn check_and_show_read_other_tools_logs() {
+    let folder = folder_with(&[
+        ("nan", "step,loss,grad_norm\n0,3,1\n5,2,inf\n10,nan,nan\n"),
+        ("scaled", "step,loss,grad_norm\n0,3,1\n5,2,inf\n10,1,500\n"),
+        ("timings", "step,time\n1,2\n"),
+        ("failed", r#"{"b/m/return_code": 1, "b/m/deterministic_loss": 2}"#),
+    ]);
+    let report = folder.fail("check nan");
+    assert_eq!(
+        json!([place(&report), report["last_healthy_step"]]),
+        json!([[5, "grad_norm", "non-finite"], 0])
+    );
+    let warnings = &folder.pass("check scaled")["warnings"];
+    assert_eq!(json!([warnings[0]["kind"], warnings[1]["kind"]]), json!(["non-finite", "gradient-norm"]));
+    folder.refuse("check timings", "nothing to check");
+    folder.refuse("check failed", "the benchmark failed");
+    folder.refuse("compare failed failed", "the benchmark failed");
+    assert_eq!(folder.pass("show nan --step 5")["nodes"][0]["metrics"][1]["first"], "Infinity");
+    folder.refuse("show nan --step 6", "no step 6");
+    assert_eq!(
+        folder.text("show nan --format csv"),
+        "step,loss,grad_norm\n0,3,1\n5,2,Infinity\n10,NaN,NaN\n"
+    );
+}
+
+#[test]
+fn each_node_of_a_summary_is_compared_with_the_baseline() {
+    let node =
+        |name: &str, loss: f64| format!("{}\n", json!({"b/m/deterministic_loss_rank0": loss, "node": name}));
+    let folder = folder_with(&[
+        ("baseline", r#"{"b/m/deterministic_loss_rank0": 2.5}"#),
+        ("good", &(node("a", 2.5) + &node("b", 2.5))),
+        ("bad", &(node("a", 2.5) + &node("b", 2.75) + &node("c", 2.5))),
+        ("fewer", &node("a", 2.5)),
+    ]);
+    folder.pass("compare baseline good");
+    let first = &folder.fail("compare baseline bad")["first"];
+    assert!(first["step"].is_null() && first["text"].as_str().unwrap().starts_with("on b,"));
+    folder.refuse("compare good fewer", "lacks nodes of the reference (b)");
+    assert_eq!(folder.fail("vote bad")["outliers"][0]["host"], "b");
+}

@@ -1,0 +1,85 @@
+use serde_json::{Value, json};
+
+use crate::harness::{Folder, answer};
+
+const RUN: &str = "train --model lenet --num-steps 4 --generate-log";
+
+fn camps(report: &Value) -> Value {
+    let camps = report["camps"].as_array().unwrap().iter();
+    camps.map(|camp| json!([camp["standing"], camp["members"].as_array().unwrap().len()])).collect()
+}
+
+#[test]
+fn the_majority_names_the_outlier_and_other_setups_are_not_faulty() {
+    let folder = Folder::new();
+    for (name, flags) in
+        [("a", ""), ("b", "--check-frequency 1"), ("flip", "--inject bit-flip@3,bit=0"), ("seed", "--seed 7")]
+    {
+        folder.pass(&format!("{RUN} {name} {flags}"));
+    }
+    let report = folder.fail("vote flip a seed b");
+    let outlier = &report["outliers"][0];
+    assert_eq!(
+        json!([outlier["log"], outlier["device"], outlier["first"]["step"], outlier["first"]["bit"]]),
+        json!(["flip", "cpu", 3, 0])
+    );
+    assert!(outlier["name"].as_str().unwrap().starts_with(outlier["host"].as_str().unwrap()));
+    assert_eq!(camps(&report), json!([["majority", 2], ["outlier", 1], ["alone", 1]]));
+    assert_eq!(report["camps"][2]["differences"][0]["name"], "seed");
+
+    assert_eq!(folder.pass("vote a b seed")["outliers"], json!([]));
+    folder.pass("vote a b flip --steps ..2");
+    let tie = folder.fail("vote a ./a flip");
+    assert_eq!(json!([tie["outliers"], camps(&tie)]), json!([[], [["undecided", 1], ["undecided", 1]]]));
+    folder.refuse("vote a seed", "nothing was compared");
+    folder.refuse("vote a b --ignore *", "nothing was compared");
+    folder.refuse("vote a a", "two logs or more");
+    folder.refuse("vote a b absent", "cannot open absent");
+
+    let log = folder.read("a");
+    for name in ["cut1", "cut2", "cut3"] {
+        folder.write(name, &log[..log.len() - 5]);
+    }
+    folder.refuse("vote a b cut1", "cut off");
+    folder.refuse("vote cut1 cut2", "cut off");
+    assert_eq!(folder.fail("vote cut1 cut2 cut3 a b flip")["outliers"][0]["log"], "flip");
+}
+
+#[test]
+fn a_thousand_logs_need_few_open_files() {
+    let folder = Folder::new();
+    folder.pass(&format!("{RUN} good"));
+    std::fs::create_dir_all(folder.path("logs/rack")).unwrap();
+    folder.pass(&format!("{RUN} logs/rack/bad.jsonl --inject bit-flip@2"));
+    for index in 0..999 {
+        std::fs::hard_link(folder.path("good"), folder.path(&format!("logs/{index}.jsonl"))).unwrap();
+    }
+    folder.write("logs/slurm.out", "Not a log.");
+    let vote = || answer(&mut folder.shell("ulimit -n 16; \"$SAMERUN\" vote logs --format json"));
+    assert_eq!(camps(&vote().json), json!([["majority", 999], ["outlier", 1]]));
+
+    std::fs::remove_dir_all(folder.path("logs/rack")).unwrap();
+    assert_eq!(vote().code, 0);
+    folder.write("logs/killed.jsonl", "");
+    vote().assert_refused("killed.jsonl is empty");
+}
+
+#[test]
+fn under_slurm_each_task_has_its_own_log_and_faults() {
+    let folder = Folder::new();
+    let task = |rank: &str, tasks: &str| {
+        let mut command =
+            folder.command(&format!("{RUN} run.jsonl --inject bit-flip@2,rank=1 --format json"));
+        answer(command.envs([
+            ("SLURM_JOB_ID", "9"),
+            ("SLURM_PROCID", rank),
+            ("SLURM_LOCALID", rank),
+            (tasks, "3"),
+        ]))
+    };
+    for rank in ["0", "1", "2"] {
+        assert_eq!(task(rank, "SLURM_STEP_NUM_TASKS").json["run"]["log"], format!("run.rank{rank}.jsonl"));
+    }
+    assert_eq!(folder.fail("vote .")["outliers"][0]["log"], "./run.rank1.jsonl");
+    task("0", "SLURM_NTASKS").assert_refused("the last rank of this launch is 0");
+}
