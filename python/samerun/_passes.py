@@ -21,9 +21,8 @@ from torch import Tensor, nn
 from . import _generators
 from ._models import Model, innermost
 from ._native import Observation, Recorder
+from ._reader import Reader
 from ._tensors import walk
-
-Observe = Callable[[Tensor], Observation | None]
 
 # Bounds what evaluation under reentrant checkpointing, which no graph holds, can leave behind.
 _MOST_CALLS_AWAITING_RECOMPUTATION = 1024
@@ -56,9 +55,10 @@ class Pass:
 
 
 class Passes:
-    def __init__(self, recorder: Recorder, observe: Observe, guard: Callable[..., Any]) -> None:
+    def __init__(self, recorder: Recorder, reader: Reader, guard: Callable[..., Any]) -> None:
         self.recorder = recorder
-        self.observe = observe
+        self.observe = reader.observe
+        self._collect = reader.collect
         self.guard = guard
         self.count = 0
         """The microbatches of this step so far."""
@@ -128,9 +128,11 @@ class Passes:
         """Reentrant checkpointing builds a module's graph only now, so its gradient is hooked now."""
         for name, tensor in _outputs(path, output):
             waiting = self._unhooked.get(name)
-            if waiting and tensor.grad_fn is not None and (seen := self.observe(tensor)):
-                same = (call for call in reversed(waiting) if call[1].observation.same_bits(seen))
-                call = next(same, waiting[-1])
+            if waiting and tensor.grad_fn is not None:
+                call = waiting[-1]
+                if len(waiting) > 1 and (seen := self.observe(tensor)):
+                    self._collect()
+                    call = next((each for each in reversed(waiting) if each[1].observation.same_bits(seen)), call)
                 waiting.remove(call)
                 self._hook(tensor, call[0], [call[1]])
 

@@ -50,6 +50,10 @@ class Probes:
             current.entries.append(Entry(self._modules[-1] or "the model", "rng", "custom", seen))
         self._generators = _generators.snapshot()
 
+    def recorded(self, tensor: Tensor) -> None:
+        if self.tracer is not None:
+            self.tracer.recorded(tensor)
+
     def begin_backward(self, losses: Sequence[Tensor]) -> None:
         self.loss = {}
         if self._watches_splits:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 Memory = tuple[str, tuple[int, ...], int, object]
 """Dtype, shape, address, and the tensor that owns the address."""
 
-_DTYPES = {
+DTYPES = {
     getattr(torch, name): name
     for name in (
         *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
@@ -49,13 +50,19 @@ def walk(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Tensor
         )
 
 
+@contextmanager
+def unseen() -> Iterator[None]:
+    """The script's own modes must not see samerun's operators: some count them."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
 def memory(tensor: Tensor) -> Memory:
     """In place for a contiguous CPU tensor, and else from one copy."""
     if not _can_read_in_place(tensor):
-        # The script's own modes must not see these operators: some count them.
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-            tensor = _plain_copy(_unwrapped(tensor))
-    return _DTYPES[tensor.dtype], tensor.shape, tensor.data_ptr(), tensor
+        with unseen():
+            tensor = plain(tensor).contiguous().cpu()
+    return DTYPES[tensor.dtype], tensor.shape, tensor.data_ptr(), tensor
 
 
 def _can_read_in_place(tensor: Tensor) -> bool:
@@ -63,7 +70,7 @@ def _can_read_in_place(tensor: Tensor) -> bool:
         type(tensor) in _PLAIN_TYPES
         and tensor.is_cpu
         and tensor.layout is torch.strided
-        and tensor.dtype in _DTYPES
+        and tensor.dtype in DTYPES
         and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
         and tensor.is_contiguous()
         and _has_memory(tensor)
@@ -89,7 +96,9 @@ def _unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _plain_copy(tensor: Tensor) -> Tensor:
+def plain(tensor: Tensor) -> Tensor:
+    """Its data as a strided tensor of a known dtype, on its own device unless it is sparse."""
+    tensor = _unwrapped(tensor)
     if tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
         raise Unreadable("tensors on the meta device or in a CUDA graph")
     tensor = tensor.detach()
@@ -103,9 +112,9 @@ def _plain_copy(tensor: Tensor) -> Tensor:
         tensor = _from_sparse(tensor.cpu())
     if not _has_memory(tensor):
         raise Unreadable("tensors whose storage was freed")
-    if tensor.dtype not in _DTYPES:
+    if tensor.dtype not in DTYPES:
         tensor = tensor.view(torch.uint8)
-    return tensor.resolve_conj().resolve_neg().contiguous().cpu()
+    return tensor.resolve_conj().resolve_neg()
 
 
 def _from_sparse(tensor: Tensor) -> Tensor:

@@ -17,10 +17,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _environment, _graph, _health, _optimizers, _strict
 from ._models import Models, is_compiled, wrapped
-from ._native import Error, Observation, Recorder, Sink
+from ._native import Error, Observation, Recorder, Sink, use_threads
 from ._passes import Pass, Passes
 from ._probes import Probes
-from ._tensors import Memory, Unreadable, memory, walk
+from ._reader import Reader
+from ._tensors import walk
 
 Result = TypeVar("Result")
 
@@ -34,7 +35,8 @@ class Tracker:
         self.failure: str | None = None
         self.recorder = Recorder(json.dumps(config))
         self.models = Models(self.recorder.suggest_group)
-        self.passes = Passes(self.recorder, self._observe, self.guard)
+        self.reader = Reader(self.recorder, config["health"], self.note)
+        self.passes = Passes(self.recorder, self.reader, self.guard)
         self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self.loss_scale: float | None = None
         self.probes: Probes | None = None
@@ -53,6 +55,7 @@ class Tracker:
         self._begin_step()
 
     def _begin_step(self) -> None:
+        use_threads(torch.get_num_threads())
         self._started = time.perf_counter()
         self._received: list[Optimizer] = []
         self._stepped: list[Optimizer] = []
@@ -91,6 +94,7 @@ class Tracker:
     def probe(self, request: dict[str, Any]) -> None:
         self.probes = Probes(request)
         self.probes.begin_step(None)
+        self.reader.on_read = self.probes.recorded
 
     # Forward
 
@@ -113,7 +117,7 @@ class Tracker:
         for role, kind in (("parameter", "_parameters"), ("buffer", "_buffers")):
             for path, tensor in current.model.tensors(kind):
                 # A lazy module's parameters are taken when the optimizer first sees them.
-                if not torch.nn.parameter.is_lazy(tensor) and (seen := self._observe(tensor)):
+                if not torch.nn.parameter.is_lazy(tensor) and (seen := self.reader.observe(tensor)):
                     current.initial.append((path, role, seen))
 
     def output(self, current: Pass | None, module: nn.Module, output: object) -> None:
@@ -133,7 +137,7 @@ class Tracker:
     def add(self, name: str, value: object, current: Pass | None) -> None:
         tensors = list(walk(name, value)) or [(name, _as_tensor(name, value))]
         for part, tensor in tensors:
-            if seen := self.guard(self._observe, tensor):
+            if seen := self.guard(self.reader.observe, tensor):
                 self.passes.add(part, seen, current)
 
     def _optimized(self) -> list[set[int]]:
@@ -239,9 +243,9 @@ class Tracker:
                 self.recorder.metric("lr_rise_is_scheduled", self._rates.is_scheduled_rise(optimizer))
         for parameter in _optimizers.parameters(optimizer):
             if self._number is None and self._name(parameter) not in self._initial:
-                self._add_initial(self._name(parameter), "parameter", self._observe(parameter))
-            if self._number is None and self.config["health"] and (readable := self._memory(parameter)):
-                self.recorder.remember(self._name(parameter), readable)
+                self._add_initial(self._name(parameter), "parameter", self.reader.observe(parameter))
+            if self._number is None and self.config["health"]:
+                self.reader.remember(self._name(parameter), parameter)
             if parameter.grad is not None:
                 self._record(
                     f"{self._name(parameter)}.grad", "optimizer", "received_gradient", parameter.grad
@@ -277,6 +281,7 @@ class Tracker:
         if self._number is not None and self.passes.has_added():
             # The user asked for these to be compared, so they get a closing step of their own.
             self.passes.commit_added()
+            self.reader.collect()
             self.sink.push(self.recorder, self._number, None)
         elif self._number is not None and self.passes.count > 0:
             self.sink.note("backward passes after the last optimizer step")
@@ -297,6 +302,7 @@ class Tracker:
             self._notes[text] = True
         if self.probes is not None:
             self.probes.end_step(number)
+        self.reader.collect()
         # A resume has no step 0.
         goes_on = not (is_first and number == 1) or self.sink.push(self.recorder, 0, None)
         goes_on = goes_on and self.sink.push(self.recorder, number, milliseconds)
@@ -316,7 +322,7 @@ class Tracker:
             for parameter in _optimizers.parameters(optimizer):
                 found = self.models.find(parameter)
                 if found and found[1] in self.models.called and self._name(parameter) not in self._initial:
-                    self._add_initial(self._name(parameter), "parameter", self._observe(parameter))
+                    self._add_initial(self._name(parameter), "parameter", self.reader.observe(parameter))
         parameters = [each for optimizer in self._stepped for each in _optimizers.parameters(optimizer)]
         process = _environment.describe(parameters, self._compute_dtypes)
         if self.config["health"]:
@@ -333,26 +339,12 @@ class Tracker:
             )
         return (self._steps_before or taken_earlier) + 1
 
-    def _memory(self, tensor: Tensor) -> Memory | None:
-        try:
-            if self.probes is not None and self.probes.tracer is not None:
-                self.probes.tracer.recorded(tensor)
-            return memory(tensor)
-        except Unreadable as reason:
-            self.note(str(reason))
-            return None
-
-    def _observe(self, tensor: Tensor) -> Observation | None:
-        readable = self._memory(tensor)
-        return None if readable is None else Observation(readable)
-
     def _record(self, name: str, phase: str, role: str, tensor: Tensor) -> None:
-        if readable := self._memory(tensor):
-            # Two optimizers may hold the same parameter, or give the same name to loose ones.
-            while (name, role) in self._recorded:
-                name += "'"
-            self._recorded.add((name, role))
-            self.recorder.observe(name, phase, role, readable)
+        # Two optimizers may hold the same parameter, or give the same name to loose ones.
+        while (name, role) in self._recorded:
+            name += "'"
+        self._recorded.add((name, role))
+        self.reader.record(name, phase, role, tensor)
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:

@@ -1,5 +1,6 @@
 //! `samerun._native`: the recorder, the log and the comparator, for the hooks in `python/samerun`.
 
+mod device;
 mod recorder;
 mod request;
 mod sink;
@@ -41,11 +42,23 @@ mod _native {
     use super::{Rendered, render, request::Comparing, to_python};
 
     #[pymodule_export]
+    use super::device::{bin_ends, column_keys, row_keys, test_device, uses_operators};
+
+    #[pymodule_export]
+    const CHUNK_VALUES: usize = samerun::record::device::CHUNK_VALUES;
+    #[pymodule_export]
+    const TEST_CHUNK_VALUES: usize = samerun::record::device::TEST_CHUNK_VALUES;
+    #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pyfunction]
     fn run_cli(py: Python, arguments: Vec<OsString>) -> u8 {
         py.detach(|| samerun::run_cli(arguments))
+    }
+
+    #[pyfunction]
+    fn use_threads(count: usize) {
+        samerun::record::use_threads(count);
     }
 
     #[pyfunction]

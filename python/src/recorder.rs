@@ -45,6 +45,7 @@ impl Recorder {
         self.lock().suggest_group(path, group);
     }
 
+    #[pyo3(signature = (name, phase, role, microbatch, observation, is_measured=false))]
     fn add(
         &self,
         name: &str,
@@ -52,8 +53,14 @@ impl Recorder {
         role: &str,
         microbatch: Option<u32>,
         observation: &Observation,
+        is_measured: bool,
     ) -> PyResult<()> {
-        self.lock().add(place(name, phase, role, microbatch).map_err(to_python)?, observation.0.clone());
+        let add = if is_measured { record::Recorder::add_measured } else { record::Recorder::add };
+        add(
+            &mut self.lock(),
+            place(name, phase, role, microbatch).map_err(to_python)?,
+            observation.0.clone(),
+        );
         Ok(())
     }
 

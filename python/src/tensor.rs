@@ -51,12 +51,21 @@ impl Observation {
         py.detach(|| record::Observation::of(memory.view()?)).map(Self).map_err(to_python)
     }
 
-    fn summary(&self) -> (String, u64, u64) {
-        let (digest, nan, infinite) = self.0.summary();
-        (format!("{digest:016x}"), nan, infinite)
+    #[staticmethod]
+    fn awaited(dtype: &str, shape: Vec<u64>) -> PyResult<Self> {
+        Ok(Self(record::Observation::awaited(from_name(dtype).map_err(to_python)?, shape)))
     }
 
-    fn same_bits(&self, other: &Self) -> bool {
-        self.0.same_bits(&other.0)
+    fn arrive(&self, sums: Vec<i64>, has_change: bool) -> PyResult<()> {
+        self.0.arrive(&sums, has_change).map_err(to_python)
+    }
+
+    fn summary(&self) -> PyResult<(String, u64, u64)> {
+        let (digest, nan, infinite) = self.0.summary().map_err(to_python)?;
+        Ok((format!("{digest:016x}"), nan, infinite))
+    }
+
+    fn same_bits(&self, other: &Self) -> PyResult<bool> {
+        self.0.same_bits(&other.0).map_err(to_python)
     }
 }

@@ -56,6 +56,9 @@ pub struct Arguments {
     /// All settings as JSON, for reruns by `bisect`
     #[arg(long, hide = true)]
     config_json: Option<String>,
+    /// Train with recording off, for the benchmark of its cost
+    #[arg(long, hide = true, conflicts_with_all = ["generate_log", "compare_log", "check_health", "inject", "superbench_results"])]
+    unrecorded: bool,
     #[command(flatten)]
     logs: LogFlags,
 }
@@ -119,6 +122,7 @@ pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
         resume,
         saving,
         anonymous: arguments.anonymous,
+        records: !arguments.unrecorded,
     };
     let mut summary = train(job, &plan, |step| {
         checks.add(step, &config);

@@ -68,7 +68,18 @@ pub(crate) struct Band {
 impl Fingerprint {
     /// Fingerprints a tensor's elements, given as little-endian bytes in row-major order.
     pub fn of(dtype: Dtype, bytes: &[u8]) -> Self {
-        fast::fingerprint(fearless_simd::Level::new(), dtype, bytes)
+        Self::in_threads(dtype, bytes, 1)
+    }
+
+    /// The same in every bit, from up to this many threads.
+    pub fn in_threads(dtype: Dtype, bytes: &[u8], threads: usize) -> Self {
+        fast::fingerprint(fearless_simd::Level::new(), dtype, bytes, threads)
+    }
+
+    /// Adds another part of the same tensor.
+    pub(crate) fn add(&mut self, part: &Self) {
+        self.bits.add(&part.bits);
+        self.values.add(&part.values);
     }
 
     /// The order-sensitive 64-bit digest.

@@ -1,7 +1,7 @@
 //! The definition of the fingerprint, written to be read. Every faster path must equal it.
 
 use super::dtype::little_endian;
-use super::{Dtype, Fingerprint, LARGE, keys};
+use super::{Band, Dtype, Fingerprint, LARGE, Values, keys};
 
 impl Fingerprint {
     /// [`Fingerprint::of`], computed one element at a time.
@@ -34,5 +34,23 @@ impl Fingerprint {
         }
 
         Self { bits, values }
+    }
+
+    /// Whether this equals the reference's fingerprint of `count` values: within rounding in the sums of
+    /// floats, and exactly in the rest.
+    pub(crate) fn agrees_with(&self, reference: &Self, count: usize) -> bool {
+        let (own, right) = (&self.values, &reference.values);
+        let exact = |values: &Values| (values.min, values.max, values.nan, values.infinite);
+        let close = |a: f64, b: f64, scale: f64| {
+            (a - b).abs() <= 2e-6 * scale || !scale.is_finite() || !b.is_finite()
+        };
+        let agree = |own: &Band, right: &Band| {
+            close(own.norm, right.norm, right.norm)
+                && own.sketch.iter().zip(right.sketch).all(|(&a, b)| close(a, b, right.norm))
+        };
+        (self.bits, exact(own)) == (reference.bits, exact(right))
+            && close(own.sum, right.sum, right.norm() * (count as f64).sqrt())
+            && agree(&own.ordinary, &right.ordinary)
+            && agree(&own.large, &right.large)
     }
 }

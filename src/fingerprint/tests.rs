@@ -58,17 +58,38 @@ fn of_f32(values: &[f32]) -> Fingerprint {
 }
 
 fn assert_agrees(fast: &Fingerprint, reference: &Fingerprint, count: usize, context: &str) {
-    assert_eq!(fast.bits, reference.bits, "{context}");
-    let (fast, reference) = (fast.values, reference.values);
-    let exact = |values: Values| (values.min, values.max, values.nan, values.infinite);
-    assert_eq!(exact(fast), exact(reference), "{context}");
-    let close =
-        |a: f64, b: f64, scale: f64| (a - b).abs() <= 2e-6 * scale || !scale.is_finite() || !b.is_finite();
-    assert!(close(fast.sum, reference.sum, reference.norm() * (count as f64).sqrt()), "{context}");
-    for (fast, reference) in [(fast.ordinary, reference.ordinary), (fast.large, reference.large)] {
-        assert!(close(fast.norm, reference.norm, reference.norm), "{context}");
-        for (a, b) in fast.sketch.into_iter().zip(reference.sketch) {
-            assert!(close(a, b, reference.norm), "{context}: {a} against {b}");
+    assert!(fast.agrees_with(reference, count), "{context}: {fast:?} against {reference:?}");
+}
+
+#[test]
+fn agreement_is_lost_with_any_field() {
+    let right = of_f32(&[1.0, -2.0, 9000.0]);
+    let edits: [fn(&mut Fingerprint); 9] = [
+        |wrong| wrong.bits.squares += 1,
+        |wrong| wrong.values.min -= 1e-9,
+        |wrong| wrong.values.max += 1e-9,
+        |wrong| wrong.values.nan += 1,
+        |wrong| wrong.values.infinite += 1,
+        |wrong| wrong.values.sum += 0.1,
+        |wrong| wrong.values.ordinary.norm += 1e-5,
+        |wrong| wrong.values.ordinary.sketch[3] += 1e-5,
+        |wrong| wrong.values.large.sketch[15] += 0.1,
+    ];
+    for edit in edits {
+        let mut wrong = right;
+        edit(&mut wrong);
+        assert!(!wrong.agrees_with(&right, 3), "{wrong:?}");
+    }
+}
+
+#[test]
+fn any_number_of_threads_gives_the_same_bits() {
+    let bytes = noise(1, (9 << 20) + 8, 0xbf);
+    for dtype in [Dtype::Bfloat16, Dtype::Float32] {
+        let alone = Fingerprint::of(dtype, &bytes);
+        assert_agrees(&alone, &Fingerprint::reference(dtype, &bytes), bytes.len() / 2, "one thread");
+        for threads in [0, 2, 3, 64] {
+            assert_eq!(Fingerprint::in_threads(dtype, &bytes, threads), alone);
         }
     }
 }
@@ -84,7 +105,7 @@ fn every_path_equals_the_reference_at_boundary_lengths() {
             let reference = Fingerprint::reference(dtype, unaligned);
             for level in levels() {
                 let context = format!("{level:?}, {count} of {dtype}, mask {mask:#x}");
-                assert_agrees(&fast::fingerprint(level, dtype, unaligned), &reference, count, &context);
+                assert_agrees(&fast::fingerprint(level, dtype, unaligned, 1), &reference, count, &context);
             }
         }
     }

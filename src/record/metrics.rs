@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use super::TensorView;
-use super::history::{History, Subject, Sums};
-use crate::fingerprint::{Fingerprint, Values};
-use crate::log::Number;
+use anyhow::Result;
+
+use super::history::Sums;
+use super::observation::{Observation, Outcome};
+use crate::fingerprint::Values;
+use crate::log::{Number, Role, Slot};
 
 const QUANTILES: usize = 8;
 
 pub struct Metrics {
-    /// Of gradients and of parameters.
-    histories: Option<[History; 2]>,
+    has_history: bool,
     /// What the gradients still carry of a loss scale.
     pub gradient_scale: f64,
     /// What the training loop itself has measured in this step.
@@ -33,9 +34,9 @@ struct Totals {
 }
 
 impl Metrics {
-    pub fn new(keep_history: bool) -> Self {
+    pub fn new(has_history: bool) -> Self {
         Self {
-            histories: keep_history.then(Default::default),
+            has_history,
             gradient_scale: 1.0,
             given: Vec::new(),
             groups: BTreeMap::new(),
@@ -46,46 +47,27 @@ impl Metrics {
         }
     }
 
-    pub fn add_gradient(&mut self, name: &str, group: &str, tensor: TensorView, fingerprint: &Fingerprint) {
-        let sums =
-            self.histories.as_mut().map(|[gradients, _]| gradients.replace(name, tensor, Subject::Gradient));
-        self.gradient_norms.push(fingerprint.norm() / self.gradient_scale);
-        self.groups.entry(group.into()).or_default().add(&Totals {
-            gradient: fingerprint.values,
-            gradient_count: (tensor.bytes.len() / tensor.dtype.real().size()) as u64,
-            gradient_sums: sums.unwrap_or_default(),
-            ..Totals::default()
-        });
-    }
-
-    /// Without a group, the parameter is only remembered, as the start of the first update.
-    pub fn add_parameter(
-        &mut self,
-        name: &str,
-        group: Option<&str>,
-        tensor: TensorView,
-        fingerprint: &Fingerprint,
-    ) {
-        let update = self
-            .histories
-            .as_mut()
-            .map(|[_, parameters]| parameters.replace(name, tensor, Subject::Update))
-            .unwrap_or_default();
-        if let Some(group) = group {
-            self.largest_update_norm = self.largest_update_norm.max(update.squares.sqrt());
-            self.groups.entry(group.into()).or_default().add(&Totals {
-                parameter: fingerprint.values,
-                update,
-                ..Totals::default()
-            });
+    /// Takes a parameter, or its gradient.
+    pub fn add(&mut self, slot: &Slot, observation: &Observation) -> Result<()> {
+        let Outcome { fingerprint, change } = observation.outcome()?;
+        let mut totals = Totals::default();
+        if slot.role == Role::Parameter {
+            self.largest_update_norm = self.largest_update_norm.max(change.squares.sqrt());
+            (totals.parameter, totals.update) = (fingerprint.values, *change);
+        } else {
+            self.gradient_norms.push(fingerprint.norm() / self.gradient_scale);
+            (totals.gradient, totals.gradient_sums) = (fingerprint.values, *change);
+            totals.gradient_count = slot.value_count(observation.shape());
         }
+        self.groups.entry(slot.group.clone()).or_default().add(&totals);
+        Ok(())
     }
 
     pub fn finish_step(&mut self, loss: Option<f64>) -> Vec<(String, Number)> {
         let groups = std::mem::take(&mut self.groups);
         let mut all = Totals::default();
         groups.values().for_each(|totals| all.add(totals));
-        let has_history = self.histories.is_some();
+        let has_history = self.has_history;
         let mut metrics =
             if has_history && all.gradient_count > 0 { self.overall(&all, loss) } else { Vec::new() };
         let named = groups.iter().map(|(group, totals)| (group.as_str(), totals)).chain([("all", &all)]);

@@ -1,8 +1,10 @@
 //! Tensors in, step records out: the one recorder behind `train` and `record`.
 
+pub mod device;
 mod groups;
 mod history;
 mod metrics;
+mod observation;
 mod schedule;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -13,11 +15,14 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 pub use groups::GroupRule;
+pub use history::Subject;
+pub use observation::{Observation, use_threads};
 pub use schedule::{CheckSchedule, Recording};
 
 use crate::fingerprint::{Dtype, Fingerprint};
-use crate::log::{Layout, Microbatch, Number, Phase, Role, RoleSummary, Shape, Slot, Step, element_count};
+use crate::log::{Layout, Microbatch, Number, Phase, Role, RoleSummary, Slot, Step, element_count};
 use groups::Groups;
+use history::History;
 use metrics::Metrics;
 
 /// As many as a log holds at once.
@@ -41,34 +46,6 @@ impl TensorView<'_> {
     }
 }
 
-/// What is kept of a tensor.
-#[derive(Clone, PartialEq)]
-pub struct Observation {
-    dtype: Dtype,
-    shape: Shape,
-    fingerprint: Fingerprint,
-}
-
-impl Observation {
-    /// Reads the tensor once.
-    pub fn of(tensor: TensorView) -> Result<Self> {
-        tensor.check()?;
-        let exact = Fingerprint::of(tensor.dtype, tensor.bytes);
-        let fingerprint = if tensor.dtype.needs_f64() { exact } else { exact.rounded_to_f32() };
-        Ok(Self { dtype: tensor.dtype, shape: tensor.shape.into(), fingerprint })
-    }
-
-    /// The digest, and how many values are NaN and how many infinite.
-    pub fn summary(&self) -> (u64, u64, u64) {
-        (self.fingerprint.digest(), self.fingerprint.values.nan, self.fingerprint.values.infinite)
-    }
-
-    /// Whether the two tensors were the same.
-    pub fn same_bits(&self, other: &Self) -> bool {
-        self.fingerprint.same_bits(&other.fingerprint)
-    }
-}
-
 /// Where in a step a tensor was seen.
 #[derive(Clone)]
 pub struct Place<'a> {
@@ -82,6 +59,7 @@ pub struct Place<'a> {
 pub struct Recorder {
     groups: Groups,
     metrics: Metrics,
+    history: Option<History>,
     recent_layouts: VecDeque<Arc<Layout>>,
     /// Apart from `current`, since a script may bring out a second model halfway through step 1.
     initial: Unfinished,
@@ -91,8 +69,9 @@ pub struct Recorder {
 #[derive(Default)]
 struct Unfinished {
     slots: Vec<Slot>,
-    shapes: Vec<Shape>,
-    fingerprints: Vec<Fingerprint>,
+    observations: Vec<Observation>,
+    /// The slots that the metrics describe.
+    measured: Vec<usize>,
     settings: Vec<(String, String)>,
     microbatches: Vec<Microbatch>,
 }
@@ -103,10 +82,16 @@ impl Recorder {
         Self {
             groups: Groups::new(group_rules),
             metrics: Metrics::new(keep_history),
+            history: keep_history.then(History::default),
             recent_layouts: VecDeque::new(),
             initial: Unfinished::default(),
             current: Unfinished::default(),
         }
+    }
+
+    /// Whether the metrics compare each step with the one before.
+    pub fn keeps_history(&self) -> bool {
+        self.history.is_some()
     }
 
     /// Suggests a group for the tensors at and under `path`. Only a user's rule outranks it.
@@ -114,34 +99,48 @@ impl Recorder {
         self.groups.suggest(path, group);
     }
 
-    /// Adds a tensor that was fingerprinted earlier.
+    /// Adds a tensor that was observed earlier.
     pub fn add(&mut self, place: Place, observation: Observation) {
         let Place { name, phase, role, microbatch } = place;
-        let Observation { dtype, shape, fingerprint } = observation;
         let group = self.groups.of(name, &role).to_owned();
         let step = if phase == Phase::Init { &mut self.initial } else { &mut self.current };
-        step.slots.push(Slot { name: name.into(), phase, role, microbatch, group, dtype });
-        step.shapes.push(shape);
-        step.fingerprints.push(fingerprint);
+        step.slots.push(Slot {
+            name: name.into(),
+            phase,
+            role,
+            microbatch,
+            group,
+            dtype: observation.dtype(),
+        });
+        step.observations.push(observation);
+    }
+
+    /// The same for a parameter, or for its one gradient that the metrics describe.
+    pub fn add_measured(&mut self, place: Place, observation: Observation) {
+        self.current.measured.extend((place.phase != Phase::Init).then_some(self.current.slots.len()));
+        self.add(place, observation);
     }
 
     /// Fingerprints a tensor and adds it.
     pub fn observe(&mut self, place: Place, tensor: TensorView) -> Result<()> {
-        let observation = Observation::of(tensor)?;
         if place.role == Role::Parameter {
-            let group = (place.phase != Phase::Init).then(|| self.groups.of(place.name, &place.role));
-            self.metrics.add_parameter(place.name, group, tensor, &observation.fingerprint);
+            return self.observe_measured(place, tensor, Subject::Update);
         }
-        self.add(place, observation);
+        self.add(place, Observation::of(tensor)?);
         Ok(())
     }
 
     /// As [`Recorder::observe`], for the one gradient of each parameter that the metrics describe.
     pub fn observe_final_gradient(&mut self, place: Place, tensor: TensorView) -> Result<()> {
-        let observation = Observation::of(tensor)?;
-        let group = self.groups.of(place.name, &place.role);
-        self.metrics.add_gradient(place.name, group, tensor, &observation.fingerprint);
-        self.add(place, observation);
+        self.observe_measured(place, tensor, Subject::Gradient)
+    }
+
+    fn observe_measured(&mut self, place: Place, tensor: TensorView, subject: Subject) -> Result<()> {
+        let history = self.history.as_mut();
+        let change =
+            || history.map(|history| history.replace(place.name, tensor, subject)).unwrap_or_default();
+        let observation = Observation::with_change(tensor, change)?;
+        self.add_measured(place, observation);
         Ok(())
     }
 
@@ -152,7 +151,7 @@ impl Recorder {
 
     /// Keeps a parameter as the start of its first update, without adding it to the step.
     pub fn remember_parameter(&mut self, name: &str, tensor: TensorView) {
-        self.metrics.add_parameter(name, None, tensor, &Fingerprint::default());
+        self.history.iter_mut().for_each(|history| _ = history.replace(name, tensor, Subject::Update));
     }
 
     /// Adds a metric that the training loop has measured itself.
@@ -174,11 +173,16 @@ impl Recorder {
     pub fn finish_step(&mut self, number: u64) -> Result<Step> {
         let losses = self.current.microbatches.iter().filter_map(|microbatch| microbatch.loss);
         let loss = losses.reduce(|total, loss| Number(total.0 + loss.0)).filter(|_| number > 0);
-        let (step, metrics) = match number {
-            0 => (&mut self.initial, Vec::new()),
-            _ => (&mut self.current, self.metrics.finish_step(loss.map(|loss| loss.0))),
-        };
-        let Unfinished { slots, shapes, fingerprints, settings, microbatches } = std::mem::take(step);
+        let step = if number == 0 { &mut self.initial } else { &mut self.current };
+        let Unfinished { slots, observations, measured, settings, microbatches } = std::mem::take(step);
+        for index in measured {
+            self.metrics.add(&slots[index], &observations[index])?;
+        }
+        let metrics =
+            if number == 0 { Vec::new() } else { self.metrics.finish_step(loss.map(|loss| loss.0)) };
+        let fingerprints: Vec<_> =
+            observations.iter().map(|seen| Ok(seen.outcome()?.fingerprint)).collect::<Result<_>>()?;
+        let shapes = observations.iter().map(|seen| seen.shape().clone()).collect();
         let (setting_names, settings) = settings.into_iter().unzip();
         let (metric_names, metrics) = metrics.into_iter().unzip();
         let layout = self.share_layout(slots, setting_names, metric_names)?;

@@ -2,6 +2,7 @@
 
 mod config;
 mod data;
+mod device;
 mod faults;
 mod libtorch;
 mod losses;
@@ -37,13 +38,15 @@ pub struct Job {
     pub saving: Option<Saving>,
     /// Leave the host's name and the timings out of the log.
     pub anonymous: bool,
+    /// Off only to measure what recording costs.
+    pub records: bool,
 }
 
 /// Trains, and hands each step to the plan. An error from `after_step` ends the run.
 ///
 /// libtorch's settings hold for a whole process, so a process trains once.
 pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<()>) -> Result<RunSummary> {
-    let Job { mut config, faults, resume, saving, anonymous } = job;
+    let Job { mut config, faults, resume, saving, anonymous, records } = job;
     let (first, last) =
         (resume.as_ref().map_or(1, |resume| resume.step.saturating_add(1)), config.num_steps.get());
     ensure!(
@@ -62,7 +65,7 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
 
     let injected = faults.iter().map(Fault::to_string).collect();
     let last_compared = last.min(plan.options.steps.last.unwrap_or(last));
-    let started = Trainer::new(config, &*architecture, resume.as_ref(), faults, last_compared);
+    let started = Trainer::new(config, &*architecture, resume.as_ref(), faults, last_compared, records);
     let (mut trainer, initial) = started.map_err(without_backtrace)?;
     // The log is created only once a step has worked, so that a failed start leaves nothing behind.
     let mut ready = vec![trainer.step(first, true).map_err(without_backtrace)?];
@@ -97,7 +100,7 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
         Ok(())
     };
     let result = run();
-    Ok(RunSummary { warnings: trainer.data.warning().into_iter().collect(), ..session.finish(result) })
+    Ok(RunSummary { warnings: trainer.warnings(), ..session.finish(result) })
 }
 
 /// Roughly how many bytes of memory a run on the CPU needs.

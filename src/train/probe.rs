@@ -6,11 +6,12 @@ use anyhow::{Error, Result, anyhow};
 use fearless_simd::{Level, dispatch};
 use tch::{Kind, Tensor};
 
+use super::device::DeviceReader;
 use super::faults::Faults;
 use super::libtorch::{self, with_view};
 use super::random::Stream;
-use crate::log::{Phase, Role};
-use crate::record::{Place, Recorder};
+use crate::log::{Phase, Role, Step};
+use crate::record::{Place, Recorder, Subject};
 
 /// Shared with the gradient hooks, which autograd may call from threads of its own.
 #[derive(Clone)]
@@ -18,6 +19,9 @@ pub struct Probe(Arc<Mutex<State>>);
 
 pub struct State {
     pub recorder: Recorder,
+    pub records: bool,
+    /// For the tensors that are not to be copied to the host.
+    pub device: Option<DeviceReader>,
     pub faults: Faults,
     pub step: u64,
     pub microbatch: u32,
@@ -28,9 +32,11 @@ pub struct State {
 }
 
 impl Probe {
-    pub fn new(recorder: Recorder, faults: Faults) -> Self {
+    pub fn new(recorder: Recorder, faults: Faults, records: bool) -> Self {
         Self(Arc::new(Mutex::new(State {
             recorder,
+            records,
+            device: None,
             faults,
             step: 0,
             microbatch: 0,
@@ -51,6 +57,9 @@ impl Probe {
 
     /// Records the tensor's gradient as `NAME.grad`, whenever autograd produces it.
     pub fn watch_gradient(&self, name: &str, role: Role, tensor: &Tensor) -> Result<()> {
+        if !self.state().records {
+            return Ok(());
+        }
         let (probe, name) = (self.clone(), format!("{name}.grad"));
         libtorch::on_gradient(tensor, move |gradient| {
             let mut state = probe.state();
@@ -73,15 +82,38 @@ impl Probe {
 }
 
 impl State {
+    pub fn finish_step(&mut self, number: u64) -> Result<Step> {
+        self.device.iter_mut().try_for_each(DeviceReader::collect)?;
+        self.recorder.finish_step(number)
+    }
+
     fn place<'a>(&self, name: &'a str, phase: Phase, role: Role) -> Place<'a> {
         let microbatch = (Phase::Data..=Phase::Backward).contains(&phase).then_some(self.microbatch);
         Place { name, phase, role, microbatch }
     }
 
     fn observe(&mut self, place: Place, tensor: &Tensor) -> Result<()> {
+        if !self.records {
+            return Ok(());
+        }
         self.faults.strike(self.step, &place, tensor)?;
-        with_view(tensor, |view| match place.role {
-            Role::Gradient if self.is_last_microbatch => self.recorder.observe_final_gradient(place, view),
+        let subject = match place.role {
+            Role::Gradient if self.is_last_microbatch => Some(Subject::Gradient),
+            Role::Parameter => Some(Subject::Update),
+            _ => None,
+        };
+        if let Some(device) = &mut self.device
+            && device.takes(tensor)?
+        {
+            let followed =
+                subject.filter(|_| self.recorder.keeps_history()).map(|subject| (place.name, subject));
+            let observation = device.observe(tensor, followed)?;
+            let add = if subject.is_some() { Recorder::add_measured } else { Recorder::add };
+            add(&mut self.recorder, place, observation);
+            return Ok(());
+        }
+        with_view(tensor, |view| match subject {
+            Some(Subject::Gradient) => self.recorder.observe_final_gradient(place, view),
             _ => self.recorder.observe(place, view),
         })
     }

@@ -9,6 +9,7 @@ use tch::{Device, Kind, Reduction, Tensor};
 
 use super::config::{Action, Precision, Weighting};
 use super::data::{Batch, Data, IGNORED_LABEL};
+use super::device::DeviceReader;
 use super::faults::{Fault, Faults};
 use super::losses::WorstLosses;
 use super::models::{Architecture, Model, Named, Store};
@@ -19,14 +20,14 @@ use super::resume::{self, Resume};
 use super::{Config, libtorch};
 use crate::checkpoint::Checkpoint;
 use crate::log::{Microbatch, Number, Phase, Role, Step};
-use crate::record::Recorder;
+use crate::record::{Recorder, device, use_threads};
 
 pub struct Trainer {
     pub config: Config,
     model: Box<dyn Model>,
     parameters: Vec<Named>,
     buffers: Vec<Named>,
-    pub data: Data,
+    data: Data,
     /// None for inference.
     optimizer: Option<Optimizer>,
     probe: Probe,
@@ -40,6 +41,7 @@ impl Trainer {
         resume: Option<&Resume>,
         faults: Vec<Fault>,
         last_step: u64,
+        records: bool,
     ) -> Result<(Self, Step)> {
         let data = Data::new(&config, architecture.task())?;
         config.data_sha256 = data.sha256();
@@ -61,7 +63,12 @@ impl Trainer {
         let probe = Probe::new(
             Recorder::new(config.recording.groups.clone(), is_training),
             Faults::new(faults, [middle, &target], last_step)?,
+            records,
         );
+        use_threads(config.threads.get().into());
+        if device::uses_operators()?[usize::from(config.device.0 == Device::Cpu)] {
+            probe.state().device = Some(DeviceReader::new(config.device.0)?);
+        }
         for parameter in &parameters {
             probe.observe(&parameter.name, Phase::Init, Role::Parameter, &parameter.tensor)?;
             probe.watch_gradient(&parameter.name, Role::Gradient, &parameter.tensor)?;
@@ -69,12 +76,22 @@ impl Trainer {
         buffers
             .iter()
             .try_for_each(|buffer| probe.observe(&buffer.name, Phase::Init, Role::Buffer, &buffer.tensor))?;
-        let initial = probe.state().recorder.finish_step(0)?;
+        let initial = probe.state().finish_step(0)?;
 
         let optimizer = is_training.then(|| Optimizer::new(&config, &parameters)).transpose()?;
         let mut trainer = Self { config, model, parameters, buffers, data, optimizer, probe };
         resume.map(|resume| trainer.restore_optimizer(resume)).transpose()?;
         Ok((trainer, initial))
+    }
+
+    /// Doubts about the data and the device.
+    pub fn warnings(&self) -> Vec<String> {
+        let state = self.probe.state();
+        self.data
+            .warning()
+            .into_iter()
+            .chain(state.device.iter().flat_map(|device| device.warnings.clone()))
+            .collect()
     }
 
     fn moments(&self) -> impl Iterator<Item = (String, &Tensor)> {
@@ -136,7 +153,7 @@ impl Trainer {
 
         let mut state = self.probe.state();
         worst.metrics().into_iter().for_each(|(name, value)| state.recorder.metric(name, value));
-        let step = state.recorder.finish_step(number)?;
+        let step = state.finish_step(number)?;
         if is_first {
             state.faults.check_targets(&step)?;
         }
@@ -190,7 +207,9 @@ impl Trainer {
             Reduction::Sum,
             IGNORED_LABEL,
         )?;
-        worst.add(&log_probabilities, &labels, &batch.loss_tokens[rows.clone()])?;
+        if probe.state().records {
+            worst.add(&log_probabilities, &labels, &batch.loss_tokens[rows.clone()])?;
+        }
         let (weight, divisor) = weigh(config.loss_weighting, batch, &rows);
         let mut loss = summed.f_div_scalar(divisor)?;
         if let Some(auxiliary) = output.auxiliary_loss {

@@ -12,17 +12,45 @@ use super::{Bits, Dtype, Fingerprint, Values};
 /// Float32 sums move into float64 after this many rows, which keeps their error near one ε.
 const ROWS_PER_BLOCK: usize = 16;
 
-pub fn fingerprint(level: Level, dtype: Dtype, bytes: &[u8]) -> Fingerprint {
-    dispatch!(level, simd => in_blocks(simd, dtype, bytes))
+/// Parts of this size are summed apart and then added in order, whichever threads read them.
+const PART_BYTES: usize = 1 << 20;
+/// Fewer would not repay the start of a thread.
+const PARTS_PER_THREAD: usize = 2;
+
+pub fn fingerprint(level: Level, dtype: Dtype, bytes: &[u8], threads: usize) -> Fingerprint {
+    let of_part = |part: usize| {
+        let start = part * PART_BYTES;
+        dispatch!(level, simd => in_blocks(simd, dtype, start, &bytes[start..bytes.len().min(start + PART_BYTES)]))
+    };
+    let parts = bytes.len().div_ceil(PART_BYTES);
+    let share = parts.div_ceil(threads.min(parts / PARTS_PER_THREAD).max(1));
+    let mut total = Fingerprint::default();
+    if share >= parts {
+        (0..parts).for_each(|part| total.add(&of_part(part)));
+        return total;
+    }
+    let of_share = |first: usize| (first..parts.min(first + share)).map(of_part).collect::<Vec<_>>();
+    std::thread::scope(|scope| {
+        let spawn = |first| (first, std::thread::Builder::new().spawn_scoped(scope, move || of_share(first)));
+        let others: Vec<_> = (share..parts).step_by(share).map(spawn).collect();
+        of_share(0).iter().for_each(|part| total.add(part));
+        for (first, thread) in others {
+            // The system may refuse a thread.
+            let parts = thread.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| of_share(first));
+            parts.iter().for_each(|part| total.add(part));
+        }
+    });
+    total
 }
 
+/// `start` is where in their tensor these bytes lie.
 #[inline(always)]
-fn in_blocks<S: Simd>(simd: S, dtype: Dtype, bytes: &[u8]) -> Fingerprint {
+fn in_blocks<S: Simd>(simd: S, dtype: Dtype, start: usize, bytes: &[u8]) -> Fingerprint {
     let (mut bits, mut values) = (Bits::default(), Values::default());
     let mut scratch = None;
     let row_bytes = ROW * dtype.real().size();
     let block_bytes = ROWS_PER_BLOCK * row_bytes;
-    for (index, block) in bytes.chunks(block_bytes).enumerate() {
+    for (index, block) in (start / block_bytes..).zip(bytes.chunks(block_bytes)) {
         let first_word_row = index * block_bytes / words::ROW_BYTES;
         let first_row = index * ROWS_PER_BLOCK;
         let mut sums = values::VectorSums::new(simd);

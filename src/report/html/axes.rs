@@ -41,9 +41,9 @@ impl Steps {
                 text.middle x=(self.x(step, 0.5)) y=(bottom + 16.0) { (step) }
             }
             @if let Some(onset) = self.onset {
-                @let x = self.x(onset, 0.5);
+                @let x = self.x(onset, 0.0);
                 @for class in ["halo", "onset"] {
-                    line class=(class) x1=(x - 2.0) x2=(x - 2.0) y1=(TOP - 4.0) y2=(bottom) {}
+                    line class=(class) x1=(x - 3.0) x2=(x - 3.0) y1=(TOP - 4.0) y2=(bottom) {}
                 }
                 text.label.middle x=(x.clamp(LEFT + 40.0, RIGHT - 40.0)) y=(TOP - 8.0) { "onset: step " (onset) }
             }

@@ -169,7 +169,7 @@ const KINDS: [(Kind, Dtype); 10] = [
     (Kind::Bool, Dtype::Bool),
 ];
 
-fn dtype_of(kind: Kind) -> Result<Dtype> {
+pub fn dtype_of(kind: Kind) -> Result<Dtype> {
     let Some(&(_, dtype)) = KINDS.iter().find(|(known, _)| *known == kind) else {
         bail!("train does not support {kind:?}")
     };

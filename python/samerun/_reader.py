@@ -1,0 +1,66 @@
+"""Takes each tensor to the recorder: in place, from a copy, or by operators on its own device."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._device import DeviceReader
+from ._native import Observation, Recorder
+from ._tensors import Memory, Unreadable, memory, plain, unseen
+
+
+class Reader:
+    def __init__(self, recorder: Recorder, keeps_history: bool, note: Callable[[str], None]) -> None:
+        self.on_read: Callable[[Tensor], None] | None = None
+        self._recorder, self._keeps_history, self._note = recorder, keeps_history, note
+        self._operates_on_gpu, self._operates_on_cpu = _native.uses_operators()
+        self._devices: dict[torch.device, DeviceReader] = {}
+        # Autograd has a thread for each GPU.
+        self._lock = threading.Lock()
+
+    def observe(self, tensor: Tensor) -> Observation | None:
+        """None for a tensor that cannot be read."""
+        found = self._find(tensor, None)
+        return Observation(found) if isinstance(found, tuple) else found
+
+    def record(self, name: str, phase: str, role: str, tensor: Tensor) -> None:
+        """For what belongs to no microbatch. Parameters and the gradients received for them feed the metrics."""
+        is_measured = role == "parameter" or role == "received_gradient"
+        found = self._find(tensor, (name, role == "parameter") if is_measured and self._keeps_history else None)
+        if isinstance(found, tuple):
+            self._recorder.observe(name, phase, role, found)
+        elif found is not None:
+            self._recorder.add(name, phase, role, None, found, is_measured)
+
+    def remember(self, name: str, parameter: Tensor) -> None:
+        """Keeps a parameter as the start of its first update."""
+        if isinstance(found := self._find(parameter, (name, True)), tuple):
+            self._recorder.remember(name, found)
+
+    def collect(self) -> None:
+        """Completes the observations that devices have started."""
+        if self._devices:
+            with self._lock, unseen():
+                for device in self._devices.values():
+                    device.collect()
+
+    def _find(self, tensor: Tensor, followed: tuple[str, bool] | None) -> Memory | Observation | None:
+        if self.on_read is not None:
+            self.on_read(tensor)
+        try:
+            if self._operates_on_gpu if tensor.is_cuda else self._operates_on_cpu:
+                with self._lock, unseen():
+                    tensor = plain(tensor)
+                    if tensor.device not in self._devices:
+                        self._devices[tensor.device] = DeviceReader(tensor.device)
+                    if self._devices[tensor.device].takes(tensor.dtype):
+                        return self._devices[tensor.device].observe(tensor, followed)
+            return memory(tensor)
+        except Unreadable as reason:
+            self._note(str(reason))
+            return None
