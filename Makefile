@@ -14,7 +14,7 @@ DEMO_LOG := target/demo.jsonl
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo package golden test lint bench
+.PHONY: build demo package golden test lint bench bench-check stress
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -49,8 +49,19 @@ lint: $(TOOLS)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 
-bench: $(TORCH)
-	cargo bench --locked
+# The figures in docs/performance.md. They need an idle machine.
+bench: build package
+	cargo bench --locked --bench fingerprint
+	$(VENV)/bin/python benches/overhead.py
+	$(VENV)/bin/python benches/reading.py
+
+# The figures in docs/check.md.
+bench-check: build package
+	for part in faults clean script; do $(VENV)/bin/python benches/health.py $$part || exit; done
+
+# The trials in docs/reliability.md.
+stress: build
+	$(VENV)/bin/python benches/stress.py
 
 $(TORCH):
 	$(PYTHON) -m venv $(VENV)

@@ -92,13 +92,13 @@ fn check_path(path: &Path) -> Result<()> {
     let mut start = Vec::new();
     if path.is_file() {
         std::fs::File::open(path)
-            .and_then(|file| file.take(1).read_to_end(&mut start))
+            .and_then(|file| file.take(512).read_to_end(&mut start))
             .with_context(|| format!("cannot open {shown}"))?;
     }
-    ensure!(
-        start.is_empty() || start == b"<",
-        "{shown} exists and is no earlier report; choose another name"
-    );
+    let start = String::from_utf8_lossy(&start);
+    let is_report =
+        start.starts_with('<') && (start.contains("<title>samerun: ") || start.contains(" name=\"samerun."));
+    ensure!(start.is_empty() || is_report, "{shown} exists and is no earlier report; choose another name");
     Ok(())
 }
 

@@ -31,6 +31,8 @@ pub struct Alignment {
     pub splits: Option<[u32; 2]>,
     /// Of the coarsest floating-point type that was computed in.
     pub epsilon: Option<f64>,
+    /// Whether both sides have the same tensors and hyperparameters, in the same order.
+    pub is_one_to_one: bool,
 }
 
 type Key<'a> = (Phase, Option<u32>, &'a Role, &'a str);
@@ -105,6 +107,7 @@ impl Alignment {
             patterns_used,
             splits,
             epsilon,
+            is_one_to_one: (&reference.slots, &reference.settings) == (&run.slots, &run.settings),
         }
     }
 }

@@ -102,6 +102,9 @@ pub struct Warning {
 }
 
 impl Warning {
+    /// Follows the name in the only warning that a comparison gives.
+    pub const ON_BOTH_SIDES: &str = " is NaN or infinite on both sides: the runs agree, but both are broken";
+
     /// Keeps the first warning of each kind, and counts the rest.
     pub fn add(warnings: &mut Vec<Self>, kind: &'static str, step: u64, text: String) {
         let step = dated(step);
@@ -113,7 +116,7 @@ impl Warning {
     }
 
     pub(super) fn non_finite_on_both_sides(warnings: &mut Vec<Self>, step: u64, name: &str) {
-        let text = format!("{name} is NaN or infinite on both sides: the runs agree, but both are broken");
+        let text = format!("{name}{}", Self::ON_BOTH_SIDES);
         Self::add(warnings, "non-finite", step, text);
     }
 }

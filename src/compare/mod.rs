@@ -69,6 +69,9 @@ pub struct Comparison {
 
 /// Compares two logs.
 pub fn compare_logs(reference: Reader, mut run: Reader, options: Options) -> Findings {
+    if !options.trace {
+        run.skip_metrics();
+    }
     let mut comparison = Comparison::new(reference, run.header(), options);
     let ending = loop {
         match run.next_step() {
@@ -85,7 +88,10 @@ pub fn compare_logs(reference: Reader, mut run: Reader, options: Options) -> Fin
 
 impl Comparison {
     /// Starts a comparison with a run that has this header.
-    pub fn new(reference: Reader, run: &Header, options: Options) -> Self {
+    pub fn new(mut reference: Reader, run: &Header, options: Options) -> Self {
+        if !options.trace {
+            reference.skip_metrics();
+        }
         let setup = Setup::new(reference.header(), run);
         Self {
             prelude: Some(Judge::new(setup.clone(), options.tolerance)),

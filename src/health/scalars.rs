@@ -11,11 +11,12 @@ pub fn check_scalars(log: &Scalars, guards: Guards) -> Findings {
     let results: Vec<_> = log.series.iter().filter(|series| series.kind == Kind::Result).collect();
     let loss = log.loss().map(|index| &log.series[index]);
     let mut findings = Findings { error: log.failure.clone(), ..Findings::default() };
+    let watched = log.series.iter().filter(|series| series.kind != Kind::Cost);
     let mut faults: Vec<_> =
-        results.iter().filter_map(|series| non_finite(series, loss.is_some(), &mut findings)).collect();
+        watched.filter_map(|series| non_finite(series, loss.is_some(), &mut findings)).collect();
 
     for series in results.iter().filter(|series| names::is_gradient_norm(&series.name)) {
-        for Point { step, value } in series.latest().filter(|point| point.value > guards.max_grad_norm) {
+        for Point { step, value, .. } in series.latest().filter(|point| point.value > guards.max_grad_norm) {
             let text = format!("{} is {:.3}, above {}", series.name, Number(value), guards.max_grad_norm);
             Warning::add(&mut findings.warnings, "gradient-norm", step, text);
         }
@@ -59,7 +60,7 @@ pub fn check_scalars(log: &Scalars, guards: Guards) -> Findings {
 fn non_finite(series: &Series, has_loss: bool, findings: &mut Findings) -> Option<Fault> {
     let name = &series.name;
     let any = series.points.iter().find(|point| !point.value.is_finite())?;
-    let Some(Point { step, value }) = series.latest().find(|point| !point.value.is_finite()) else {
+    let Some(Point { step, value, .. }) = series.latest().find(|point| !point.value.is_finite()) else {
         Warning::add(
             &mut findings.warnings,
             "non-finite",
@@ -68,9 +69,10 @@ fn non_finite(series: &Series, has_loss: bool, findings: &mut Findings) -> Optio
         );
         return None;
     };
-    // A loss scaler leaves an infinite gradient norm now and then, and a score can be 0/0 early on.
+    // A loss scaler leaves an infinite gradient norm now and then, a score can be 0/0, and a best loss starts infinite.
+    let is_initial = value.is_infinite() && names::normal(name).contains("best");
     let recovers = series.points.last().is_some_and(|last| last.value.is_finite());
-    if recovers && has_loss && !names::is_loss(name) {
+    if recovers && has_loss && (!names::is_loss(name) || is_initial) {
         Warning::add(
             &mut findings.warnings,
             "non-finite",

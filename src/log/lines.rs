@@ -1,8 +1,10 @@
 //! Splits a file into lines, and hands out only those whose seal holds.
 
 use std::io::{BufRead, Read};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
+use memchr::memmem::Finder;
 
 use super::compression::{self, Input};
 use super::seal::Chain;
@@ -10,6 +12,10 @@ use super::wire::MAGIC;
 use super::{FORMAT_VERSION, Header};
 
 const LONGEST_LINE: u64 = 256 << 20;
+const LONGEST_HEADER: u64 = 16 << 20;
+/// Parsed, an item can take forty times the room of its text.
+const MOST_ITEMS: usize = 1 << 24;
+static METRICS: LazyLock<Finder> = LazyLock::new(|| Finder::new(b",\"metrics\":["));
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 pub struct SealedLines {
@@ -58,6 +64,17 @@ impl SealedLines {
         self.complete_line()
     }
 
+    /// Empties the list of metrics in a step's line, which is a third of its text and most of its parsing.
+    pub fn drop_metrics(&mut self) {
+        let start = METRICS.find(&self.line).filter(|_| self.line.starts_with(b"{\"type\":\"step\""));
+        let start = start.map(|start| start + METRICS.needle().len());
+        if let Some((start, length)) =
+            start.and_then(|start| Some((start, memchr::memchr(b']', &self.line[start..])?)))
+        {
+            self.line.drain(start..start + length);
+        }
+    }
+
     pub fn line(&self) -> &[u8] {
         &self.line
     }
@@ -100,18 +117,23 @@ impl SealedLines {
     }
 
     fn complete_line(&mut self) -> Result<bool> {
+        let limit = if self.number == 0 { LONGEST_HEADER } else { LONGEST_LINE };
         if !self.line.ends_with(b"\n") {
-            self.read_up_to(LONGEST_LINE)?;
+            self.read_up_to(limit)?;
         }
         let (name, number) = (&self.name, self.number + 1);
         if self.line.pop_if(|last| *last == b'\n').is_none() {
             ensure!(
-                (self.line.len() as u64) < LONGEST_LINE,
+                (self.line.len() as u64) < limit,
                 "line {number} of {name} is longer than the limit of {} MiB",
-                LONGEST_LINE >> 20
+                limit >> 20
             );
             return Ok(false);
         }
+        ensure!(
+            self.line.len() <= MOST_ITEMS || memchr::memchr_iter(b',', &self.line).count() <= MOST_ITEMS,
+            "line {number} of {name} has more items than the limit of {MOST_ITEMS}"
+        );
         // Git may have converted the line ends.
         self.line.pop_if(|last| *last == b'\r');
         ensure!(

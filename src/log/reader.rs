@@ -43,6 +43,11 @@ impl Reader {
         Ok(Self { lines, header, decoder: Decoder::default(), failure: None, done: false, is_cut_off: false })
     }
 
+    /// From here on, steps come without their metrics, which no comparison reads.
+    pub fn skip_metrics(&mut self) {
+        self.decoder.skips_metrics = true;
+    }
+
     /// What messages call this log.
     pub fn name(&self) -> &str {
         &self.lines.name
@@ -93,6 +98,9 @@ impl Reader {
                 self.remedy()
             );
         }
+        if self.decoder.skips_metrics {
+            self.lines.drop_metrics();
+        }
         let whole_step = Line::parse(self.lines.line()).and_then(|line| self.decoder.accept(line));
         let whole_step = whole_step
             .with_context(|| format!("line {} of {} is malformed", self.lines.number, self.name()))?;
@@ -130,6 +138,7 @@ struct Decoder {
     last_number: Option<u64>,
     notes: Vec<String>,
     ending: Option<Ending>,
+    skips_metrics: bool,
 }
 
 struct Known {
@@ -187,6 +196,7 @@ impl Decoder {
 
     fn decode(&mut self, line: StepLine) -> Result<Step> {
         ensure!(self.last_number < Some(line.step), "step {} is out of order", line.step);
+        let skips_metrics = self.skips_metrics;
         let Known { layout, shapes } = self.known(line.layout)?;
         let tags = unpack_tags(&line.tags.0)?;
         let fits_layout = tags.len() == layout.slots.len()
@@ -194,7 +204,7 @@ impl Decoder {
             && line.peaks.len() == layout.roles.len()
             && line.peaks.iter().enumerate().all(|(role, &peak)| layout.role_of.get(peak) == Some(&role))
             && line.settings.len() == layout.settings.len()
-            && line.metrics.len() == layout.metrics.len();
+            && (skips_metrics || line.metrics.len() == layout.metrics.len());
         ensure!(fits_layout, "step {} does not fit its layout", line.step);
         let roles = line.roles.iter().zip(line.peaks);
         let step = Step {

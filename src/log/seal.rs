@@ -6,7 +6,9 @@ use sha2::{Digest, Sha256};
 
 const OPENING: &[u8] = b",\"seal\":\"";
 const CLOSING: &[u8] = b"\"}";
-const SEAL_LENGTH: usize = OPENING.len() + 43 + CLOSING.len();
+/// In base64.
+const HASH_LENGTH: usize = 43;
+const SEAL_LENGTH: usize = OPENING.len() + HASH_LENGTH + CLOSING.len();
 
 #[derive(Default)]
 pub struct Chain {
@@ -18,18 +20,20 @@ impl Chain {
     pub fn seal(&mut self, object: &[u8], out: &mut Vec<u8>) {
         let body = object.strip_suffix(b"}").unwrap_or(object);
         out.extend(body);
-        out.extend(self.advance(body));
+        out.extend([OPENING, &self.advance(body), CLOSING].into_iter().flatten());
         out.push(b'\n');
     }
 
     /// Whether `line`, without its line end, is the next link of the chain.
     pub fn verify(&mut self, line: &[u8]) -> bool {
         let (body, seal) = line.split_at(line.len().saturating_sub(SEAL_LENGTH));
-        self.advance(body) == seal
+        seal.strip_prefix(OPENING).and_then(|seal| seal.strip_suffix(CLOSING)) == Some(&self.advance(body))
     }
 
-    fn advance(&mut self, body: &[u8]) -> Vec<u8> {
+    fn advance(&mut self, body: &[u8]) -> [u8; HASH_LENGTH] {
         self.previous = Sha256::new().chain_update(self.previous).chain_update(body).finalize().into();
-        [OPENING, BASE64.encode(self.previous).as_bytes(), CLOSING].concat()
+        let mut hash = [0; HASH_LENGTH];
+        _ = BASE64.encode_slice(self.previous, &mut hash);
+        hash
     }
 }

@@ -23,7 +23,7 @@ pub struct Step {
     pub roles: Vec<RoleSummary>,
     /// One per hyperparameter, as text.
     pub settings: Vec<String>,
-    /// One per metric.
+    /// One per metric, unless the reader was told to skip them.
     pub metrics: Vec<Number>,
     /// The sum of the microbatches' losses.
     pub loss: Option<Number>,
@@ -112,7 +112,7 @@ impl Step {
 
     /// A metric's value, if the step has it.
     pub fn metric(&self, name: &str) -> Option<f64> {
-        Some(self.metrics[self.layout.metrics.iter().position(|known| known == name)?].0)
+        Some(self.metrics.get(self.layout.metrics.iter().position(|known| known == name)?)?.0)
     }
 
     /// One metric of each group but `all`.

@@ -48,6 +48,15 @@ pub enum Content {
 }
 
 impl Content {
+    /// How many values it holds, and how many digits. Our own logs of one setup all hold the same.
+    pub fn detail(&self) -> (usize, i32) {
+        let Self::Foreign(log) = self else { return (0, 0) };
+        let compared = log.series.iter().filter(|series| series.kind != Kind::Cost);
+        compared.fold((0, 0), |(values, digits), series| {
+            (values + series.by_step().count(), digits + series.precision.digits)
+        })
+    }
+
     pub fn compare(&self, run: &Self, options: &Options) -> Findings {
         let findings = || match (self, run) {
             (Self::Own(reference), Self::Own(run)) => {
@@ -68,6 +77,7 @@ pub fn cast(path: &Path, options: &Options) -> Result<Vec<Ballot>> {
 }
 
 fn of_own(path: &Path, mut log: Reader, options: &Options) -> Ballot {
+    log.skip_metrics();
     let header = log.header();
     let device = [&header.config, &header.environment]
         .into_iter()
@@ -113,7 +123,10 @@ fn of_foreign(path: &Path, node: Scalars) -> Ballot {
     let mut hasher = DefaultHasher::new();
     for series in node.series.iter().filter(|series| series.kind != Kind::Cost) {
         series.name.hash(&mut hasher);
-        series.points.iter().for_each(|point| (point.step, point.value.to_bits()).hash(&mut hasher));
+        series
+            .points
+            .iter()
+            .for_each(|point| (point.step, point.value.to_bits(), point.excess).hash(&mut hasher));
     }
     node.failure.hash(&mut hasher);
     let mut setup = node.config.clone();

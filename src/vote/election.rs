@@ -1,5 +1,7 @@
 //! The vote among the logs of one setup.
 
+use std::cmp::Reverse;
+
 use super::ballot::{Content, Voter};
 use crate::compare::{Findings, Options, Verdict};
 
@@ -23,10 +25,11 @@ pub fn differs(findings: &Findings) -> bool {
 }
 
 pub fn hold(mut classes: Vec<Class>, options: &Options) -> Election {
-    classes.sort_by_key(|class| std::cmp::Reverse(class.voters.len()));
-    // A log that does not even equal itself is cut off or empty, and cannot stand.
-    let own: Vec<_> = classes.iter().map(|class| class.content.compare(&class.content, options)).collect();
-    let candidates = classes.iter().zip(&own).filter(|(_, own)| own.passed).take(MOST_CANDIDATES);
+    classes.sort_by_cached_key(|class| Reverse((class.voters.len(), class.content.detail())));
+    let compare =
+        |reference: usize, run: usize| classes[reference].content.compare(&classes[run].content, options);
+    let against =
+        |candidate: usize| (0..classes.len()).map(|run| compare(candidate, run)).collect::<Vec<_>>();
     let count = |results: &[Findings], counts: fn(&Findings) -> bool| -> usize {
         classes
             .iter()
@@ -35,22 +38,32 @@ pub fn hold(mut classes: Vec<Class>, options: &Options) -> Election {
             .map(|(class, _)| class.voters.len())
             .sum()
     };
+    // A log that does not even equal itself is cut off or empty, and cannot stand.
+    let own: Vec<_> = (0..classes.len()).map(|class| compare(class, class)).collect();
+    let whole = (0..classes.len()).filter(|&class| own[class].passed);
+    // A log with fewer metrics, steps or digits can agree with two that differ from each other.
+    let richest = whole.clone().min_by_key(|&class| Reverse(classes[class].content.detail()));
+    let richest = richest.map(|class| (class, against(class)));
+
     let mut best: Option<(Vec<Findings>, usize, bool)> = None;
-    for (candidate, itself) in candidates {
-        let against = |class: &Class| match std::ptr::eq(class, candidate) {
-            true => itself.clone(),
-            false => candidate.content.compare(&class.content, options),
-        };
-        let results: Vec<_> = classes.iter().map(against).collect();
+    for candidate in whole.take(MOST_CANDIDATES) {
+        let known =
+            richest.as_ref().filter(|(class, _)| *class == candidate).map(|(_, results)| results.clone());
+        let results = known.unwrap_or_else(|| against(candidate));
+        let hides_a_difference = richest.as_ref().is_some_and(|(class, finer)| {
+            results[*class].passed
+                && results.iter().zip(finer).any(|(own, finer)| own.passed && differs(finer))
+        });
         let agreeing = count(&results, |findings| findings.passed);
         let wins = agreeing > count(&results, differs);
-        if wins || best.as_ref().is_none_or(|&(_, most, _)| agreeing > most) {
+        if !hides_a_difference && (wins || best.as_ref().is_none_or(|&(_, most, _)| agreeing > most)) {
             best = Some((results, agreeing, wins));
-        }
-        if wins {
-            break;
+            if wins {
+                break;
+            }
         }
     }
-    let (results, has_majority) = best.map_or((own, false), |(results, _, wins)| (results, wins));
+    let fallback = || (richest.map_or(own, |(_, results)| results), false);
+    let (results, has_majority) = best.map_or_else(fallback, |(results, _, wins)| (results, wins));
     Election { classes: classes.into_iter().zip(results).collect(), has_majority }
 }

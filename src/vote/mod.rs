@@ -4,7 +4,7 @@ mod ballot;
 mod election;
 mod files;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -14,7 +14,7 @@ use serde_json::Value;
 pub use ballot::Voter;
 
 use crate::compare::{
-    Cause, Findings, Location, Options, SettingDifference, Verdict, list_differences, merge,
+    Cause, Findings, Location, Options, SettingDifference, Verdict, Warning, list_differences, merge,
 };
 use crate::log::Settings;
 use crate::text::listing;
@@ -125,7 +125,7 @@ pub fn vote(paths: &[PathBuf], options: &Options) -> Result<(Findings, Vote)> {
 /// Reads each log once. Also returns the files in the folders that are no logs.
 fn gather(paths: &[PathBuf], options: &Options, vote: &mut Vote) -> Result<(Vec<Constituency>, Vec<String>)> {
     let (mut constituencies, mut by_setup) = (Vec::<Constituency>::new(), HashMap::new());
-    let (mut failures, mut extensions) = (Vec::new(), HashSet::new());
+    let (mut failures, mut logs) = (Vec::new(), Vec::new());
     for candidate in files::find(paths)? {
         let ballots = match ballot::cast(&candidate.path, options) {
             Ok(ballots) => ballots,
@@ -134,7 +134,7 @@ fn gather(paths: &[PathBuf], options: &Options, vote: &mut Vote) -> Result<(Vec<
                 continue;
             }
         };
-        extensions.insert(candidate.path.extension().map(ToOwned::to_owned));
+        logs.push(candidate.path);
         for ballot in ballots {
             let mut key = Value::Object(ballot.setup.clone());
             key.sort_all_objects();
@@ -150,17 +150,12 @@ fn gather(paths: &[PathBuf], options: &Options, vote: &mut Vote) -> Result<(Vec<
             }
         }
     }
-    let mut skipped = Vec::new();
-    for (files::Candidate { path, is_named }, error) in failures {
-        // What is named like the other logs is a log that something went wrong with.
-        if is_named || extensions.contains(&path.extension().map(ToOwned::to_owned)) {
-            vote.incomplete
-                .push(Incomplete { voter: Voter::new(&path, None, None), error: format!("{error:#}") });
-        } else {
-            skipped.push(path.display().to_string());
-        }
+    let [damaged, skipped] = files::sort_out(&logs, failures);
+    for (file, error) in damaged {
+        vote.incomplete
+            .push(Incomplete { voter: Voter::new(&file.path, None, None), error: format!("{error:#}") });
     }
-    Ok((constituencies, skipped))
+    Ok((constituencies, skipped.iter().map(|(file, _)| file.path.display().to_string()).collect()))
 }
 
 /// The page shows the earliest outlier against the majority.
@@ -189,7 +184,14 @@ impl Vote {
             first,
         };
         let (mut agreeing, mut dissenting, mut all) = (Vec::new(), Vec::new(), Vec::new());
-        for (Class { voters, .. }, findings) in classes {
+        for (Class { voters, .. }, mut findings) in classes {
+            for warning in &mut findings.warnings {
+                let name = warning.text.trim_end_matches(Warning::ON_BOTH_SIDES);
+                warning.text = format!(
+                    "{name} is NaN or infinite in {}",
+                    listing(voters.iter().map(|voter| voter.name.as_str()).collect())
+                );
+            }
             let names = voters.iter().map(|voter| voter.name.clone());
             if findings.passed {
                 agreeing.extend(names);

@@ -178,3 +178,42 @@ fn each_node_of_a_summary_is_compared_with_the_baseline() {
     folder.refuse("compare good fewer", "lacks nodes of the reference (b)");
     assert_eq!(folder.fail("vote bad")["outliers"][0]["host"], "b");
 }
+
+#[test]
+fn a_nan_cannot_hide_among_rows_blanks_or_digits() {
+    let rows = |losses: [&str; 7]| {
+        (1..)
+            .zip(losses)
+            .map(|(step, loss)| format!("{{\"step\": {step}, \"loss\": {loss}}}\n"))
+            .collect::<String>()
+    };
+    let folder = folder_with(&[
+        ("one", "step,loss\n1,3\n2,2\n"),
+        ("two", "step,loss\n1,3\n1,3\n2,nan\n2,2\n"),
+        ("hosts", "step,host,loss\n1,a,3\n1,b,3\n2,a,nan\n2,b,2\n"),
+        ("blank", "step,loss,lr\n1,2.5,0.1\n2,,0.1\n3,,0.1\n"),
+        ("numbers", &rows(["1"; 7])),
+        ("nulls", &rows(["1", "null", "1", "null", "1", "null", "1"])),
+        ("hash", "step,hash\n1,749931980199534315\n"),
+        ("other-hash", "step,hash\n1,749931980199534316\n"),
+        (
+            "megatron",
+            r#"{"lm loss": {"start_step": 1, "values": {"1": "nan", "2": 3}}, "mem": {"values": {"1": 9}}}"#,
+        ),
+        ("best", "step,loss,best_loss\n1,3,inf\n2,2,2\n"),
+    ]);
+    folder.refuse("compare one two", "1 values of loss at step 2, and the run 2");
+    for command in ["check two", "check hosts", "compare one hosts"] {
+        assert_eq!(folder.fail(command)["first"]["step"], 2);
+    }
+    folder.refuse("check blank", "loss ends at step 1");
+    folder.refuse("compare numbers nulls", "the run lacks steps 2, 4, 6");
+    assert!(
+        folder.fail("compare hash other-hash")["first"]["text"]
+            .as_str()
+            .unwrap()
+            .contains("became 749931980199534316")
+    );
+    folder.fail("check megatron");
+    folder.pass("check best");
+}

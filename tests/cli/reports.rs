@@ -88,6 +88,8 @@ fn a_report_replaces_no_log_and_one_that_is_lost_is_no_pass() {
     let log = folder.read("a");
     folder.refuse("compare a c --html a", "is no earlier report");
     assert_eq!(folder.read("a"), log);
+    folder.write("pom.xml", "<project/>");
+    folder.refuse("compare a c --junit pom.xml", "is no earlier report");
     folder.refuse("compare a c --junit absent/xml", "there is no folder");
     assert_eq!(folder.run("compare a c --junit /dev/full").code, 2);
 }

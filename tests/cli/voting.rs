@@ -83,3 +83,31 @@ fn under_slurm_each_task_has_its_own_log_and_faults() {
     assert_eq!(folder.fail("vote .")["outliers"][0]["log"], "./run.rank1.jsonl");
     task("0", "SLURM_NTASKS").assert_refused("the last rank of this launch is 0");
 }
+
+#[test]
+fn a_log_that_holds_less_cannot_reconcile_two_that_differ() {
+    let folder = Folder::new();
+    folder.write("b", "step,loss,grad_norm\n1,2.5123,1\n");
+    for (poor, other) in
+        [("step,loss\n1,2.5123\n", "2.5123,nan"), ("step,loss,grad_norm\n1,2.51,1\n", "2.5124,1")]
+    {
+        folder.write("a", poor);
+        folder.write("a2", poor);
+        folder.write("c", format!("step,loss,grad_norm\n1,{other}\n"));
+        folder.fail("vote a b c");
+        folder.fail("vote a a2 b c");
+    }
+}
+
+#[test]
+fn in_a_folder_only_what_never_was_a_log_is_passed_over() {
+    let folder = Folder::new();
+    for node in ["a", "b"] {
+        std::fs::create_dir(folder.path(node)).unwrap();
+        folder.write(&format!("{node}/config.json"), r#"{"width": 4}"#);
+        folder.write(&format!("{node}/state.json"), r#"{"log_history": [{"step": 1, "loss": 2}]}"#);
+    }
+    folder.pass("vote .");
+    folder.write("c.json.gz", b"\x1f\x8b\x08");
+    folder.refuse("vote .", "c.json.gz");
+}

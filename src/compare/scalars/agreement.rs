@@ -1,7 +1,7 @@
 //! Whether two printed numbers are the same one.
 
 use crate::compare::Tolerance;
-use crate::log::import::{Precision, Series};
+use crate::log::import::{Point, Precision, Series};
 
 /// With fewer digits, a number such as 0.5 is more likely exact than rounded; with more, it is a whole float64.
 const ROUNDED_DIGITS: std::ops::Range<i32> = 3..15;
@@ -31,7 +31,11 @@ impl Resolution {
         }
     }
 
-    pub fn judge(&self, reference: f64, run: f64, tolerance: Option<Tolerance>) -> Agreement {
+    pub fn judge(&self, sides: [Point; 2], tolerance: Option<Tolerance>) -> Agreement {
+        let [reference, run] = sides.map(|point| point.value);
+        if reference == run && sides[0].excess.zip(sides[1].excess).is_some_and(|(old, new)| old != new) {
+            return Agreement::Different;
+        }
         if reference == run || (reference.is_nan() && run.is_nan()) {
             return Agreement::Equal;
         }

@@ -13,7 +13,7 @@ use anyhow::{Result, bail};
 use super::setup::list_differences;
 use super::{Cause, CauseKind, Findings, Location, Options, Verdict, Warning, merge};
 use crate::log::Number;
-use crate::log::import::{Format, Scalars, Series, UNDATED, names};
+use crate::log::import::{Format, Point, Scalars, Series, UNDATED, names};
 use crate::text::listing;
 use crate::trace::relative_difference;
 use agreement::{Agreement, Resolution};
@@ -72,18 +72,20 @@ pub fn compare_scalars(reference: &Scalars, run: &Scalars, options: &Options) ->
     let pairing = pairing::pair(&reference, &run, options)?;
     let mut findings = Findings { not_compared: pairing.not_compared, ..Findings::default() };
     let (mut coverage, mut differing) = (StepCoverage::default(), BTreeSet::new());
+    coverage.is_strict = reference.has_nulls || run.has_nulls;
     let (mut courses, mut rounded, mut needs_tolerance) = (Vec::new(), Vec::new(), false);
     for sides @ [old, new] in pairing.pairs {
         let resolution = Resolution::new(old, new);
         rounded.extend(resolution.rounded.map(|_| old.name.as_str()));
         let mut course = Course { sides, steps: Vec::new() };
-        for (step, values) in coverage.pair(sides, options.steps) {
-            let agreement = resolution.judge(values[0], values[1], options.tolerance);
+        for points in coverage.pair(sides, options.steps) {
+            let (step, values) = (points[0].step, points.map(|point| point.value));
+            let agreement = resolution.judge(points, options.tolerance);
             needs_tolerance |= agreement == Agreement::WithinTolerance;
             if agreement == Agreement::Different {
                 differing.insert(step);
                 if findings.first.as_ref().is_none_or(|first| step < first.step) {
-                    (findings.first, findings.cause) = Some(describe(sides, step, values)).unzip();
+                    (findings.first, findings.cause) = Some(describe(old, points)).unzip();
                 }
             } else if !values[0].is_finite() {
                 Warning::non_finite_on_both_sides(&mut findings.warnings, step, &old.name);
@@ -158,11 +160,12 @@ fn renumbered<'a>(log: &'a Scalars, other: &Scalars) -> Cow<'a, Scalars> {
     Cow::Owned(log)
 }
 
-fn describe([series, _]: [&Series; 2], step: u64, [old, new]: [f64; 2]) -> (Location, Cause) {
+fn describe(series: &Series, points: [Point; 2]) -> (Location, Cause) {
+    let (step, [old, new]) = (points[0].step, points.map(|point| point.value));
     let relative = Some(relative_difference(old, new)).filter(|relative| relative.is_finite() && old != 0.0);
     let size =
         relative.map(|relative| format!("; relative difference {:.2}", Number(relative))).unwrap_or_default();
-    let text = format!("{}: {} became {}{size}", series.name, Number(old), Number(new));
+    let text = format!("{}: {} became {}{size}", series.name, points[0], points[1]);
     let location = Location {
         tensor: Some(series.name.clone()),
         old: Some(Number(old)),
@@ -170,14 +173,17 @@ fn describe([series, _]: [&Series; 2], step: u64, [old, new]: [f64; 2]) -> (Loca
         relative_l2: relative,
         ..Location::new(step, 0, series.phase, text)
     };
-    let name = names::normal(&series.name);
     let (kind, text) = match () {
         _ if !old.is_finite() || !new.is_finite() => {
             (CauseKind::NonFinite, "NaN or infinity appears on one side only.")
         }
-        _ if name == "lr" || name.ends_with("learningrate") => {
+        _ if names::is_learning_rate(&series.name) => {
             (CauseKind::Hyperparameter, "The learning rates differ.")
         }
+        _ if !names::is_loss(&series.name) => (
+            CauseKind::Unknown,
+            "Scalars cannot tell rounding from a bug. If this one is a timing, leave it out with --ignore.",
+        ),
         _ => (CauseKind::Unknown, "Scalars cannot tell rounding from a bug, nor name a tensor."),
     };
     (location, Cause { kind, text: text.into() })

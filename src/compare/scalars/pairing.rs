@@ -28,7 +28,7 @@ pub fn pair<'a>(reference: &'a Scalars, run: &'a Scalars, options: &Options) -> 
     partners.join_by(reference, run, str::to_owned);
     partners.join_by(reference, run, names::normal);
     let is_one_format = reference.format == run.format;
-    if let Some((old, new)) = reference.loss().zip(run.loss()).filter(|_| !is_one_format) {
+    if let Some((old, new)) = reference.loss().zip(run.loss()) {
         partners.join(old, new);
     }
 

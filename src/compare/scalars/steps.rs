@@ -16,13 +16,16 @@ pub struct StepCoverage {
     /// One side logged less often than the other.
     has_coarser_side: bool,
     has_restart: bool,
+    /// Whether logging less often is no excuse for a step that is missing.
+    pub is_strict: bool,
+    ambiguity: Option<String>,
 }
 
 impl StepCoverage {
-    /// The step and both values, wherever both sides have one.
-    pub fn pair(&mut self, sides: [&Series; 2], range: StepRange) -> Vec<(u64, [f64; 2])> {
+    /// Both values, wherever both sides have one.
+    pub fn pair(&mut self, sides: [&Series; 2], range: StepRange) -> Vec<[Point; 2]> {
         let [old, new] = sides.map(|series| series.by_step().collect::<Vec<_>>());
-        let intervals = [interval(&old), interval(&new)];
+        let intervals = sides.map(|series| if self.is_strict { 0 } else { series.interval() });
         let mut pairs = Vec::new();
         for (side, (own, others)) in [(&old, &new), (&new, &old)].into_iter().enumerate() {
             let is_wanted =
@@ -30,7 +33,7 @@ impl StepCoverage {
             for points in own.iter().filter(|points| is_wanted(points[0].step)) {
                 let step = points[0].step;
                 match others.binary_search_by_key(&step, |points| points[0].step) {
-                    Ok(found) if side == 0 => self.pair_step(points, others[found], &mut pairs),
+                    Ok(found) if side == 0 => self.pair_step(sides, [points, others[found]], &mut pairs),
                     Ok(_) => {}
                     Err(after)
                         if intervals[1 - side] > intervals[side]
@@ -49,12 +52,27 @@ impl StepCoverage {
     }
 
     /// Where only one side repeats a step, it was restarted, and its last value counts.
-    fn pair_step(&mut self, old: &[Point], new: &[Point], pairs: &mut Vec<(u64, [f64; 2])>) {
-        self.compared.insert(old[0].step);
-        self.has_restart |= old.len() != new.len();
-        let count = if old.len() == new.len() { old.len() } else { 1 };
-        let both = old[old.len() - count..].iter().zip(&new[new.len() - count..]);
-        pairs.extend(both.map(|(old, new)| (old.step, [old.value, new.value])));
+    fn pair_step(&mut self, sides: [&Series; 2], [old, new]: [&[Point]; 2], pairs: &mut Vec<[Point; 2]>) {
+        let step = old[0].step;
+        self.compared.insert(step);
+        if old.len() == new.len() {
+            return pairs.extend(old.iter().zip(new).map(|(&old, &new)| [old, new]));
+        }
+        let has_several =
+            |points: &[Point]| points.iter().any(|point| point.value.to_bits() != points[0].value.to_bits());
+        if (sides[0].is_interleaved && has_several(old)) || (sides[1].is_interleaved && has_several(new)) {
+            let counts = format!(
+                "{} values of {} at step {step}, and the run {}",
+                old.len(),
+                sides[0].name,
+                new.len()
+            );
+            self.ambiguity
+                .get_or_insert(format!("the reference has {counts}; tell the rows apart by a rank column"));
+            return;
+        }
+        self.has_restart = true;
+        pairs.push([old[old.len() - 1], new[new.len() - 1]]);
     }
 
     /// Why this comparison cannot pass, if it cannot.
@@ -83,7 +101,7 @@ impl StepCoverage {
         let too_much = || {
             asks_too_much.then(|| format!("--steps {range} asks for steps that neither side has; {remedy}"))
         };
-        lacks(0, "run").or_else(|| lacks(1, "reference")).or_else(too_much)
+        lacks(0, "run").or_else(|| lacks(1, "reference")).or_else(too_much).or(self.ambiguity.clone())
     }
 
     pub fn not_compared(&self, range: StepRange) -> impl Iterator<Item = String> {
@@ -104,13 +122,6 @@ impl StepCoverage {
         self.unmatched[side].range(..UNDATED).for_each(|&step| spans.add(step));
         spans.describe().or_else(|| self.unmatched[side].contains(&UNDATED).then(|| "the mean".into()))
     }
-}
-
-/// The usual distance between two logged steps, or 0 if there are too few to tell.
-fn interval(steps: &[&[Point]]) -> u64 {
-    let mut gaps: Vec<_> = steps.windows(2).map(|pair| pair[1][0].step - pair[0][0].step).collect();
-    gaps.sort_unstable();
-    if gaps.len() < 2 { 0 } else { gaps[(gaps.len() - 1) / 2] }
 }
 
 /// Whether a log that writes every `interval` steps has no reason to hold `step`, which falls before index `after`.

@@ -40,27 +40,33 @@ impl Precision {
 pub struct Reading {
     pub value: f64,
     pub precision: Precision,
+    /// Of a whole number: how far it is above `value`, which a hash can be.
+    pub excess: Option<i32>,
 }
 
 impl Reading {
     pub fn float64(value: f64) -> Self {
-        Self { value, precision: Precision::FULL }
+        Self { value, precision: Precision::FULL, excess: None }
     }
 
     pub fn float32(value: f32) -> Self {
-        Self { value: value.into(), precision: Precision { is_float32: true, ..Precision::FULL } }
+        Self {
+            value: value.into(),
+            precision: Precision { is_float32: true, ..Precision::FULL },
+            excess: None,
+        }
     }
 
     /// `None` for text.
     pub fn parse(text: &str) -> Option<Self> {
-        let text = text.trim().trim_end_matches('%');
+        let text = unwrapped(text.trim()).trim_end_matches('%');
         let (sign, text) = match text.strip_prefix(['-', '\u{2212}']) {
             Some(rest) => (-1.0, rest),
             None => (1.0, text.strip_prefix('+').unwrap_or(text)),
         };
         let is_numeral = text.starts_with(|first: char| first.is_ascii_digit() || first == '.');
         let Some(value) = text.parse::<f64>().ok().filter(|_| is_numeral) else {
-            return Some(Self { value: sign * non_finite(text)?, precision: Precision::NONE });
+            return Some(Self { value: sign * non_finite(text)?, precision: Precision::NONE, excess: None });
         };
         let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
         let exponent = exponent.parse::<i16>().unwrap_or(0);
@@ -69,13 +75,22 @@ impl Reading {
         let digits = mantissa.trim_start_matches(['0', '.']).bytes().filter(u8::is_ascii_digit).count();
         let precision =
             Precision { decimals: decimals - i32::from(exponent), digits: count(digits), is_float32: false };
-        Some(Self { value: sign * value, precision })
+        let excess =
+            text.parse::<u64>().ok().map(|whole| (i128::from(whole) - value as i128) as i32 * sign as i32);
+        Some(Self { value: sign * value, precision, excess })
     }
 
     pub fn require(text: &str, line: usize) -> Result<Self> {
         Self::parse(text)
             .with_context(|| format!("line {line} has {text:.40} where a number belongs; mend that line"))
     }
+}
+
+/// The number in `tensor(2.5, device='cuda:0')` and the like.
+fn unwrapped(text: &str) -> &str {
+    let call = text.strip_suffix(')').and_then(|text| text.split_once('('));
+    let call = call.filter(|(name, _)| *name == "tensor" || name.starts_with("np."));
+    call.and_then(|(_, arguments)| arguments.split(',').next()).unwrap_or(text)
 }
 
 /// The spellings of C, Python, JavaScript, YAML, Windows and spreadsheets.
@@ -101,6 +116,11 @@ pub fn step(text: &str) -> Option<u64> {
 
 pub fn require_step(text: &str, line: usize) -> Result<u64> {
     step(text).with_context(|| {
-        format!("line {line} has {text:.40} where a step number belongs; mend or remove that line")
+        let remedy = if Reading::parse(text).is_some() {
+            "add a step column of whole numbers"
+        } else {
+            "mend or remove that line"
+        };
+        format!("line {line} has {text:.40} where a step number belongs; {remedy}")
     })
 }

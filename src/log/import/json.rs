@@ -2,13 +2,16 @@
 
 use std::sync::LazyLock;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use regex::{Captures, Regex};
 use serde_json::Value;
 
 use super::rows::Rows;
 use super::{Format, MOST_TITLE_LINES, Scalars, hugging_face, megatron, names, regex, superbench};
 use crate::log::Settings;
+
+const DEEPEST: usize = 64;
+const MOST_ITEMS: usize = 1 << 22;
 
 /// A string, or a bare word or number.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| regex(r#""(?:[^"\\\n]|\\.)*"?|[^\s"{}\[\],:\\]+"#));
@@ -23,6 +26,7 @@ pub fn read(text: &str) -> Result<Option<Vec<Scalars>>> {
     if title_lines >= MOST_TITLE_LINES {
         return Ok(None);
     }
+    check_size(&text[start..])?;
     // As strings, numbers keep the digits that they were printed with.
     let quote = |token: &Captures| match token[0].starts_with('"') {
         true => token[0].to_owned(),
@@ -43,6 +47,29 @@ pub fn read(text: &str) -> Result<Option<Vec<Scalars>>> {
         Value::Array(items) if is_alone => read_records(|| entries(&items), "entry"),
         _ => read_records(|| self::values(&quoted).map(|value| as_object(value?, "line")), "line"),
     }
+}
+
+/// A parsed value takes a hundred times the room of `0,`.
+fn check_size(text: &str) -> Result<()> {
+    let (mut depth, mut items, mut is_in_string) = (0usize, 0, false);
+    let mut bytes = text.bytes();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => is_in_string = !is_in_string,
+            _ if is_in_string => {}
+            b'{' | b'[' => (depth, items) = (depth + 1, if depth == 0 { 0 } else { items + 1 }),
+            b'}' | b']' => depth = depth.saturating_sub(1),
+            b',' => items += 1,
+            _ => {}
+        }
+        ensure!(depth <= DEEPEST, "its JSON is nested deeper than the limit of {DEEPEST}");
+        ensure!(
+            items <= MOST_ITEMS,
+            "one JSON value has more items than the limit of {MOST_ITEMS}; save it as JSON Lines"
+        );
+    }
+    Ok(())
 }
 
 fn read_records<Records: Iterator<Item = Record>>(

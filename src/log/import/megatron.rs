@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::cell::{self, Reading};
-use super::{Format, Kind, Scalars};
+use super::{Format, Scalars};
 use crate::log::Settings;
 
 pub fn recognises(metrics: &Settings) -> bool {
@@ -38,8 +38,8 @@ pub fn read(metrics: &Settings) -> Result<Vec<Scalars>> {
 
 /// A resumed leg has "nan" in every metric up to its first step. A run that went NaN does not come back.
 fn drop_steps_not_run(scalars: &mut Scalars) {
-    let results = scalars.series.iter().filter(|series| series.kind == Kind::Result);
-    let numbers = results.flat_map(|series| &series.points).filter(|point| !point.value.is_nan());
+    let numbers =
+        scalars.series.iter().flat_map(|series| &series.points).filter(|point| !point.value.is_nan());
     let Some(first) = numbers.map(|point| point.step).min() else { return };
     let count = |scalars: &Scalars| scalars.series.iter().map(|series| series.points.len()).sum::<usize>();
     let before = count(scalars);

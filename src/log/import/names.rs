@@ -30,11 +30,14 @@ const LOSSES: [&str; 8] = [
     "lossmetricsglobalavgloss",
     "deterministicloss",
 ];
-const COSTS: &str = "time times timestamp runtime walltime wall clock date datetime elapsed duration dt eta latency \
-    sec secs second seconds ms throughput speed tps wps ups tflops flops mfu hfu utilization system \
-    mem memory vram bytes mb mib gb gib allocated reserved";
-const BOOKKEEPING: &str =
-    "epoch epochs step iter iteration lr learning batch consumed seen world flos return";
+const COSTS: &str = "time times timing timings timer timers timestamp ts created runtime walltime wall clock date \
+    datetime elapsed duration dt eta latency sec secs second seconds ms throughput speed tps wps ups ips fps sps \
+    tflops flops mfu hfu util utilization system mem memory vram bytes mb mib gb gib allocated reserved";
+/// These make a result of a name such as `time_loss` or `ms_ssim`.
+const SCORES: &str = "loss acc accuracy error mae mse rmse ssim score";
+/// A name of nothing but these counts something.
+const COUNTERS: &str = "epoch epochs step steps iter iteration batch idx index size global train trainer \
+    consumed seen samples tokens num input world total flos";
 
 /// Without case, spacing and punctuation.
 pub fn normal(name: &str) -> String {
@@ -58,17 +61,46 @@ pub fn is_gradient_norm(name: &str) -> bool {
 }
 
 pub fn kind(name: &str) -> Kind {
-    let name = name.to_lowercase();
-    let has = |list: &str| {
-        let mut words = name.split(|letter: char| !letter.is_alphabetic());
-        words.any(|word| list.split(' ').any(|known| known == word))
-    };
-    match () {
-        _ if is_loss(&name) => Kind::Result,
-        _ if has(COSTS) || name.ends_with("/s") => Kind::Cost,
-        _ if has(BOOKKEEPING) && !has("acc accuracy norm") => Kind::Bookkeeping,
+    let words = words(name);
+    let words: Vec<_> = words.split_whitespace().collect();
+    let is_in = |list: &str, word: &str| list.split(' ').any(|known| known == word);
+    let last_of = |list: &str| words.iter().rposition(|word| is_in(list, word));
+    let is_rate = matches!(words[..], [.., "per" | "it", "s"]) || name.ends_with("/s");
+    // The last word says what a name is about, so `loss_time` is a time.
+    match last_of(COSTS) {
+        _ if is_rate => Kind::Cost,
+        Some(cost) if last_of(SCORES).is_none_or(|score| score < cost && cost + 1 == words.len()) => {
+            Kind::Cost
+        }
+        _ if is_learning_rate(name)
+            || (!words.is_empty() && words.iter().all(|word| is_in(COUNTERS, word))) =>
+        {
+            Kind::Bookkeeping
+        }
         _ => Kind::Result,
     }
+}
+
+pub fn is_learning_rate(name: &str) -> bool {
+    !is_loss(name)
+        && (words(name).split(' ').any(|word| word == "lr") || normal(name).contains("learningrate"))
+}
+
+/// In lower case and between spaces, also where the name is in camel case.
+fn words(name: &str) -> String {
+    let mut words = String::new();
+    for (before, letter) in [' '].into_iter().chain(name.chars()).zip(name.chars()) {
+        words.extend(
+            (!letter.is_alphabetic() || (before.is_lowercase() && letter.is_uppercase())).then_some(' '),
+        );
+        words.extend(letter.to_lowercase().filter(|_| letter.is_alphabetic()));
+    }
+    words
+}
+
+/// Whether the name can only be that of the training loss.
+pub fn is_the_loss(name: &str) -> bool {
+    LOSSES.contains(&normal(name).as_str())
 }
 
 pub fn find_loss<'a>(names: impl Iterator<Item = &'a str>) -> Option<usize> {

@@ -1,23 +1,26 @@
 //! Rows of named cells, from CSV, TSV or JSON.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::{Result, bail, ensure};
 
 use super::cell::{self, Reading};
 use super::scalars::Nodes;
-use super::{Format, Kind, Scalars, names};
+use super::{Format, Kind, Scalars, Series, names};
 
 /// In a long table, one of these columns names the metric whose number is under `value`.
 const METRIC_COLUMNS: [&str; 4] = ["tag", "metric", "key", "name"];
 /// Rows that differ in one of these belong to different series.
-const QUALIFIERS: [&str; 6] = ["rank", "globalrank", "split", "mode", "phase", "stage"];
+const QUALIFIERS: [&str; 7] = ["rank", "globalrank", "localrank", "split", "mode", "phase", "stage"];
+/// Rows that differ in one of these belong to different runs.
+const NODE_COLUMNS: [&str; 6] = ["host", "hostname", "node", "run", "runid", "runname"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Column {
     Step,
     Epoch,
     Qualifier,
+    Node,
     MetricName,
     Value,
     Other,
@@ -70,12 +73,13 @@ impl Rows {
             qualifiers.map(|(_, name, text)| format!("[{} {text}]", names::normal(name))).collect();
         for &(column, name, text) in &cells {
             let name = match column {
-                Column::Step | Column::Qualifier | Column::Redundant => continue,
+                Column::Step | Column::Qualifier | Column::Node | Column::Redundant => continue,
                 Column::MetricName if metric.is_some() => continue,
                 Column::Value => metric.unwrap_or(name),
                 _ => name,
             };
-            self.add_cell(number, step, name, &suffix, text)?;
+            let (run, metric) = split_run(name);
+            self.add_cell((number, step), run.or(find(Column::Node)), [metric, &suffix], text)?;
         }
         Ok(())
     }
@@ -93,6 +97,7 @@ impl Rows {
             "epoch" => Column::Epoch,
             "value" => Column::Value,
             known if QUALIFIERS.contains(&known) => Column::Qualifier,
+            known if NODE_COLUMNS.contains(&known) => Column::Node,
             known if METRIC_COLUMNS.contains(&known) => Column::MetricName,
             _ => Column::Other,
         };
@@ -113,13 +118,11 @@ impl Rows {
 
     fn add_cell(
         &mut self,
-        number: usize,
-        step: Option<u64>,
-        name: &str,
-        suffix: &str,
+        (number, step): (usize, Option<u64>),
+        run: Option<&str>,
+        [metric, suffix]: [&str; 2],
         text: &str,
     ) -> Result<()> {
-        let (run, metric) = split_run(name);
         match (Reading::parse(text), step) {
             (Some(reading), Some(step)) if suffix.is_empty() => {
                 _ = self.nodes.get(run).add(metric, step, reading)?
@@ -129,26 +132,25 @@ impl Rows {
                     names::kind(metric)
             }
             (Some(_), None) if names::kind(metric) == Kind::Result => {
-                self.undated.entry(name.into()).or_insert(number);
+                self.undated.entry(metric.into()).or_insert(number);
             }
-            (None, Some(_)) if !self.texts.contains_key(name) && names::kind(metric) != Kind::Cost => {
-                self.texts.insert(name.into(), (number, text.chars().take(40).collect()));
+            (None, Some(_)) if !self.texts.contains_key(metric) && names::kind(metric) != Kind::Cost => {
+                self.texts.insert(metric.into(), (number, text.chars().take(40).collect()));
             }
             _ => {}
         }
         Ok(())
     }
 
-    pub fn finish(mut self) -> Result<Vec<Scalars>> {
+    pub fn finish(self) -> Result<Vec<Scalars>> {
         let unit = self.unit;
-        let mut is_metric = |name: &str| {
-            let (run, metric) = split_run(name);
-            self.nodes.get(run).has(metric)
-        };
+        let mut nodes = self.nodes.finish();
+        let series = nodes.iter().flat_map(|node| &node.series);
+        let metrics: HashSet<_> =
+            series.flat_map(|series| series.name.split('[').take(1).chain([&*series.name])).collect();
+        let is_metric = |name: &str| metrics.contains(name) || names::is_the_loss(name);
         if let Some((name, (number, text))) = self.texts.iter().find(|(name, _)| is_metric(name)) {
-            bail!(
-                "{unit} {number} has {text} under {name}, where other {unit}s have numbers; mend that {unit}"
-            );
+            bail!("{unit} {number} has {text} under {name}, where a number belongs; mend that {unit}");
         }
         if let Some((name, number)) = self.undated.iter().find(|(name, _)| is_metric(name)) {
             bail!("{unit} {number} has a value of {name} but no step; give it one, or remove the {unit}");
@@ -160,9 +162,10 @@ impl Rows {
                 .map(|names| format!("values without a step: {names}")),
             self.has_nulls.then(|| "losses written as null or NA, which may stand for NaN".into()),
         ];
-        let mut nodes = self.nodes.finish();
-        nodes.retain(|node| !node.series.is_empty());
-        nodes.iter_mut().for_each(|node| node.notes.extend(notes.iter().flatten().cloned()));
+        for node in &mut nodes {
+            node.notes.extend(notes.iter().flatten().cloned());
+            (node.has_nulls, node.failure) = (self.has_nulls, loss_that_stops(node));
+        }
         // Plain columns beside those of named runs, such as the epoch, are no run of their own.
         if nodes.len() > 1 {
             nodes.retain(|node| {
@@ -171,6 +174,17 @@ impl Rows {
         }
         Ok(nodes)
     }
+}
+
+/// pandas writes NaN as a blank, which would pass for a loss that was not logged.
+fn loss_that_stops(node: &Scalars) -> Option<String> {
+    let last = |series: &Series| series.points.last().map(|point| point.step);
+    let loss = &node.series[node.loss()?];
+    let (own, end) = (last(loss)?, node.series.iter().filter_map(last).max()?);
+    let interval = Some(loss.interval()).filter(|&interval| interval > 0).unwrap_or(own.max(1));
+    (end - own >= 2 * interval).then(|| {
+        format!("{} ends at step {own} while the rows go on to {end}; if it became NaN, save the file with nan for the blanks", loss.name)
+    })
 }
 
 /// Weights & Biases names the columns of a chart `RUN - METRIC`.

@@ -72,6 +72,8 @@ pub struct Scalars {
     pub notes: Vec<String>,
     /// Why the run or its log broke off, if it did.
     pub failure: Option<String>,
+    /// Some losses are `null`, which several JSON writers make of NaN.
+    pub has_nulls: bool,
     index: HashMap<String, usize>,
 }
 
@@ -83,12 +85,24 @@ pub struct Series {
     pub precision: Precision,
     /// By step, and within a step in the file's order.
     pub points: Vec<Point>,
+    /// Most steps have several values in a row, as of ranks or batches, so none replaces another.
+    pub is_interleaved: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Point {
     pub step: u64,
     pub value: f64,
+    pub excess: Option<i32>,
+}
+
+impl std::fmt::Display for Point {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self.excess {
+            Some(excess) => (self.value as i128 + i128::from(excess)).fmt(formatter),
+            None => crate::log::Number(self.value).fmt(formatter),
+        }
+    }
 }
 
 impl Series {
@@ -97,9 +111,19 @@ impl Series {
         self.points.chunk_by(|a, b| a.step == b.step)
     }
 
-    /// The value of each step that was logged last.
+    /// The usual distance between two logged steps, or 0 if there are too few to tell.
+    pub fn interval(&self) -> u64 {
+        let mut gaps: Vec<_> =
+            self.points.windows(2).map(|pair| pair[1].step - pair[0].step).filter(|&gap| gap > 0).collect();
+        gaps.sort_unstable();
+        if gaps.len() < 2 { 0 } else { gaps[(gaps.len() - 1) / 2] }
+    }
+
+    /// Without the values that a restart has replaced.
     pub fn latest(&self) -> impl Iterator<Item = Point> + Clone {
-        self.by_step().filter_map(|points| points.last().copied())
+        self.by_step()
+            .flat_map(|points| &points[if self.is_interleaved { 0 } else { points.len() - 1 }..])
+            .copied()
     }
 }
 
@@ -113,6 +137,7 @@ impl Scalars {
             series: Vec::new(),
             notes: Vec::new(),
             failure: None,
+            has_nulls: false,
             index: HashMap::new(),
         }
     }
@@ -140,7 +165,7 @@ impl Scalars {
         };
         let series = &mut self.series[index];
         series.precision = series.precision.finer(reading.precision);
-        series.points.push(Point { step, value: reading.value });
+        series.points.push(Point { step, value: reading.value, excess: reading.excess });
         Ok(series)
     }
 
@@ -149,12 +174,15 @@ impl Scalars {
         ensure!(name.len() <= LONGEST_NAME, "a name is longer than the limit of {LONGEST_NAME} bytes");
         self.index.insert(name.into(), self.series.len());
         let kind = names::kind(name);
-        self.series.push(Series { name: name.into(), kind, phase: None, precision, points: Vec::new() });
+        self.series.push(Series {
+            name: name.into(),
+            kind,
+            phase: None,
+            precision,
+            points: Vec::new(),
+            is_interleaved: false,
+        });
         Ok(self.series.len() - 1)
-    }
-
-    pub(super) fn has(&self, name: &str) -> bool {
-        self.index.contains_key(name)
     }
 
     pub(super) fn note(&mut self, text: &str) {
@@ -164,7 +192,11 @@ impl Scalars {
     }
 
     pub(super) fn finish(mut self) -> Self {
-        self.series.iter_mut().for_each(|series| series.points.sort_by_key(|point| point.step));
+        for series in &mut self.series {
+            let repeated = series.by_step().filter(|points| points.len() > 1).count();
+            series.is_interleaved = 2 * repeated > series.by_step().count();
+            series.points.sort_by_key(|point| point.step);
+        }
         self.series.retain(|series| !series.points.is_empty());
         Self { index: HashMap::new(), ..self }
     }

@@ -40,6 +40,7 @@ fn a_table_reads_the_same_however_it_was_saved() {
         CLEAN.replace('\n', "\r\n"),
         CLEAN.replace('\n', "\r"),
         CLEAN.replace(',', "\t"),
+        CLEAN.replace("2.5", "\"tensor(2.5, device='cuda:0')\"").replace("NaN", "np.float32(nan)"),
         CLEAN.replace(',', ";").replace('.', ","),
         format!("sep=;\n{}", CLEAN.replace(',', ";").replace('.', ",").replace("1000", "1.000")),
         format!("Loss at each step, run 3\n\n{}", CLEAN.replace('\n', "\n,,\n\n")),
@@ -82,6 +83,7 @@ fn an_ambiguous_file_is_refused_with_its_cause_and_line() {
         ("{\"step\": 1, \"loss\": 2}\n{\"step\" 2}\n", "line 2 is malformed"),
         ("1 2.5\n2 2.5 3\n", "line 2 is not a step and a loss"),
         ("{\"type\":\"step\",\"step\":1,\"loss\":2,\"seal\":\"x\"}\n", "edited or damaged"),
+        ("step,loss,acc\n1,oops,2\n", "line 2 has oops under loss"),
         ("step,loss\n", "holds no number"),
         ("time,loss\n1,2\n", "with a column named step"),
     ] {
@@ -106,9 +108,12 @@ fn every_spelling_of_nan_and_infinity_is_read() {
 fn names_tell_results_from_timings_and_counters() {
     let all =
         |names: &str, kind| names.split(',').for_each(|name| assert_eq!(names::kind(name), kind, "{name}"));
-    all("lm loss,num-zeros,grad_norm,val_acc_epoch,time_loss,sentiment", Kind::Result);
     all(
-        "iteration-time,mem-allocated-bytes,eval_runtime,train_samples_per_second,tokens/s,_timestamp",
+        "lm loss,num-zeros,grad_norm,val_acc_epoch,time_loss,sentiment,train_mse_step,val_ms_ssim,batch_mse",
+        Kind::Result,
+    );
+    all(
+        "iteration-time,mem-allocated-bytes,eval_runtime,train_samples_per_second,tokens/s,_timestamp,stepTime,loss_time,it_s",
         Kind::Cost,
     );
     all("epoch,lr-AdamW,learning_rate", Kind::Bookkeeping);
