@@ -6,12 +6,12 @@ use std::time::Instant;
 use samerun::{Dtype, Fingerprint};
 use sha2::{Digest, Sha256};
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 21;
 
 fn main() {
     println!("dtype     bytes from  GB/s  × bare read  × SHA-256");
     for dtype in [Dtype::Float32, Dtype::Bfloat16] {
-        for (place, size, repeats) in [("cache", 1 << 18, 512), ("memory", 1 << 29, 1)] {
+        for (place, size, repeats) in [("cache", 1 << 18, 128), ("memory", 1 << 28, 1)] {
             let storage = weights(dtype, size);
             let bytes: &[u8] = bytemuck::cast_slice(&storage);
             let jobs: [&dyn Fn(); 3] = [

@@ -30,10 +30,18 @@ def _raise_stop(failure: str | None) -> None:
     raise _Stop(failure)
 
 
-def _comparing(allow_rounding: bool, steps: str | None, ignore: Sequence[str], keep_going: bool, **more: object) -> str:
+def _comparing(
+    allow_rounding: bool, steps: str | None, ignore: Sequence[str], keep_going: bool, **more: object
+) -> str:
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
     return json.dumps(
-        {"allow_rounding": allow_rounding, "steps": steps, "ignore": patterns, "keep_going": keep_going, **more}
+        {
+            "allow_rounding": allow_rounding,
+            "steps": steps,
+            "ignore": patterns,
+            "keep_going": keep_going,
+            **more,
+        }
     )
 
 

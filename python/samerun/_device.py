@@ -43,7 +43,9 @@ class DeviceReader:
             def read(content: bytes) -> list[int]:
                 tensor = torch.frombuffer(bytearray(content), dtype=dtype).to(self._device)
                 zeros = torch.zeros(_real(tensor).numel(), dtype=torch.float32, device=self._device)
-                return torch.cat(self._read(_real(tensor), (zeros, False), _native.TEST_CHUNK_VALUES)).tolist()
+                return torch.cat(
+                    self._read(_real(tensor), (zeros, False), _native.TEST_CHUNK_VALUES)
+                ).tolist()
 
             warning = _native.test_device(str(self._device), DTYPES[dtype], read)
             self._has_passed[dtype] = warning is None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -40,13 +40,13 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
-def _tree(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    seen.add(id(module))
-    yield path, module
-    inner = wrapped(module)
-    for key, child in module._modules.items():
-        if child is not None and id(child) not in seen:
-            yield from _tree(child, path if child is inner else _join(path, key), seen)
+def _tree(module: nn.Module, path: str, found: dict[int, tuple[str, nn.Module]]) -> None:
+    found[id(module)] = path, module
+    if children := module._modules:
+        inner = wrapped(module)
+        for key, child in children.items():
+            if child is not None and id(child) not in found:
+                _tree(child, path if child is inner else _join(path, key), found)
 
 
 def _join(path: str, name: str) -> str:
@@ -64,9 +64,11 @@ class Model:
     def name(self, path: str) -> str:
         return _join(self.prefix or "", path)
 
-    def modules(self) -> Iterator[tuple[str, nn.Module]]:
-        root = self.root()
-        return iter(()) if root is None else _tree(root, "", set())
+    def modules(self) -> Iterable[tuple[str, nn.Module]]:
+        found: dict[int, tuple[str, nn.Module]] = {}
+        if (root := self.root()) is not None:
+            _tree(root, "", found)
+        return found.values()
 
     def tensors(self, kind: str, persistent_only: bool = False) -> Iterator[tuple[str, Tensor]]:
         """The `_parameters` or the `_buffers`. A tied one comes once, under its first path."""

@@ -57,6 +57,9 @@ def state(optimizer: Optimizer, parameter: Tensor) -> Iterator[tuple[str, str, T
     """The kind, the name and the value of each piece of a parameter's state."""
     pieces = optimizer.state.get(parameter, {})
     for kind, value in pieces.items() if isinstance(pieces, dict) else [("state", pieces)]:
+        if type(value) is Tensor:
+            yield str(kind), str(kind), value
+            continue
         if isinstance(value, int | float):
             value = torch.tensor(value, dtype=torch.float64, device="cpu")
         for name, tensor in walk(str(kind), value):

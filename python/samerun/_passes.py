@@ -10,7 +10,7 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -72,6 +72,7 @@ class Passes:
         )
         self._computed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._latest: tuple[weakref.ref[Tensor], object, Pass, list[Entry]] | None = None
+        self._latest_gradient: tuple[weakref.ref[Tensor], int, Observation | None] | None = None
 
     def begin_forward(
         self, module: nn.Module, model: Model | None, args: Sequence[object], kwargs: dict[str, object]
@@ -132,7 +133,9 @@ class Passes:
                 call = waiting[-1]
                 if len(waiting) > 1 and (seen := self.observe(tensor)):
                     self._collect()
-                    call = next((each for each in reversed(waiting) if each[1].observation.same_bits(seen)), call)
+                    call = next(
+                        (each for each in reversed(waiting) if each[1].observation.same_bits(seen)), call
+                    )
                 waiting.remove(call)
                 self._hook(tensor, call[0], [call[1]])
 
@@ -147,8 +150,8 @@ class Passes:
         self.in_backward = True
         self._loss = [Entry("loss", "loss", "loss", seen) for loss in losses if (seen := self.observe(loss))]
 
-    def parameter_gradient(self, parameter: Tensor) -> None:
-        if parameter.grad is not None and (seen := self.observe(parameter.grad)):
+    def parameter_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        if seen := self.observe(gradient):
             # A parameter that several checkpointed segments share accumulates more than once.
             self._gradients.pop(id(parameter), None)
             self._gradients[id(parameter)] = seen
@@ -171,7 +174,7 @@ class Passes:
         runs = [(reached.serial, reached.entries) for reached in fresh] + [
             (at, [entry]) for at, entry in self._added
         ]
-        calls: Counter[tuple[str, str]] = Counter()
+        calls: dict[tuple[str, str], int] = {}
         for entry in (
             *(entry for _, entries in sorted(runs, key=lambda run: run[0]) for entry in entries),
             *self._loss,
@@ -199,11 +202,11 @@ class Passes:
 
     def abandon_backward(self) -> None:
         self.in_backward = False
-        self._reached, self._loss, self._gradients = {}, [], {}
+        self._reached, self._loss, self._gradients, self._latest_gradient = {}, [], {}, None
 
     def commit_added(self) -> None:
         """What the script added after the step's last backward pass."""
-        calls: Counter[tuple[str, str]] = Counter()
+        calls: dict[tuple[str, str], int] = {}
         for _, entry in self._added:
             self.recorder.add(
                 _numbered(entry.name, entry.role, calls), "optimizer", entry.role, None, entry.observation
@@ -226,14 +229,26 @@ class Passes:
         if self.in_backward:
             self._reached[current.serial] = current
             gradient = gradients[index]
-            if entries and gradient is not None and (seen := self.observe(gradient)):
-                self._gradients.update((entry, seen) for entry in reversed(entries))
+            if entries and gradient is not None and (seen := self._observe_gradient(gradient)):
+                for entry in reversed(entries):
+                    self._gradients[entry] = seen
+
+    def _observe_gradient(self, gradient: Tensor) -> Observation | None:
+        """A residual connection hands its gradient on as it is, which need not be read again."""
+        latest = self._latest_gradient
+        if latest is None or latest[0]() is not gradient or latest[1] != gradient._version:
+            latest = self._latest_gradient = (
+                weakref.ref(gradient),
+                gradient._version,
+                self.observe(gradient),
+            )
+        return latest[2]
 
 
-def _numbered(name: str, role: str, calls: Counter[tuple[str, str]]) -> str:
+def _numbered(name: str, role: str, calls: dict[tuple[str, str], int]) -> str:
     """`act`, then `act#2` for a module that is called twice."""
-    calls[name, role] += 1
-    return name if calls[name, role] == 1 else _numbered(f"{name}#{calls[name, role]}", role, calls)
+    count = calls[name, role] = calls.get((name, role), 0) + 1
+    return name if count == 1 else _numbered(f"{name}#{count}", role, calls)
 
 
 def _outputs(path: str, output: object) -> Iterable[tuple[str, Tensor]]:

@@ -11,27 +11,40 @@ from torch import Tensor
 from . import _native
 from ._device import DeviceReader
 from ._native import Observation, Recorder
-from ._tensors import Memory, Unreadable, memory, plain, unseen
+from ._tensors import Memory, Unreadable, in_place, memory, plain, unseen
+
+
+def _never(tensor: Tensor) -> Memory | None:
+    return None
 
 
 class Reader:
     def __init__(self, recorder: Recorder, keeps_history: bool, note: Callable[[str], None]) -> None:
-        self.on_read: Callable[[Tensor], None] | None = None
+        self._on_read: Callable[[Tensor], None] | None = None
         self._recorder, self._keeps_history, self._note = recorder, keeps_history, note
         self._operates_on_gpu, self._operates_on_cpu = _native.uses_operators()
+        self._at_once = _never if self._operates_on_cpu else in_place
         self._devices: dict[torch.device, DeviceReader] = {}
         # Autograd has a thread for each GPU.
         self._lock = threading.Lock()
 
+    def tell(self, on_read: Callable[[Tensor], None]) -> None:
+        """Of each tensor, before it is read."""
+        self._on_read, self._at_once = on_read, _never
+
     def observe(self, tensor: Tensor) -> Observation | None:
         """None for a tensor that cannot be read."""
-        found = self._find(tensor, None)
+        found = self._at_once(tensor) or self._find(tensor, None)
         return Observation(found) if isinstance(found, tuple) else found
 
     def record(self, name: str, phase: str, role: str, tensor: Tensor) -> None:
         """For what belongs to no microbatch. Parameters and the gradients received for them feed the metrics."""
+        if readable := self._at_once(tensor):
+            return self._recorder.observe(name, phase, role, readable)
         is_measured = role == "parameter" or role == "received_gradient"
-        found = self._find(tensor, (name, role == "parameter") if is_measured and self._keeps_history else None)
+        found = self._find(
+            tensor, (name, role == "parameter") if is_measured and self._keeps_history else None
+        )
         if isinstance(found, tuple):
             self._recorder.observe(name, phase, role, found)
         elif found is not None:
@@ -50,8 +63,8 @@ class Reader:
                     device.collect()
 
     def _find(self, tensor: Tensor, followed: tuple[str, bool] | None) -> Memory | Observation | None:
-        if self.on_read is not None:
-            self.on_read(tensor)
+        if self._on_read is not None:
+            self._on_read(tensor)
         try:
             if self._operates_on_gpu if tensor.is_cuda else self._operates_on_cpu:
                 with self._lock, unseen():

@@ -21,6 +21,9 @@ DTYPES = {
     )
     if hasattr(torch, name)
 }
+_REAL_DTYPES = {dtype: name for dtype, name in DTYPES.items() if not dtype.is_complex}
+_WIDEST = 8
+_STRIDED = torch.strided
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DEEPEST_NESTING = 8
 # A sparse gradient is made dense, so that an element can be named. An adjacency matrix is too large.
@@ -57,24 +60,28 @@ def unseen() -> Iterator[None]:
         yield
 
 
+def in_place(tensor: Tensor) -> Memory | None:
+    """Of a contiguous CPU tensor. It runs for every tensor of every step, so it asks as little as it can."""
+    if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.layout is not _STRIDED:
+        return None
+    dtype = _REAL_DTYPES.get(tensor.dtype)
+    if dtype is None or tensor.is_nested or tensor.is_neg() or not tensor.is_contiguous():
+        return None
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        return None
+    # The address of a view whose storage was freed is just its offset.
+    return (dtype, tensor.shape, address, tensor) if address > _WIDEST * tensor.storage_offset() else None
+
+
 def memory(tensor: Tensor) -> Memory:
-    """In place for a contiguous CPU tensor, and else from one copy."""
-    if not _can_read_in_place(tensor):
-        with unseen():
-            tensor = plain(tensor).contiguous().cpu()
+    """In place where that can be done, and else from one copy."""
+    if found := in_place(tensor):
+        return found
+    with unseen():
+        tensor = plain(tensor).contiguous().cpu()
     return DTYPES[tensor.dtype], tensor.shape, tensor.data_ptr(), tensor
-
-
-def _can_read_in_place(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and tensor.dtype in DTYPES
-        and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-        and tensor.is_contiguous()
-        and _has_memory(tensor)
-    )
 
 
 def _has_memory(tensor: Tensor) -> bool:

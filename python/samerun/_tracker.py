@@ -50,7 +50,7 @@ class Tracker:
         self._notes: dict[str, bool] = {}
         self._compute_dtypes: set[torch.dtype] = set()
         self._initial: set[str] = set()
-        self._hooks: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._hooks: dict[int, tuple[weakref.ref[Tensor], RemovableHandle]] = {}
         self._loose_names: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._begin_step()
 
@@ -60,6 +60,7 @@ class Tracker:
         self._received: list[Optimizer] = []
         self._stepped: list[Optimizer] = []
         self._with_gradient: dict[int, Tensor] = {}
+        self._names: dict[int, tuple[str, Tensor]] = {}
         self._recorded: set[tuple[str, str]] = set()
 
     def guard(self, action: Callable[..., Result], *arguments: object) -> Result | None:
@@ -87,14 +88,13 @@ class Tracker:
         self._notes.setdefault(text, False)
 
     def release(self) -> None:
-        handle: RemovableHandle
-        for handle in list(self._hooks.values()):
+        for _, handle in self._hooks.values():
             handle.remove()
 
     def probe(self, request: dict[str, Any]) -> None:
         self.probes = Probes(request)
         self.probes.begin_step(None)
-        self.reader.on_read = self.probes.recorded
+        self.reader.tell(self.probes.recorded)
 
     # Forward
 
@@ -154,9 +154,16 @@ class Tracker:
         if self._stepped:
             self._end_step()
         for parameter in self._candidates():
-            if parameter not in self._hooks and parameter.requires_grad and parameter.is_leaf:
-                hook = functools.partial(self.guard, self._on_gradient)
-                self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
+            known = self._hooks.get(id(parameter))
+            if (
+                (known is None or known[0]() is not parameter)
+                and parameter.requires_grad
+                and parameter.is_leaf
+            ):
+                handle = parameter.register_post_accumulate_grad_hook(
+                    functools.partial(self.guard, self._on_gradient)
+                )
+                self._hooks[id(parameter)] = (weakref.ref(parameter), handle)
         if self._number is None:
             self._has_kinks = self._has_kinks or _graph.has_kinks(losses)
         if self.probes is not None:
@@ -173,9 +180,9 @@ class Tracker:
         ]
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        if self.passes.in_backward and parameter.grad is not None:
+        if self.passes.in_backward and (gradient := parameter.grad) is not None:
             self._with_gradient[id(parameter)] = parameter
-            self.passes.parameter_gradient(parameter)
+            self.passes.parameter_gradient(parameter, gradient)
 
     def end_backward(self, losses: Sequence[Tensor]) -> None:
         # FSDP sets gradients itself, and an earlier microbatch's gradient still counts in this one.
@@ -197,11 +204,13 @@ class Tracker:
         self._end_step_if_done()
 
     def _name(self, parameter: Tensor) -> str:
-        return str(
-            self._loose_names.get(parameter)
-            or self.models.parameter_name(parameter)
-            or self._name_loose(parameter)
-        )
+        """Looked up once a step. The entry holds the parameter, so that no other can take its id."""
+        known = self._names.get(id(parameter))
+        if known is None:
+            loose = self._loose_names.get(parameter) if self._loose_names else None
+            name = loose or self.models.parameter_name(parameter) or self._name_loose(parameter)
+            known = self._names[id(parameter)] = (name, parameter)
+        return known[0]
 
     def _name_loose(self, parameter: Tensor) -> str:
         """A tensor that belongs to no module that ran is named by its place in its optimizer."""
@@ -246,10 +255,8 @@ class Tracker:
                 self._add_initial(self._name(parameter), "parameter", self.reader.observe(parameter))
             if self._number is None and self.config["health"]:
                 self.reader.remember(self._name(parameter), parameter)
-            if parameter.grad is not None:
-                self._record(
-                    f"{self._name(parameter)}.grad", "optimizer", "received_gradient", parameter.grad
-                )
+            if (gradient := parameter.grad) is not None:
+                self._record(f"{self._name(parameter)}.grad", "optimizer", "received_gradient", gradient)
 
     def after_step(self, optimizer: Optimizer) -> None:
         for parameter in _optimizers.parameters(optimizer):

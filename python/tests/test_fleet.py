@@ -50,7 +50,9 @@ def test_the_slurm_job_passes_only_if_every_task_ran_and_agreed(shell, ranks, fl
 
 
 def test_the_commands_of_the_ci_recipes_run(shell):
-    github, gitlab = (yaml.safe_load((CI / name).read_text()) for name in ("github-actions.yml", "gitlab-ci.yml"))
+    github, gitlab = (
+        yaml.safe_load((CI / name).read_text()) for name in ("github-actions.yml", "gitlab-ci.yml")
+    )
     steps = [step.get("run", "") for step in github["jobs"]["compare"]["steps"]] + gitlab["samerun"]["script"]
     script = shell.script(
         """

@@ -58,7 +58,9 @@ def look(folder, is_dark=False):
         # Chromium does not start as root with its sandbox.
         *(["--no-sandbox"] if os.geteuid() == 0 else []),
     ]
-    dom = subprocess.run([browser, *flags, folder / "parent.html"], capture_output=True, text=True, timeout=120)
+    dom = subprocess.run(
+        [browser, *flags, folder / "parent.html"], capture_output=True, text=True, timeout=120
+    )
     seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom.stdout, re.DOTALL)[1]))
     assert (seen["foreign"], seen["scrolls"], seen["clipped"]) == (0, False, [])
     return seen
@@ -84,7 +86,13 @@ def test_a_divergence_is_readable_without_colour(shell, is_dark):
     shell.run("compare a b --html page.html")
     seen = look(shell.folder, is_dark)
 
-    for part in ("DIVERGED at step 25", "Loss", "Distance between the runs", "Step 25, in order", "check_frequency"):
+    for part in (
+        "DIVERGED at step 25",
+        "Loss",
+        "Distance between the runs",
+        "Step 25, in order",
+        "check_frequency",
+    ):
         assert part in seen["text"]
     assert "fc1.weight.grad" in seen["first"][0]
     assert min(left for left, _ in seen["hot"]) == pytest.approx(seen["onset"][0], abs=12)
@@ -98,7 +106,9 @@ def test_a_divergence_is_readable_without_colour(shell, is_dark):
 
 def test_one_bad_step_in_100_000_shows_and_a_hostile_name_stays_text(shell):
     for name, bad_step in [("a", None), ("b", 77_777)]:
-        losses = ({"step": step, HOSTILE: math.exp(-step / 5e4) + (step == bad_step)} for step in range(100_000))
+        losses = (
+            {"step": step, HOSTILE: math.exp(-step / 5e4) + (step == bad_step)} for step in range(100_000)
+        )
         (shell.folder / name).write_text("\n".join(map(json.dumps, losses)))
     shell.run("compare a b --html page.html")
     seen = look(shell.folder)

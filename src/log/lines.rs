@@ -1,6 +1,6 @@
 //! Splits a file into lines, and hands out only those whose seal holds.
 
-use std::io::{BufRead, Read};
+use std::io::{BufRead, ErrorKind, Read};
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -144,8 +144,21 @@ impl SealedLines {
         Ok(true)
     }
 
+    /// As `read_until`, with a search that is several times as fast.
     fn read_up_to(&mut self, limit: u64) -> Result<()> {
-        let read = self.input.by_ref().take(limit).read_until(b'\n', &mut self.line);
-        read.map(drop).with_context(|| format!("cannot read {}", self.name))
+        let mut input = self.input.by_ref().take(limit);
+        loop {
+            let available = match input.fill_buf() {
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                other => other.with_context(|| format!("cannot read {}", self.name))?,
+            };
+            let end = memchr::memchr(b'\n', available);
+            let count = end.map_or(available.len(), |end| end + 1);
+            self.line.extend_from_slice(&available[..count]);
+            input.consume(count);
+            if end.is_some() || count == 0 {
+                return Ok(());
+            }
+        }
     }
 }

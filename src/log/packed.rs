@@ -1,10 +1,15 @@
 //! Fingerprints and tags as base64, without loss. In decimal they would take three times the room.
 
+use std::sync::LazyLock;
+
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
-use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
+use base64::engine::Simd;
+use base64::engine::general_purpose::NO_PAD;
 
-use crate::fingerprint::{Band, Bits, Fingerprint, Values};
+use crate::fingerprint::{BUCKETS, Band, Bits, Fingerprint, Values};
+
+static BASE64: LazyLock<Simd> = LazyLock::new(|| Simd::standard(NO_PAD));
 
 const WIDE: u8 = 1;
 const HAS_NON_FINITE: u8 = 2;
@@ -86,6 +91,12 @@ impl Cursor<'_> {
 
     fn band(&mut self, mask: u16, wide: bool) -> Option<Band> {
         let mut band = Band { norm: self.float(wide)?, ..Band::default() };
+        // The usual case, in one piece.
+        if mask == u16::MAX && !wide {
+            let sums = self.take::<{ 4 * BUCKETS }>()?;
+            band.sketch = std::array::from_fn(|bucket| f32::from_le_bytes(sums.as_chunks().0[bucket]).into());
+            return Some(band);
+        }
         for (bucket, sum) in band.sketch.iter_mut().enumerate() {
             if mask >> bucket & 1 == 1 {
                 *sum = self.float(wide)?;

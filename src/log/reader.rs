@@ -206,15 +206,16 @@ impl Decoder {
             && line.settings.len() == layout.settings.len()
             && (skips_metrics || line.metrics.len() == layout.metrics.len());
         ensure!(fits_layout, "step {} does not fit its layout", line.step);
-        let roles = line.roles.iter().zip(line.peaks);
+        let mut roles = Vec::with_capacity(line.roles.len());
+        for (text, peak) in line.roles.iter().zip(line.peaks) {
+            roles.push(RoleSummary { fingerprint: unpack(&text.0)?, peak });
+        }
         let step = Step {
             number: line.step,
             layout: layout.clone(),
             shapes: shapes.clone(),
             tags,
-            roles: roles
-                .map(|(text, peak)| Ok(RoleSummary { fingerprint: unpack(&text.0)?, peak }))
-                .collect::<Result<_>>()?,
+            roles,
             settings: line.settings.into_owned(),
             metrics: line.metrics.into_owned(),
             loss: line.loss,

@@ -47,7 +47,8 @@ impl Folder {
     }
 
     pub fn run(&self, arguments: &str) -> Answer {
-        answer(&mut self.command(&format!("--format json {arguments}")))
+        let (command, rest) = arguments.split_once(' ').unwrap_or((arguments, ""));
+        answer(&mut self.command(&format!("{command} --format json {rest}")))
     }
 
     #[track_caller]

@@ -1,6 +1,7 @@
 //! The fast paths: one kernel, compiled for each instruction set and chosen at run time.
 
 pub(crate) mod decode;
+mod fused;
 mod values;
 mod words;
 
@@ -54,16 +55,23 @@ fn in_blocks<S: Simd>(simd: S, dtype: Dtype, start: usize, bytes: &[u8]) -> Fing
         let first_word_row = index * block_bytes / words::ROW_BYTES;
         let first_row = index * ROWS_PER_BLOCK;
         let mut sums = values::VectorSums::new(simd);
-        // Both halves read the same bytes in turn, so only the first waits for memory.
         let stride = row_bytes.max(words::ROW_BYTES);
-        for (part, part_bytes) in block.chunks(stride).enumerate() {
-            for (row, row_bytes) in part_bytes.chunks(words::ROW_BYTES).enumerate() {
-                let row = first_word_row + part * (stride / words::ROW_BYTES) + row;
-                bits.add(&words::of_row(simd, row as u64, row_bytes));
-            }
-            for (row, bytes) in part_bytes.chunks(row_bytes).enumerate() {
-                let row = first_row + part * (stride / row_bytes) + row;
-                sums.add_row(dtype, row as u64, bytes, &mut scratch);
+        for (index, bytes) in block.chunks(stride).enumerate() {
+            let word_row = (first_word_row + index * (stride / words::ROW_BYTES)) as u64;
+            match (dtype.real(), bytes.try_into()) {
+                (Dtype::Float32, Ok(whole)) => bits.add(&fused::float32(simd, &mut sums, word_row, whole)),
+                (Dtype::Bfloat16, Ok(whole)) => bits.add(&fused::bfloat16(simd, &mut sums, word_row, whole)),
+                // Both halves read the same bytes in turn, so only the first waits for memory.
+                _ => {
+                    for (row, bytes) in (word_row..).zip(bytes.chunks(words::ROW_BYTES)) {
+                        bits.add(&words::of_row(simd, row, bytes));
+                    }
+                    for (row, bytes) in
+                        (first_row + index * (stride / row_bytes)..).zip(bytes.chunks(row_bytes))
+                    {
+                        sums.add_row(dtype, row as u64, bytes, &mut scratch);
+                    }
+                }
             }
         }
         match sums.finish(dtype, first_row as u64, block) {

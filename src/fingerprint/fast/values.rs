@@ -1,6 +1,6 @@
 //! The statistics and the sketch: in float32 vectors where that is safe, else in float64.
 
-use fearless_simd::{f32x16, prelude::*, u8x32, u8x64, u16x16, u32x16};
+use fearless_simd::{f32x16, prelude::*};
 
 use super::decode;
 use crate::fingerprint::keys::{self, ROW};
@@ -33,6 +33,28 @@ pub struct VectorSums<S: Simd> {
     sketch: [f32x16<S>; BUCKETS],
 }
 
+/// The same over one row, small enough for registers.
+pub struct RowSums<S: Simd> {
+    min: f32x16<S>,
+    max: f32x16<S>,
+    sum: f32x16<S>,
+    squares: f32x16<S>,
+    /// Every 16th vector has the same turn.
+    weighted: [f32x16<S>; BUCKETS],
+}
+
+impl<S: Simd> RowSums<S> {
+    #[inline(always)]
+    pub fn add(&mut self, index: usize, values: f32x16<S>) {
+        let weights = f32x16::from_slice(values.simd, &COLUMN_WEIGHTS.0[index % COLUMN_WEIGHTS.0.len()]);
+        self.min = self.min.min(values);
+        self.max = self.max.max(values);
+        self.sum += values;
+        self.squares = values.mul_add(values, self.squares);
+        self.weighted[index % BUCKETS] = values.mul_add(weights, self.weighted[index % BUCKETS]);
+    }
+}
+
 impl<S: Simd> VectorSums<S> {
     #[inline(always)]
     pub fn new(simd: S) -> Self {
@@ -47,62 +69,36 @@ impl<S: Simd> VectorSums<S> {
         }
     }
 
+    /// A row of any dtype, or the start of one.
     #[inline(always)]
     pub fn add_row(&mut self, dtype: Dtype, row: u64, bytes: &[u8], scratch: &mut Option<[f32; ROW]>) {
-        let simd = self.simd;
-        match dtype.real() {
-            Dtype::Float64 => {}
-            Dtype::Float32 => self.add_vectors(
-                row,
-                bytes.as_chunks().0,
-                #[inline(always)]
-                |raw: &[u8; 64]| u8x64::from_slice(simd, raw).bitcast(),
-            ),
-            Dtype::Bfloat16 => self.add_vectors(
-                row,
-                bytes.as_chunks().0,
-                #[inline(always)]
-                |raw: &[u8; 32]| {
-                    let (low, high) = u8x32::from_slice(simd, raw).bitcast::<u16x16<S>>().widen();
-                    let widened: u32x16<S> = low.combine(high);
-                    (widened << 16).bitcast()
-                },
-            ),
-            _ => self.add_vectors(
-                row,
-                decode::to_f32(dtype, bytes, scratch.get_or_insert([0.0; ROW])).as_chunks().0,
-                #[inline(always)]
-                |values: &[f32; BUCKETS]| f32x16::from_slice(simd, values),
-            ),
+        if dtype.needs_f64() {
+            return;
         }
+        let mut sums = self.start_row();
+        let values = decode::to_f32(dtype, bytes, scratch.get_or_insert([0.0; ROW]));
+        for (index, vector) in values.as_chunks::<BUCKETS>().0.iter().enumerate() {
+            sums.add(index, f32x16::from_slice(self.simd, vector));
+        }
+        self.end_row(row, sums);
     }
 
     #[inline(always)]
-    fn add_vectors<Raw>(&mut self, row: u64, vectors: &[Raw], load: impl Fn(&Raw) -> f32x16<S>) {
-        let key = keys::for_row(row);
+    pub fn start_row(&self) -> RowSums<S> {
         let zero = f32x16::splat(self.simd, 0.0);
-        let (mut min, mut max, mut sum, mut squares) = (self.min, self.max, zero, zero);
-        let vectors = &vectors[..vectors.len().min(ROW / BUCKETS)];
-        // Every 16th vector has the same turn, so up to four are summed before memory is touched.
-        for (first, turn) in keys::TURNS.into_iter().enumerate().take(vectors.len()) {
-            let (mut weighted, mut part_squares) = (zero, zero);
-            for quarter in 0..ROW / BUCKETS / BUCKETS {
-                let index = first + quarter * BUCKETS;
-                let Some(raw) = vectors.get(index) else { break };
-                let values = load(raw);
-                min = min.min(values);
-                max = max.max(values);
-                sum += values;
-                part_squares = values.mul_add(values, part_squares);
-                weighted = values.mul_add(f32x16::from_slice(self.simd, &COLUMN_WEIGHTS.0[index]), weighted);
-            }
-            squares += part_squares;
-            let sums = &mut self.sketch[(turn ^ key.turn) % BUCKETS];
-            *sums = weighted.mul_add(f32x16::splat(self.simd, key.weight), *sums);
+        RowSums { min: self.min, max: self.max, sum: zero, squares: zero, weighted: [zero; BUCKETS] }
+    }
+
+    #[inline(always)]
+    pub fn end_row(&mut self, row: u64, sums: RowSums<S>) {
+        let key = keys::for_row(row);
+        for (weighted, turn) in sums.weighted.into_iter().zip(keys::TURNS) {
+            let total = &mut self.sketch[(turn ^ key.turn) % BUCKETS];
+            *total = weighted.mul_add(f32x16::splat(self.simd, key.weight), *total);
         }
-        (self.min, self.max) = (min, max);
-        self.sum += sum;
-        self.squares += squares;
+        (self.min, self.max) = (sums.min, sums.max);
+        self.sum += sums.sum;
+        self.squares += sums.squares;
     }
 
     /// The block's values, or nothing if the bet was lost.

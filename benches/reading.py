@@ -1,0 +1,127 @@
+"""How fast logs are read, and how time and memory grow with them: reading.py [speed|growth]"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+SAMERUN = Path(__file__).resolve().parent.parent / "target/release/samerun"
+REAL_STEPS = 100
+
+
+def run(command: str) -> tuple[float, float]:
+    """Its seconds and megabytes."""
+    started = time.perf_counter()
+    process = subprocess.Popen([SAMERUN, *command.split()], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        sys.exit(f"samerun {command} did not pass")
+    return time.perf_counter() - started, usage.ru_maxrss / 1e3
+
+
+def measure(command: str) -> tuple[float, float]:
+    return min(run(command) for _ in range(3))
+
+
+def stretched(steps: int) -> Iterator[bytes]:
+    """The lines of a real log of gpt2-nano without their seals, with its steps repeated."""
+    *lines, end = (line.rpartition(b',"seal"')[0] for line in Path("real").read_bytes().splitlines())
+    start = next(index for index, line in enumerate(lines) if line.startswith(b'{"type":"step","step":1,'))
+    yield from lines[:start]
+    for offset in range(0, steps, REAL_STEPS):
+        for line in lines[start:]:
+            kind, step, rest = line.split(b",", 2)
+            number = offset + int(step.partition(b":")[2])
+            if b"detail" not in kind or number <= 2 or number % 100 == 0:
+                yield b'%s,"step":%d,%s' % (kind, number, rest)
+    yield end
+
+
+def write_log(name: str, steps: int) -> None:
+    previous = bytes(32)
+    with open(name, "wb") as log:
+        for body in stretched(steps):
+            previous = hashlib.sha256(previous + body).digest()
+            log.write(b'%s,"seal":"%s"}\n' % (body, base64.b64encode(previous).rstrip(b"=")))
+
+
+def json_loads(*names: str) -> float:
+    started = time.perf_counter()
+    for name in names:
+        with open(name, encoding="utf-8") as log:
+            for line in log:
+                json.loads(line)
+    return time.perf_counter() - started
+
+
+def speed() -> None:
+    for name in "ab":
+        write_log(name, 100_000)
+    turns = [(json_loads("a", "b"), *run("compare a b")) for _ in range(7)]
+    ratio = statistics.median(python / own for python, own, _ in turns)
+    print(f"compare of two logs of 100,000 steps and {Path('a').stat().st_size / 1e6:.0f} MB each:")
+    print(f"  {ratio:.2f} times as fast as json.loads, in {max(memory for *_, memory in turns):.0f} MB")
+
+
+def write_table(name: str, rows: int) -> None:
+    Path(name).write_text("step,loss,acc\n" + "".join(f"{row},{1 / (row + 1)},0.5\n" for row in range(rows)))
+
+
+def write_fleet(name: str, nodes: int) -> None:
+    Path(name).mkdir()
+    for node in range(nodes):
+        os.link("real", f"{name}/{node}")
+
+
+def write_weights(name: str, tensors: int) -> None:
+    size = 1 << 16
+    places = ([size * index, size * (index + 1)] for index in range(tensors))
+    header = json.dumps({f"w{at[0]}": {"dtype": "U8", "shape": [size], "data_offsets": at} for at in places})
+    with open(name, "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header.encode())
+        file.truncate(file.tell() + size * tensors)
+
+
+def growth() -> None:
+    shared = [
+        "compare {0} {0}",
+        "compare {0} {0} --html page",
+        "check {0}",
+        "show {0}",
+        "show {0} --format csv",
+    ]
+    cases: list[tuple[str, Callable[[str, int], None], int, list[str]]] = [
+        ("steps", write_log, 5000, [*shared, "check {0} --range fp16"]),
+        ("rows of CSV", write_table, 50_000, shared),
+        ("logs", write_fleet, 100, ["vote {0}"]),
+        ("tensors", write_weights, 500, ["check {0}", "compare {0} {0}"]),
+    ]
+    print("With ten times the input:")
+    for unit, write, count, commands in cases:
+        names = [f"{write.__name__}{factor}" for factor in (1, 10)]
+        write(names[0], count)
+        write(names[1], 10 * count)
+        for command in commands:
+            (seconds, memory), (more_seconds, more_memory) = (measure(command.format(name)) for name in names)
+            print(
+                f"  {command.format('FILE')}, from {count} {unit}: "
+                f"{more_seconds / seconds:.1f} times the time, {more_memory / memory:.1f} times the memory"
+            )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        flags = f"train --num-steps {REAL_STEPS} --generate-log real"
+        subprocess.run([SAMERUN, *flags.split()], check=True, stdout=subprocess.DEVNULL)
+        for part in sys.argv[1:] or ["speed", "growth"]:
+            {"speed": speed, "growth": growth}[part]()
