@@ -43,6 +43,7 @@ test: package
 
 lint: $(TOOLS)
 	cargo fmt --all --check
+	rustfmt --edition 2024 --check fuzz/fuzz_targets/*.rs
 	cargo clippy $(CARGO_FLAGS) --all-targets --workspace -- -D warnings
 	cargo clippy $(CARGO_FLAGS) --all-targets --no-default-features -- -D warnings
 	$(VENV)/bin/ruff check

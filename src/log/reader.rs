@@ -165,6 +165,7 @@ impl Decoder {
     }
 
     fn define(&mut self, line: LayoutLine) -> Result<()> {
+        line.tensors.iter().try_for_each(|(.., shape)| super::layout::check_rank(shape))?;
         let (slots, shapes) = line
             .tensors
             .into_iter()

@@ -148,3 +148,19 @@ fn every_finished_step_survives_a_signal() {
         assert_eq!(folder.pass(&format!("train --compare-log log --steps ..{last}"))["steps_compared"], last);
     }
 }
+
+#[test]
+fn of_two_writers_on_one_path_the_second_is_refused() {
+    let folder = Folder::new();
+    let run = "train --model lenet --generate-log log --force";
+    let mut first =
+        folder.command(&format!("{run} --num-steps 1000000")).stdout(Stdio::null()).spawn().unwrap();
+    while !std::fs::read_to_string(folder.path("log")).is_ok_and(|log| log.contains(r#""step":2,"#)) {
+        assert!(first.try_wait().unwrap().is_none());
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
+    let second = folder.run(&format!("{run} --seed 1"));
+    first.kill().and_then(|()| first.wait()).unwrap();
+    second.assert_refused("another process is writing");
+    folder.pass("train --compare-log log --steps ..1");
+}

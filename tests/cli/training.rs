@@ -156,3 +156,24 @@ fn text_trains_the_same_however_it_was_saved_and_the_seed_shuffles_it() {
     std::fs::remove_file(folder.path("plain")).unwrap();
     folder.refuse("train --compare-log ref", "say where it is with --data");
 }
+
+#[test]
+fn operators_on_the_device_record_what_the_host_does() {
+    let folder = Folder::new();
+    for workload in ["--model resnet-nano", "--model lstm-nano --precision float16 --microbatch-size 4"] {
+        folder.pass(&format!("train {workload} --num-steps 2 --generate-log host --force"));
+        let mut command =
+            folder.command("train --compare-log host --generate-log device --force --format json");
+        let report = crate::harness::answer(command.env("SAMERUN_FINGERPRINT", "device")).json;
+        assert_eq!(json!([report["verdict"], report["run"]["warnings"]]), json!(["identical", []]));
+        let [host, device] =
+            ["host", "device"].map(|log| folder.pass(&format!("show {log} --step 2"))["metrics"].clone());
+        for (name, value) in host.as_object().unwrap() {
+            let (host, device) = (value.as_f64().unwrap(), device[name].as_f64().unwrap());
+            assert!(
+                approx::relative_eq!(host, device, epsilon = 1e-8, max_relative = 1e-4),
+                "{name}: {host}, {device}"
+            );
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Takes the fuzzer's bytes through all that a command would do with them.
+
+use std::io::Cursor;
+
+use samerun::checkpoint::Checkpoint;
+use samerun::compare::{Findings, Options, Verdict, compare_logs, compare_scalars};
+use samerun::health::{Guards, check_checkpoint, check_log, check_scalars};
+use samerun::log::{Log, Reader};
+use samerun::report::overview::{LogOverview, ScalarsOverview, StepOverview};
+use samerun::report::{Format, Report, html};
+
+const GUARDS: Guards = Guards { max_grad_norm: 100.0, max_loss: 10.0, loss_jump: 4.0, shuffled: true };
+
+fn options() -> Options {
+    Options { trace: true, keep_going: true, ..Options::default() }
+}
+
+fn render(findings: Findings) {
+    let document = Report { findings: Some(findings), ..Report::default() }.into_document();
+    html::render(&document, "");
+    document.render(Format::Markdown);
+}
+
+fn assert_equals_itself(findings: Findings) {
+    assert!(matches!(findings.verdict, Verdict::Identical | Verdict::Incomplete), "{findings:?}");
+}
+
+pub fn own_log(bytes: &[u8], reference: &[u8]) -> Option<()> {
+    let open = |bytes: &[u8]| Reader::new(Cursor::new(bytes.to_vec()), "log".into()).ok();
+    assert_equals_itself(compare_logs(open(bytes)?, open(bytes)?, options()));
+    render(compare_logs(open(reference)?, open(bytes)?, options()));
+    render(compare_logs(open(bytes)?, open(reference)?, Options::default()));
+    render(check_log(open(bytes)?, GUARDS, true));
+    LogOverview::read(open(bytes)?).lines();
+    StepOverview::read(open(bytes)?, 1).ok().map(|step| drop(step.lines()))
+}
+
+pub fn foreign_log(bytes: &[u8]) {
+    let read = |bytes: &[u8]| match Log::new(Cursor::new(bytes.to_vec()), "log".into()) {
+        Ok(Log::Foreign(nodes)) => nodes,
+        _ => Vec::new(),
+    };
+    let (nodes, other) = (read(bytes), read(b"step,loss\n1,2.50\n2,nan\n3,0\n"));
+    _ = ScalarsOverview::new(&nodes, None).map(|overview| overview.lines());
+    for node in nodes.iter().take(2) {
+        compare_scalars(node, node, &options()).into_iter().for_each(assert_equals_itself);
+        compare_scalars(node, &other[0], &options()).into_iter().for_each(render);
+        render(check_scalars(node, GUARDS));
+    }
+}
+
+pub fn checkpoint(bytes: &[u8]) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    _ = Checkpoint::open(file.path()).and_then(|checkpoint| check_checkpoint(&checkpoint));
+}

@@ -1,0 +1,146 @@
+//! Small made-up runs, and ways to change them.
+
+use crate::compare::*;
+use crate::fingerprint::{Dtype, keys::mix};
+use crate::log::{Ending, Phase, Role, Settings, Writer};
+use crate::record::{Place, Recorder, TensorView};
+
+pub struct Tensor {
+    pub name: &'static str,
+    pub phase: Phase,
+    pub role: Role,
+    pub microbatch: Option<u32>,
+    pub values: Vec<f32>,
+    pub dtype: Dtype,
+}
+
+/// What a step holds before it is recorded.
+pub struct Content {
+    pub tensors: Vec<Tensor>,
+    pub lr: f64,
+}
+
+impl Content {
+    pub fn new(step: u64) -> Self {
+        let training = [
+            ("x", Phase::Data, Role::Input),
+            ("torch.cpu", Phase::Rng, Role::Generator),
+            ("z_first", Phase::Forward, Role::Activation),
+            ("a_second", Phase::Forward, Role::Activation),
+            ("head.weight.grad", Phase::Backward, Role::Gradient),
+            ("embed.weight.grad", Phase::Backward, Role::Gradient),
+            ("head.weight.grad", Phase::Optimizer, Role::ReceivedGradient),
+            ("head.weight", Phase::Optimizer, Role::Parameter),
+            ("norm.running_mean", Phase::Buffers, Role::Buffer),
+        ];
+        let slots =
+            if step == 0 { vec![("head.weight", Phase::Init, Role::Parameter)] } else { training.into() };
+        let tensor = |(index, (name, phase, role)): (u64, (&'static str, Phase, Role))| {
+            let seed = mix(step * 100 + index);
+            let values =
+                (0..600).map(|element| 0.5 + (mix(seed.wrapping_add(element)) >> 40) as f32 / 4e7).collect();
+            let microbatch = (Phase::Data..=Phase::Backward).contains(&phase).then_some(0);
+            Tensor { name, phase, role, microbatch, values, dtype: Dtype::Float32 }
+        };
+        Self { tensors: (0..).zip(slots).map(tensor).collect(), lr: 0.1 }
+    }
+
+    pub fn values(&mut self, name: &str) -> &mut Vec<f32> {
+        &mut self.tensors.iter_mut().find(|tensor| tensor.name == name).unwrap().values
+    }
+
+    pub fn scale(&mut self, name: &str, factor: f32) {
+        self.values(name).iter_mut().for_each(|value| *value *= factor);
+    }
+
+    /// Everything computed is off by about `error`.
+    pub fn drift(&mut self, error: f32) {
+        for tensor in self.tensors.iter_mut().filter(|tensor| tensor.phase >= Phase::Forward) {
+            tensor.values.iter_mut().for_each(|value| *value *= 1.0 + error);
+        }
+    }
+}
+
+pub struct Run {
+    pub threads: u32,
+    pub source: &'static str,
+    pub steps: std::ops::RangeInclusive<u64>,
+    pub ending: Ending,
+}
+
+pub const BASE: Run = Run { threads: 1, source: "train", steps: 0..=9, ending: Ending::FINISHED };
+pub const THREADED: Run = Run { threads: 2, source: "train", steps: 0..=9, ending: Ending::FINISHED };
+
+impl Run {
+    /// Steps 0 to 2 and the last are check steps.
+    pub fn log(self, change: impl Fn(u64, &mut Content)) -> Reader {
+        let folder = tempfile::tempdir().unwrap();
+        let header = Header::new(
+            self.source,
+            Settings::new(),
+            Settings::from_iter([("threads".into(), self.threads.into())]),
+        );
+        let mut writer = Writer::create(&folder.path().join("log"), false, &header).unwrap();
+        let mut recorder = Recorder::new(Vec::new(), false);
+        for number in self.steps {
+            let mut content = Content::new(number);
+            change(number, &mut content);
+            for Tensor { name, phase, role, microbatch, values, dtype } in content.tensors {
+                let shape = [(4 * values.len() / dtype.size() / 20) as u64, 20];
+                let view = TensorView { dtype, shape: &shape, bytes: bytemuck::cast_slice(&values) };
+                recorder.observe(Place { name, phase, role, microbatch }, view).unwrap();
+            }
+            if number > 0 {
+                recorder.setting("lr", content.lr.to_string());
+            }
+            writer.step(&recorder.finish_step(number).unwrap(), number <= 2).unwrap();
+        }
+        Reader::open(&writer.finish(&self.ending).unwrap()).unwrap()
+    }
+
+    pub fn compare(self, options: Options, change: impl Fn(u64, &mut Content)) -> Findings {
+        compare_logs(BASE.log(|_, _| {}), self.log(change), options)
+    }
+}
+
+pub fn at(step: u64, change: impl Fn(&mut Content)) -> impl Fn(u64, &mut Content) {
+    move |number, content| {
+        if number == step {
+            change(content)
+        }
+    }
+}
+
+pub fn allowing_rounding() -> Options {
+    Options { allow_rounding: true, ..Options::default() }
+}
+
+pub fn ignoring(pattern: &str) -> Options {
+    Options { ignore: vec![pattern.parse().unwrap()], ..Options::default() }
+}
+
+pub fn within(steps: &str) -> Options {
+    Options { steps: steps.parse().unwrap(), ..Options::default() }
+}
+
+pub fn flip(value: &mut f32, bit: u32) {
+    *value = f32::from_bits(value.to_bits() ^ 1 << bit);
+}
+
+#[track_caller]
+pub fn assert_found(findings: &Findings, verdict: Verdict, step: u64, tensor: &str, cause: CauseKind) {
+    let first = findings.first.as_ref().unwrap();
+    let found = (
+        findings.verdict,
+        first.step,
+        first.tensor.as_deref().unwrap_or("?"),
+        findings.cause.as_ref().unwrap().kind,
+    );
+    assert_eq!(found, (verdict, step, tensor, cause), "{findings:#?}");
+}
+
+#[track_caller]
+pub fn assert_no_verdict(findings: &Findings, complaint: &str) {
+    assert_eq!((findings.verdict, findings.exit_code()), (Verdict::Incomplete, 2));
+    assert!(findings.error.as_ref().unwrap().contains(complaint), "{findings:#?}");
+}
