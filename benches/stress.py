@@ -82,18 +82,14 @@ def fault(seed: int) -> str | None:
     index = sum(
         at * math.prod(tensor["shape"][axis + 1 :]) for axis, at in enumerate(first.get("element") or [])
     )
-    found = (
-        report["exit"],
-        first.get("step"),
-        first.get("phase"),
-        first.get("tensor"),
-        index,
-        first.get("bit"),
-    )
+    place = (report["exit"], first.get("step"), first.get("phase"), first.get("tensor"))
+    # A flip in an activation spreads through its role, so only a check step can name its element.
+    may_be_unnamed = role.startswith("activation") and 2 < step < STEPS and first.get("element") is None
+    is_right = may_be_unnamed or (index, first.get("bit")) == (element, bit)
     return (
         None
-        if found == (1, step, tensor["phase"], tensor["name"], element, bit)
-        else f"{model} {flip}: {found}"
+        if is_right and place == (1, step, tensor["phase"], tensor["name"])
+        else f"{model} {flip}: {first}"
     )
 
 
@@ -117,7 +113,7 @@ def kills() -> bool:
 def faults() -> bool:
     for model in MODELS:
         samerun(f"train --model {model} --num-steps {STEPS} --generate-log {model}")
-    return trials("Bit flips, by step, phase, tensor, element and bit", fault, 1000)
+    return trials("Bit flips", fault, 1000)
 
 
 def pairs() -> bool:

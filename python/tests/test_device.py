@@ -43,7 +43,10 @@ def test_a_device_that_computes_wrongly_or_not_at_all_is_not_used(twice, monkeyp
     twice.record("reference", train)
     monkeypatch.setenv("SAMERUN_FINGERPRINT", "device")
     right = DeviceReader._word_sums
-    for broken, reason in [(lambda *given: right(*given) ^ 1, "digest is wrong"), (lambda *_: 1 / 0, "by zero")]:
+    for broken, reason in [
+        (lambda *given: right(*given) ^ 1, "digest is wrong"),
+        (lambda *_: 1 / 0, "by zero"),
+    ]:
         monkeypatch.setattr(DeviceReader, "_word_sums", broken)
         twice.record("run", train, compare_log=twice.folder / "reference")
         assert f"{reason}), so such tensors are copied to the host" in capfd.readouterr().err

@@ -1,4 +1,5 @@
 mod fixture;
+mod properties;
 
 use fixture::*;
 
