@@ -48,7 +48,7 @@ def hash_and_statistics(tensor: torch.Tensor) -> object:
 
 
 def watch(read: Callable[[torch.Tensor], object]) -> None:
-    """The outputs of the leaf modules, the gradients and the parameters, which is less than samerun records."""
+    """The outputs of leaf modules, gradients and parameters: less than samerun reads."""
 
     def on_output(_module: object, _inputs: object, output: object) -> None:
         if isinstance(output, torch.Tensor):

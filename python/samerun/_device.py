@@ -25,6 +25,8 @@ class DeviceReader:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._rows = self._upload(_native.row_keys(1))
+        self._outgrown: list[Tensor] = []
+        """Tables of rows that another stream may still be reading."""
         self._columns = self._upload(_native.column_keys())
         self._column_order = self._columns[2, : _LANES * _LANES].argsort()
         self._bin_ends = torch.tensor(_native.bin_ends(), dtype=torch.float32, device=device)
@@ -76,6 +78,7 @@ class DeviceReader:
         if parts and self._device.type == "cuda":
             # Backward and FSDP work on streams of their own.
             torch.cuda.synchronize(self._device)
+        self._outgrown.clear()
         sums, start = torch.cat(parts).tolist() if parts else [], 0
         for observation, count, has_change in awaited:
             observation.arrive(sums[start : start + count], has_change)
@@ -85,6 +88,7 @@ class DeviceReader:
         size, total, sums = tensor.element_size(), tensor.numel(), []
         rows = total * max(size, 4) // (4 * _ROW) + 5
         if rows > self._rows.shape[1]:
+            self._outgrown.append(self._rows)
             self._rows = self._upload(_native.row_keys(rows))
         # As integers, so that no copy changes the payload of a NaN.
         raw, unit = tensor.view(_INTEGERS[size]), _ROW * max(4 // size, 1)

@@ -72,7 +72,6 @@ class Passes:
         )
         self._computed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._latest: tuple[weakref.ref[Tensor], object, Pass, list[Entry]] | None = None
-        self._latest_gradient: tuple[weakref.ref[Tensor], int, Observation | None] | None = None
 
     def begin_forward(
         self, module: nn.Module, model: Model | None, args: Sequence[object], kwargs: dict[str, object]
@@ -202,7 +201,7 @@ class Passes:
 
     def abandon_backward(self) -> None:
         self.in_backward = False
-        self._reached, self._loss, self._gradients, self._latest_gradient = {}, [], {}, None
+        self._reached, self._loss, self._gradients = {}, [], {}
 
     def commit_added(self) -> None:
         """What the script added after the step's last backward pass."""
@@ -229,20 +228,9 @@ class Passes:
         if self.in_backward:
             self._reached[current.serial] = current
             gradient = gradients[index]
-            if entries and gradient is not None and (seen := self._observe_gradient(gradient)):
+            if entries and gradient is not None and (seen := self.observe(gradient)):
                 for entry in reversed(entries):
                     self._gradients[entry] = seen
-
-    def _observe_gradient(self, gradient: Tensor) -> Observation | None:
-        """A residual connection hands its gradient on as it is, which need not be read again."""
-        latest = self._latest_gradient
-        if latest is None or latest[0]() is not gradient or latest[1] != gradient._version:
-            latest = self._latest_gradient = (
-                weakref.ref(gradient),
-                gradient._version,
-                self.observe(gradient),
-            )
-        return latest[2]
 
 
 def _numbered(name: str, role: str, calls: dict[tuple[str, str], int]) -> str:

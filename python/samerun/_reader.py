@@ -38,7 +38,7 @@ class Reader:
         return Observation(found) if isinstance(found, tuple) else found
 
     def record(self, name: str, phase: str, role: str, tensor: Tensor) -> None:
-        """For what belongs to no microbatch. Parameters and the gradients received for them feed the metrics."""
+        """For what belongs to no microbatch. Parameters and received gradients feed the metrics."""
         if readable := self._at_once(tensor):
             return self._recorder.observe(name, phase, role, readable)
         is_measured = role == "parameter" or role == "received_gradient"

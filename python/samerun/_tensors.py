@@ -109,7 +109,9 @@ def plain(tensor: Tensor) -> Tensor:
     if tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
         raise Unreadable("tensors on the meta device or in a CUDA graph")
     tensor = tensor.detach()
-    if tensor.is_quantized:
+    if tensor._is_zerotensor():
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    elif tensor.is_quantized:
         tensor = tensor.int_repr()
     elif tensor.is_nested:
         tensor = tensor.contiguous().values()

@@ -151,6 +151,8 @@ class Tracker:
     # Backward
 
     def begin_backward(self, losses: Sequence[Tensor]) -> None:
+        if any(loss.is_cuda for loss in losses) and torch.cuda.is_current_stream_capturing():
+            raise Error("a backward pass inside a CUDA graph cannot be recorded; record a run without graphs")
         if self._stepped:
             self._end_step()
         for parameter in self._candidates():
@@ -310,13 +312,14 @@ class Tracker:
         if self.probes is not None:
             self.probes.end_step(number)
         self.reader.collect()
-        # A resume has no step 0.
-        goes_on = not (is_first and number == 1) or self.sink.push(self.recorder, 0, None)
-        goes_on = goes_on and self.sink.push(self.recorder, number, milliseconds)
+        # First, or a signal handler that exits during the push would have this step ended twice.
         self._number = number + 1
         self.models.end_step()
         self.passes.end_step()
         self._begin_step()
+        # A resume has no step 0.
+        goes_on = not (is_first and number == 1) or self.sink.push(self.recorder, 0, None)
+        goes_on = goes_on and self.sink.push(self.recorder, number, milliseconds)
         if not goes_on:
             self._halt()
         if self.probes is not None:

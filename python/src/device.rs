@@ -1,6 +1,7 @@
 //! What `_device.py` needs from the library.
 
 use anyhow::Result;
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use samerun::record::device::{self, TestVector};
 
@@ -35,5 +36,10 @@ pub fn test_device(name: &str, dtype: &str, read: &Bound<PyAny>) -> PyResult<Opt
         vector.check(&read.call1((vector.content(),))?.extract::<Vec<i64>>()?)
     };
     let failure = TestVector::all_of(dtype).and_then(|vectors| vectors.iter().try_for_each(check)).err();
+    // Ctrl-C is no failure of the device.
+    let raised = failure.as_ref().and_then(|error| error.downcast_ref::<PyErr>());
+    if let Some(raised) = raised.filter(|raised| !raised.is_instance_of::<PyException>(read.py())) {
+        return Err(raised.clone_ref(read.py()));
+    }
     Ok(failure.map(|error| device::fallback_warning(name, dtype, &format!("{error:#}"))))
 }

@@ -349,3 +349,28 @@ def test_a_value_added_after_the_last_step_is_compared(twice):
         "optimizer",
         "score",
     )
+
+
+def test_a_gradient_of_zeros_without_memory_is_recorded(twice):
+    def train():
+        model = nn.Linear(3, 3)
+        model(torch.ones(2, 3)).sgn().sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+
+    assert where(twice.compare(train)) == IDENTICAL
+
+
+def test_a_gradient_that_a_kernel_overwrites_is_read_again(twice):
+    def train(fault):
+        class Overwrite(torch.autograd.Function):
+            forward = staticmethod(lambda _, x: x.clone())
+            backward = staticmethod(lambda _, gradient: (gradient.data.add_(fault), gradient)[1])
+
+        class Fused(nn.Module):
+            forward = staticmethod(Overwrite.apply)
+
+        model = nn.Sequential(nn.Linear(3, 3), Fused(), nn.Linear(3, 1))
+        model(torch.ones(2, 3)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+
+    assert where(twice.compare(lambda: train(0), lambda: train(1))) == ("diverged", 1, "backward", "0.grad")

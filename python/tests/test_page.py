@@ -20,7 +20,8 @@ FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-back
 MEASURE = """<script>
 onload = () => {
   const page = frames[0].document, all = selector => [...page.querySelectorAll(selector)];
-  const style = element => frames[0].getComputedStyle(element), box = element => element.getBoundingClientRect();
+  const style = element => frames[0].getComputedStyle(element);
+  const box = element => element.getBoundingClientRect();
   const sticksOut = element => {
     const [own, frame] = [box(element), box(element.closest("svg"))];
     return own.left < frame.left - 1 || own.right > frame.right + 1 || own.top < frame.top - 1;

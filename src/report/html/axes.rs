@@ -6,7 +6,7 @@ use crate::log::Number;
 use crate::trace::Trace;
 
 pub const WIDTH: f64 = 960.0;
-pub const LEFT: f64 = 96.0;
+pub const LEFT: f64 = 132.0;
 pub const RIGHT: f64 = WIDTH - 24.0;
 pub const TOP: f64 = 20.0;
 

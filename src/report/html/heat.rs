@@ -7,7 +7,7 @@ use crate::report::escape::plain;
 use crate::trace::{Bin, Chart};
 
 const ROW: f64 = 18.0;
-const LONGEST_LABEL: usize = 13;
+const LONGEST_LABEL: usize = 17;
 /// The largest value of each level, and its name.
 const LEVELS: [(f64, &str); 6] = [
     (0.0, "none"),
@@ -31,7 +31,7 @@ pub fn draw(chart: &Chart, steps: &Steps) -> Markup {
             svg #heat viewBox={ "0 0 " (WIDTH) " " (bottom + 22.0) } role="img" aria-label=(plain(&chart.title)) {
                 @for (row, (name, curve)) in chart.curves.iter().enumerate() {
                     @let y = TOP + ROW * row as f64;
-                    text.end x=(LEFT - 8.0) y=(y + 12.0) { title { (plain(name)) } (label(name)) }
+                    text.end.name x=(LEFT - 8.0) y=(y + 12.0) { title { (plain(name)) } (label(name)) }
                     g.heat {
                         @for (level, from, to) in stretches(&curve.bins, steps) {
                             rect class={ "heat" (level) } x=(from) y=(y) width=(format!("{:.1}", to - from)) height=(ROW - 2.0) {}
