@@ -53,6 +53,12 @@ impl Content {
         self.values(name).iter_mut().for_each(|value| *value *= factor);
     }
 
+    pub fn scale_if(&mut self, is_due: bool, name: &str, factor: f32) {
+        if is_due {
+            self.scale(name, factor);
+        }
+    }
+
     /// Everything computed is off by about `error`.
     pub fn drift(&mut self, error: f32) {
         for tensor in self.tensors.iter_mut().filter(|tensor| tensor.phase >= Phase::Forward) {
@@ -74,6 +80,11 @@ pub const THREADED: Run = Run { threads: 2, source: "train", steps: 0..=9, endin
 impl Run {
     /// Steps 0 to 2 and the last are check steps.
     pub fn log(self, change: impl Fn(u64, &mut Content)) -> Reader {
+        self.log_with(change, |_| {})
+    }
+
+    /// `edit` gets each step after it is recorded.
+    pub fn log_with(self, change: impl Fn(u64, &mut Content), edit: impl Fn(&mut Step)) -> Reader {
         let folder = tempfile::tempdir().unwrap();
         let header = Header::new(
             self.source,
@@ -93,7 +104,9 @@ impl Run {
             if number > 0 {
                 recorder.setting("lr", content.lr.to_string());
             }
-            writer.step(&recorder.finish_step(number).unwrap(), number <= 2).unwrap();
+            let mut step = recorder.finish_step(number).unwrap();
+            edit(&mut step);
+            writer.step(&step, number <= 2).unwrap();
         }
         Reader::open(&writer.finish(&self.ending).unwrap()).unwrap()
     }

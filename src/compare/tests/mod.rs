@@ -1,4 +1,6 @@
 mod fixture;
+mod judging;
+mod progress;
 mod properties;
 
 use fixture::*;
