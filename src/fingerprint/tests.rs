@@ -80,6 +80,10 @@ fn agreement_is_lost_with_any_field() {
         edit(&mut wrong);
         assert!(!wrong.agrees_with(&right, 3), "{wrong:?}");
     }
+    let (mut near, mut overflowed) = (right, right);
+    near.values.sum += 0.025;
+    overflowed.values.sum = f64::INFINITY;
+    assert!(near.agrees_with(&right, 3) && right.agrees_with(&overflowed, 3));
 }
 
 #[test]
@@ -292,4 +296,77 @@ fn faults_and_masks_do_not_drown_the_statistics() {
     let extreme =
         |value: f64| Fingerprint::of(Dtype::Float64, bytemuck::cast_slice(&[value; 4])).norm() / value;
     assert_eq!((extreme(1e300), extreme(1e-300)), (2.0, 2.0));
+}
+
+#[test]
+fn statistics_leave_out_what_is_not_finite() {
+    let tensor = of_f32(&[-7.0, 1.0, f32::NAN, 3.0, 5.0, f32::INFINITY]);
+    assert_eq!((tensor.values.max_abs(), tensor.values.non_finite(), tensor.values.mean(6)), (7.0, 2, 0.5));
+    assert!(tensor.same_bits(&tensor.rounded_to_f32()) && !tensor.same_bits(&of_f32(&[-7.0])));
+}
+
+#[test]
+fn a_set_adds_up_its_tensors_with_the_keys_of_their_names() {
+    let tensor = of_f32(&uniform(3, 999).iter().map(|value| 3e4 * value).collect::<Vec<_>>());
+    let (mut set, key) = (Fingerprint::default(), keys::for_name("b"));
+    set.absorb("b", &tensor);
+    assert_ne!(key.turn, 0);
+    for (set, own) in [(set.values.ordinary, tensor.values.ordinary), (set.values.large, tensor.values.large)]
+    {
+        assert_eq!(
+            set.sketch,
+            std::array::from_fn(|bucket| f64::from(key.weight) * own.sketch[bucket ^ key.turn])
+        );
+    }
+    set.absorb("a", &tensor);
+    assert_eq!(set.values.sum, 2.0 * tensor.values.sum);
+}
+
+#[test]
+fn a_distance_holds_across_the_bands_and_against_zeros() {
+    let distance = |old: &[f32], new: &[f32]| Distance::between(&of_f32(old).values, &of_f32(new).values);
+    assert!(distance(&[8191.5], &[8192.5]).absolute < 1.5);
+    assert!(distance(&[9000.0], &[-9000.0]).relative() > 1.5);
+    assert_eq!(
+        [distance(&[0.0], &[-0.0]).relative(), distance(&[0.0], &[1.0]).relative()],
+        [0.0, f64::INFINITY]
+    );
+    assert_eq!(Distance { absolute: f64::INFINITY, reference_norm: f64::INFINITY }.relative(), f64::INFINITY);
+}
+
+#[test]
+fn the_largest_change_is_located_but_none_beyond_the_tensor() {
+    let [old, new] =
+        [0, u32::MAX].map(|word| Fingerprint::of(Dtype::Uint32, bytemuck::cast_slice(&[5, word])).bits);
+    assert_eq!(locate(&old, &new, 2, None), Some(ChangedWord { index: 1, old: 0, new: u32::MAX }));
+    assert_eq!(locate(&old, &new, 1, None), None);
+}
+
+#[test]
+fn ordinary_values_are_summed_in_vectors_and_not_by_the_careful_fallback() {
+    for dtype in [Dtype::Float32, Dtype::Bfloat16, Dtype::Float16] {
+        let bytes = noise(5, 5000 * dtype.size(), 0xbf);
+        let ratio = Fingerprint::of(dtype, &bytes).norm() / Fingerprint::reference(dtype, &bytes).norm();
+        assert!((1e-12..1e-6).contains(&(ratio - 1.0).abs()), "{dtype}: {ratio}");
+    }
+}
+
+#[test]
+fn every_float16_widens_exactly() {
+    for raw in 0..=u16::MAX {
+        let widened = to_f32(Dtype::Float16, &raw.to_le_bytes(), &mut [0.0]).to_vec()[0];
+        let exact = half::f16::from_bits(raw).to_f32();
+        assert!(widened.to_bits() == exact.to_bits() || (widened.is_nan() && exact.is_nan()), "{raw:#x}");
+    }
+}
+
+#[test]
+fn epsilon_is_the_gap_above_one() {
+    for dtype in dtypes() {
+        let ones = [0x3ff << 52, 0x3f80_0000, 0x3f80, 0x3c00, 0x7f, 0x40, 0x3c, 0x38];
+        let one = ones
+            .into_iter()
+            .find(|&raw| raw >> 1 >> (8 * dtype.real().size() - 1) == 0 && dtype.decode(raw) == 1.0);
+        assert_eq!(dtype.epsilon(), one.map(|one| dtype.decode(one + 1) - 1.0), "{dtype}");
+    }
 }

@@ -1,4 +1,4 @@
-use std::io::Cursor;
+use std::io::{BufReader, Cursor, ErrorKind, Read};
 
 use super::*;
 use crate::fingerprint::{Dtype, Fingerprint};
@@ -152,4 +152,92 @@ fn an_existing_log_gives_way_only_to_a_whole_new_one() {
     Writer::create(&path, true, &header()).unwrap().finish(&Ending::FINISHED).unwrap();
     assert!(read(&std::fs::read(&path).unwrap()).1.is_ok());
     assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn a_reader_that_skips_metrics_gives_all_the_rest() {
+    let bytes = written(&steps(3));
+    let mut reader = Reader::new(Cursor::new(bytes.clone()), "log".into()).unwrap();
+    reader.skip_metrics();
+    for whole in read(&bytes).0 {
+        assert!(!whole.metrics.is_empty());
+        let expected = Step { metrics: Vec::new(), ..whole };
+        assert_eq!(format!("{:?}", reader.next_step().unwrap().unwrap()), format!("{expected:?}"));
+    }
+}
+
+#[test]
+fn a_read_is_tried_again_after_a_signal_but_not_after_an_error() {
+    struct FailsOnce(Option<ErrorKind>);
+    impl Read for FailsOnce {
+        fn read(&mut self, _: &mut [u8]) -> std::io::Result<usize> {
+            self.0.take().map_or(Ok(0), |kind| Err(kind.into()))
+        }
+    }
+    let opens = |kind| {
+        let mut start = written(&steps(1));
+        let rest = Cursor::new(start.split_off(20));
+        Reader::new(BufReader::new(Cursor::new(start).chain(FailsOnce(Some(kind))).chain(rest)), "log".into())
+            .is_ok()
+    };
+    assert_eq!([ErrorKind::Interrupted, ErrorKind::TimedOut].map(opens), [true, false]);
+}
+
+#[test]
+fn errors_name_the_line_the_version_and_the_folder() {
+    let text = String::from_utf8(written(&steps(1))).unwrap();
+    let complaint = |old, new| read(text.replacen(old, new, 1).as_bytes()).1.unwrap_err().to_string();
+    assert!(complaint("\"id\":0", "\"id\":1").contains("line 2 does not match"));
+    assert!(complaint("\"samerun\":1", "\"samerun\":2").contains("version 2, newer"));
+    assert!(
+        Writer::check_path("absent/log".as_ref(), false)
+            .unwrap_err()
+            .to_string()
+            .contains("no folder absent")
+    );
+    assert!(Writer::check_path("absent".as_ref(), false).is_ok());
+    let full = Writer::create("/dev/full".as_ref(), false, &header());
+    assert!(full.err().unwrap().to_string().contains("free some space"));
+}
+
+#[test]
+fn a_layout_counts_its_microbatches_and_values() {
+    let slot = |microbatch| Slot {
+        name: "a".into(),
+        phase: Phase::Forward,
+        role: Role::Activation,
+        microbatch,
+        group: String::new(),
+        dtype: Dtype::Complex64,
+    };
+    let layout = Layout::new(vec![slot(Some(2)), slot(None)], Vec::new(), Vec::new()).unwrap();
+    assert_eq!((layout.microbatch_count(), slot(None).value_count(&[3, 5])), (3, 30));
+    assert_eq!([Role::Activation, Role::Gradient].map(|role| role.may_be_mask()), [true, false]);
+    assert_eq!(format!("{} {}", Phase::Rng, Role::Input.plural()), "rng inputs");
+    assert_eq!([64, 65].map(|rank| layout::check_rank(&vec![1; rank]).is_ok()), [true, false]);
+}
+
+#[test]
+fn an_ordinary_fingerprint_packs_small_and_without_loss() {
+    let values: Vec<_> = (0..99).map(|index| index as f32 / 7.0).collect();
+    let ordinary = Fingerprint::of(Dtype::Float32, bytemuck::cast_slice(&values)).rounded_to_f32();
+    let text = packed::pack(&ordinary);
+    assert_eq!((packed::unpack(&text).unwrap(), text.len()), (ordinary, 154));
+}
+
+#[test]
+fn a_reader_tells_its_notes_and_how_the_log_ended() {
+    let bytes = written(&steps(2));
+    for (length, is_whole) in [(bytes.len(), true), (bytes.len() - 1, false)] {
+        let Log::Own(mut reader) = Log::new(Cursor::new(bytes[..length].to_vec()), "log".into()).unwrap()
+        else {
+            panic!()
+        };
+        while let Ok(Some(_)) = reader.next_step() {}
+        assert_eq!((reader.name(), reader.notes()), ("log", &["a note".to_owned(), "a note".to_owned()][..]));
+        assert_eq!(
+            (reader.is_cut_off(), reader.ending()),
+            (!is_whole, is_whole.then_some(&Ending::FINISHED))
+        );
+    }
 }
