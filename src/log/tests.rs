@@ -241,3 +241,10 @@ fn a_reader_tells_its_notes_and_how_the_log_ended() {
         );
     }
 }
+
+#[test]
+fn a_cut_log_says_how_much_of_it_can_be_used() {
+    let bytes = written(&steps(3));
+    let message = read(&bytes[..bytes.len() - 1]).1.unwrap_err().to_string();
+    assert!(message.contains("after step 2") && message.contains("--steps ..2"), "{message}");
+}
