@@ -64,6 +64,7 @@ def json_loads(*names: str) -> float:
 
 
 def speed() -> None:
+    run(f"train --num-steps {REAL_STEPS} --generate-log real --force")
     for name in "ab":
         write_log(name, 100_000)
     turns = [(json_loads("a", "b"), *run("compare a b")) for _ in range(7)]
@@ -92,6 +93,8 @@ def write_weights(name: str, tensors: int) -> None:
 
 
 def growth() -> None:
+    # A run that learns nothing stays healthy when its steps repeat.
+    run(f"train --num-steps {REAL_STEPS} --generate-log real --force --lr 0")
     shared = [
         "compare {0} {0}",
         "compare {0} {0} --html page",
@@ -121,7 +124,5 @@ def growth() -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        flags = f"train --num-steps {REAL_STEPS} --generate-log real"
-        subprocess.run([SAMERUN, *flags.split()], check=True, stdout=subprocess.DEVNULL)
         for part in sys.argv[1:] or ["speed", "growth"]:
             {"speed": speed, "growth": growth}[part]()
