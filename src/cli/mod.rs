@@ -155,11 +155,13 @@ fn completions(shell: clap_complete::Shell) -> Document {
     }
 }
 
-/// What the user typed, without the flags that only say where the report goes.
+/// What the user typed, without the flags that only say where the report goes, and without a wrapped
+/// command, whose arguments may hold secrets.
 fn subject(typed: &[OsString]) -> String {
     let is_output =
         |word: &str| ["--format", "--html", "--junit"].contains(&word.split('=').next().unwrap_or(word));
-    let (mut words, mut kept) = (typed.iter().map(|word| word.to_string_lossy()), Vec::new());
+    let (mut words, mut kept) =
+        (typed.iter().take_while(|word| *word != "--").map(|word| word.to_string_lossy()), Vec::new());
     while let Some(word) = words.next() {
         match is_output(&word) {
             true if word.contains('=') => {}

@@ -217,3 +217,11 @@ fn a_nan_cannot_hide_among_rows_blanks_or_digits() {
     folder.fail("check megatron");
     folder.pass("check best");
 }
+
+#[test]
+fn a_metric_that_was_asked_for_and_not_compared_is_no_pass() {
+    let folder =
+        folder_with(&[("a", "step,epoch,acc\n1,0,0.5\n"), ("b", "step,epoch,acc,top1\n1,0,0.5,0.9\n")]);
+    folder.refuse("compare a b --metric acc --ignore acc", "nothing was compared");
+    folder.refuse("compare a b --metric acc --metric acc=top1", "twice");
+}

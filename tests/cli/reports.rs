@@ -144,3 +144,12 @@ fn no_color_wins() {
         [false, true, false]
     );
 }
+
+#[test]
+fn a_report_does_not_repeat_the_arguments_of_a_wrapped_command() {
+    let folder = Folder::new();
+    folder.refuse("record --compare-log absent --html page --junit xml -- true --token secret", "absent");
+    for report in [folder.read("page"), folder.read("xml")] {
+        assert!(report.contains("record --compare-log absent") && !report.contains("secret"));
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::compare::Options;
 use crate::log::import::{Format, Kind, Scalars, Series, names};
@@ -22,7 +22,14 @@ pub fn pair<'a>(reference: &'a Scalars, run: &'a Scalars, options: &Options) -> 
         is_taken: vec![false; run.series.len()],
     };
     for pair in &options.metrics {
-        partners.join(find(reference, &pair.reference)?, find(run, &pair.run)?);
+        let (old, new) = (find(reference, &pair.reference)?, find(run, &pair.run)?);
+        partners.join(old, new);
+        ensure!(
+            partners.of_reference[old] == Some(new),
+            "--metric pairs {} or {} twice; give each metric one partner",
+            pair.reference,
+            pair.run
+        );
     }
     let asked_for: Vec<_> = partners.of_reference.iter().map(Option::is_some).collect();
     partners.join_by(reference, run, str::to_owned);
@@ -34,11 +41,15 @@ pub fn pair<'a>(reference: &'a Scalars, run: &'a Scalars, options: &Options) -> 
 
     let is_ignored = |series: &Series| options.ignore.iter().any(|pattern| pattern.matches(&series.name));
     let (mut pairs, mut costs, mut missing) = (Vec::new(), Vec::new(), Vec::new());
+    let mut has_subject = false;
     for ((old, partner), is_asked_for) in reference.series.iter().zip(&partners.of_reference).zip(asked_for) {
         match partner.map(|partner| &run.series[partner]) {
             new if is_ignored(old) || new.is_some_and(is_ignored) => {}
             _ if old.kind == Kind::Cost && !is_asked_for => costs.push(old.name.as_str()),
-            Some(new) => pairs.push([old, new]),
+            Some(new) => {
+                has_subject |= is_asked_for || old.kind == Kind::Result;
+                pairs.push([old, new]);
+            }
             None => missing.push(old.name.as_str()),
         }
     }
@@ -63,7 +74,7 @@ pub fn pair<'a>(reference: &'a Scalars, run: &'a Scalars, options: &Options) -> 
         let is_used = reference.series.iter().chain(&run.series).any(|series| pattern.matches(&series.name));
         format!("what matches --ignore {pattern}{}", if is_used { "" } else { " (nothing does)" })
     });
-    let gap = if options.metrics.is_empty() && pairs.iter().all(|[old, _]| old.kind != Kind::Result) {
+    let gap = if !has_subject {
         Some(no_common_result(reference, run))
     } else {
         (is_one_format && !missing.is_empty()).then(|| {
@@ -87,7 +98,8 @@ fn no_common_result(reference: &Scalars, run: &Scalars) -> String {
     };
     let [old, new] = [old, new].map(|names| names.unwrap_or("none".into()));
     format!(
-        "no metric that training computed is left in common (the reference has {old}, the run {new}); {remedy}"
+        "nothing was compared: no metric that training computed is left in common \
+         (the reference has {old}, the run {new}); {remedy}"
     )
 }
 
