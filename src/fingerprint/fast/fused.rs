@@ -1,39 +1,82 @@
 //! Both halves of the fingerprint in one loop, for the two dtypes that most bytes are of.
 
-use fearless_simd::{prelude::*, u8x32, u8x64, u16x16, u32x16};
+use fearless_simd::{f32x16, i16x32, prelude::*, u8x64, u16x32, u32x16};
 
+use super::lookahead::Lookahead;
 use super::values::VectorSums;
 use super::words::{ROW_BYTES, WordSums};
-use crate::fingerprint::Bits;
+
+/// The compiler keeps an array in registers only if every index is a constant, and will not unroll this much.
+macro_rules! unrolled {
+    (for $index:ident in [$($value:literal)*] $body:block) => {
+        $({
+            let $index: usize = $value;
+            $body
+        })*
+    };
+}
 
 #[inline(always)]
-pub fn float32<S: Simd>(simd: S, values: &mut VectorSums<S>, row: u64, bytes: &[u8; ROW_BYTES]) -> Bits {
-    let (mut words, mut sums) = (WordSums::new(simd), values.start_row());
+pub fn float32<S: Simd>(
+    simd: S,
+    words: &mut WordSums<S>,
+    values: &mut VectorSums<S>,
+    bytes: &[u8; ROW_BYTES],
+    ahead: Lookahead,
+) {
+    let mut sums = values.start_row();
     let vectors = bytes.as_chunks::<64>().0;
-    for (index, vector) in vectors.iter().enumerate() {
-        words.add(index, vector);
-        sums.add(index, u8x64::from_slice(simd, vector).bitcast());
+    for run in 0..vectors.len() / 16 {
+        unrolled!(for offset in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
+            let index = 16 * run + offset;
+            ahead.fetch(simd, index);
+            words.add(index, &vectors[index]);
+            sums.add(index, u8x64::from_slice(simd, &vectors[index]).bitcast());
+        });
     }
-    values.end_row(row, sums);
-    words.finish(row, vectors.len())
+    values.end_row(words.row(), sums);
+    words.end_row(vectors.len());
 }
 
 /// A row of words is two rows of values.
 #[inline(always)]
-pub fn bfloat16<S: Simd>(simd: S, values: &mut VectorSums<S>, row: u64, bytes: &[u8; ROW_BYTES]) -> Bits {
-    let mut words = WordSums::new(simd);
+pub fn bfloat16<S: Simd>(
+    simd: S,
+    words: &mut WordSums<S>,
+    values: &mut VectorSums<S>,
+    bytes: &[u8; ROW_BYTES],
+    ahead: Lookahead,
+) {
     let vectors = bytes.as_chunks::<64>().0;
-    for (half, part) in vectors.as_chunks::<32>().0.iter().enumerate() {
+    // Whatever their signs, the least and the largest value are among these three, which need no widening.
+    let mut least: u16x32<S> = u8x64::from_slice(simd, &vectors[0]).bitcast();
+    let (mut largest, mut largest_signed) = (least, least.bitcast::<i16x32<S>>());
+    for half in 0..2 {
         let mut sums = values.start_row();
-        for (index, vector) in part.iter().enumerate() {
-            words.add(half * part.len() + index, vector);
-            for (side, raw) in vector.as_chunks::<32>().0.iter().enumerate() {
-                let (low, high) = u8x32::from_slice(simd, raw).bitcast::<u16x16<S>>().widen();
-                let widened: u32x16<S> = low.combine(high);
-                sums.add(2 * index + side, (widened << 16).bitcast());
-            }
+        for run in 0..vectors.len() / 16 {
+            unrolled!(for offset in [0 1 2 3 4 5 6 7] {
+                let index = 32 * half + 8 * run + offset;
+                ahead.fetch(simd, index);
+                words.add(index, &vectors[index]);
+                let raw: u16x32<S> = u8x64::from_slice(simd, &vectors[index]).bitcast();
+                (least, largest) = (least.min(raw), largest.max(raw));
+                largest_signed = largest_signed.max(raw.bitcast::<i16x32<S>>());
+                sums.add_apart(8 * run + offset, widen(raw));
+            });
         }
-        values.end_row(2 * row + half as u64, sums);
+        values.end_row(2 * words.row() + half as u64, sums.interleaved());
     }
-    words.finish(row, vectors.len())
+    for extreme in [least, largest, largest_signed.bitcast()] {
+        let [even, odd] = widen(extreme);
+        values.bound(even);
+        values.bound(odd);
+    }
+    words.end_row(vectors.len());
+}
+
+/// The even and the odd bfloat16.
+#[inline(always)]
+fn widen<S: Simd>(raw: u16x32<S>) -> [f32x16<S>; 2] {
+    let pairs: u32x16<S> = raw.bitcast();
+    [(pairs << 16).bitcast(), (pairs & 0xffff_0000).bitcast()]
 }

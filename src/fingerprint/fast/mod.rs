@@ -2,13 +2,17 @@
 
 pub(crate) mod decode;
 mod fused;
+mod lookahead;
 mod values;
 mod words;
 
 use fearless_simd::{Level, Simd, dispatch};
 
 use super::keys::ROW;
-use super::{Bits, Dtype, Fingerprint, Values};
+use super::{Dtype, Fingerprint, Values};
+use lookahead::Lookahead;
+use values::VectorSums;
+use words::WordSums;
 
 /// Float32 sums move into float64 after this many rows, which keeps their error near one ε.
 const ROWS_PER_BLOCK: usize = 16;
@@ -19,10 +23,7 @@ const PART_BYTES: usize = 1 << 20;
 const PARTS_PER_THREAD: usize = 2;
 
 pub fn fingerprint(level: Level, dtype: Dtype, bytes: &[u8], threads: usize) -> Fingerprint {
-    let of_part = |part: usize| {
-        let start = part * PART_BYTES;
-        dispatch!(level, simd => in_blocks(simd, dtype, start, &bytes[start..bytes.len().min(start + PART_BYTES)]))
-    };
+    let of_part = |part: usize| dispatch!(level, simd => in_blocks(simd, dtype, bytes, part * PART_BYTES));
     let parts = bytes.len().div_ceil(PART_BYTES);
     let share = parts.div_ceil(threads.min(parts / PARTS_PER_THREAD).max(1));
     let mut total = Fingerprint::default();
@@ -44,27 +45,27 @@ pub fn fingerprint(level: Level, dtype: Dtype, bytes: &[u8], threads: usize) -> 
     total
 }
 
-/// `start` is where in their tensor these bytes lie.
+/// The part of the tensor that begins at `start`.
 #[inline(always)]
-fn in_blocks<S: Simd>(simd: S, dtype: Dtype, start: usize, bytes: &[u8]) -> Fingerprint {
-    let (mut bits, mut values) = (Bits::default(), Values::default());
+fn in_blocks<S: Simd>(simd: S, dtype: Dtype, tensor: &[u8], start: usize) -> Fingerprint {
+    let bytes = &tensor[start..tensor.len().min(start + PART_BYTES)];
+    let (mut words, mut values) = (WordSums::new(simd, (start / words::ROW_BYTES) as u64), Values::default());
     let mut scratch = None;
     let row_bytes = ROW * dtype.real().size();
     let block_bytes = ROWS_PER_BLOCK * row_bytes;
     for (index, block) in (start / block_bytes..).zip(bytes.chunks(block_bytes)) {
-        let first_word_row = index * block_bytes / words::ROW_BYTES;
         let first_row = index * ROWS_PER_BLOCK;
-        let mut sums = values::VectorSums::new(simd);
+        let mut sums = VectorSums::new(simd);
         let stride = row_bytes.max(words::ROW_BYTES);
         for (index, bytes) in block.chunks(stride).enumerate() {
-            let word_row = (first_word_row + index * (stride / words::ROW_BYTES)) as u64;
+            let ahead = Lookahead::of_row(tensor, words.row());
             match (dtype.real(), bytes.try_into()) {
-                (Dtype::Float32, Ok(whole)) => bits.add(&fused::float32(simd, &mut sums, word_row, whole)),
-                (Dtype::Bfloat16, Ok(whole)) => bits.add(&fused::bfloat16(simd, &mut sums, word_row, whole)),
+                (Dtype::Float32, Ok(whole)) => fused::float32(simd, &mut words, &mut sums, whole, ahead),
+                (Dtype::Bfloat16, Ok(whole)) => fused::bfloat16(simd, &mut words, &mut sums, whole, ahead),
                 // Both halves read the same bytes in turn, so only the first waits for memory.
                 _ => {
-                    for (row, bytes) in (word_row..).zip(bytes.chunks(words::ROW_BYTES)) {
-                        bits.add(&words::of_row(simd, row, bytes));
+                    for bytes in bytes.chunks(words::ROW_BYTES) {
+                        words.add_row(bytes, Lookahead::of_row(tensor, words.row()));
                     }
                     for (row, bytes) in
                         (first_row + index * (stride / row_bytes)..).zip(bytes.chunks(row_bytes))
@@ -83,5 +84,5 @@ fn in_blocks<S: Simd>(simd: S, dtype: Dtype, start: usize, bytes: &[u8]) -> Fing
             }
         }
     }
-    Fingerprint { bits, values }
+    Fingerprint { bits: words.finish(), values }
 }

@@ -22,6 +22,17 @@ static COLUMN_WEIGHTS: ColumnWeights = {
     ColumnWeights(weights)
 };
 
+/// The same with the even columns of each two vectors in the first, and the odd ones in the second.
+static WEIGHTS_APART: ColumnWeights = {
+    let mut weights = [[0.0; BUCKETS]; ROW / BUCKETS];
+    let mut column = 0;
+    while column < ROW {
+        weights[column / 32 * 2 + column % 2][column % 32 / 2] = keys::for_column(column).weight;
+        column += 1;
+    }
+    ColumnWeights(weights)
+};
+
 /// Sums over the whole vectors of a block, made on the bet that all its values are ordinary.
 pub struct VectorSums<S: Simd> {
     simd: S,
@@ -46,9 +57,29 @@ pub struct RowSums<S: Simd> {
 impl<S: Simd> RowSums<S> {
     #[inline(always)]
     pub fn add(&mut self, index: usize, values: f32x16<S>) {
-        let weights = f32x16::from_slice(values.simd, &COLUMN_WEIGHTS.0[index % COLUMN_WEIGHTS.0.len()]);
-        self.min = self.min.min(values);
-        self.max = self.max.max(values);
+        (self.min, self.max) = (self.min.min(values), self.max.max(values));
+        self.add_weighted(&COLUMN_WEIGHTS, index, values);
+    }
+
+    /// Two vectors, given as their even and their odd columns. The row must end [`Self::interleaved`],
+    /// and its extremes are left to [`VectorSums::bound`].
+    #[inline(always)]
+    pub fn add_apart(&mut self, pair: usize, [even, odd]: [f32x16<S>; 2]) {
+        self.add_weighted(&WEIGHTS_APART, 2 * pair, even);
+        self.add_weighted(&WEIGHTS_APART, 2 * pair + 1, odd);
+    }
+
+    #[inline(always)]
+    pub fn interleaved(mut self) -> Self {
+        for [even, odd] in self.weighted.as_chunks_mut().0 {
+            (*even, *odd) = even.interleave(*odd);
+        }
+        self
+    }
+
+    #[inline(always)]
+    fn add_weighted(&mut self, weights: &ColumnWeights, index: usize, values: f32x16<S>) {
+        let weights = f32x16::from_slice(values.simd, &weights.0[index % weights.0.len()]);
         self.sum += values;
         self.squares = values.mul_add(values, self.squares);
         self.weighted[index % BUCKETS] = values.mul_add(weights, self.weighted[index % BUCKETS]);
@@ -101,6 +132,11 @@ impl<S: Simd> VectorSums<S> {
         self.squares += sums.squares;
     }
 
+    #[inline(always)]
+    pub fn bound(&mut self, values: f32x16<S>) {
+        (self.min, self.max) = (self.min.min(values), self.max.max(values));
+    }
+
     /// The block's values, or nothing if the bet was lost.
     #[inline(always)]
     pub fn finish(self, dtype: Dtype, first_row: u64, block: &[u8]) -> Option<Values> {
@@ -109,12 +145,12 @@ impl<S: Simd> VectorSums<S> {
         if dtype.needs_f64() || sum.is_nan() || peak >= LARGE as f32 || (peak < TINY && peak != 0.0) {
             return None;
         }
-        let mut sketch = [0.0; BUCKETS];
-        for (turn, sums) in self.sketch.iter().enumerate() {
-            for (bucket, total) in sketch.iter_mut().enumerate() {
-                *total += f64::from(sums.as_slice()[bucket ^ turn]);
-            }
-        }
+        let mut turned = self.sketch;
+        undo_turn::<_, 8>(&mut turned);
+        undo_turn::<_, 4>(&mut turned);
+        undo_turn::<_, 2>(&mut turned);
+        undo_turn::<_, 1>(&mut turned);
+        let sketch = std::array::from_fn(|bucket| turned[0].as_slice()[bucket].into());
         let mut values = Values {
             min: min.into(),
             max: max.into(),
@@ -128,6 +164,15 @@ impl<S: Simd> VectorSums<S> {
             values.add(&carefully(dtype, first_row + (done / ROW) as u64, done % ROW, &block[done * size..]));
         }
         Some(values)
+    }
+}
+
+/// Adds the sums whose turn has this highest bit to those whose turn lacks it.
+#[inline(always)]
+fn undo_turn<S: Simd, const BIT: usize>(sums: &mut [f32x16<S>; BUCKETS]) {
+    for turn in 0..BIT {
+        let other = sums[turn + BIT];
+        sums[turn] += f32x16::from_fn(other.simd, |lane| other.as_slice()[lane ^ BIT]);
     }
 }
 

@@ -1,12 +1,12 @@
-//! The integer sums over one row of words.
+//! The integer sums over consecutive rows of words.
 
 use fearless_simd::{prelude::*, u8x64, u64x8};
 
+use super::lookahead::Lookahead;
 use crate::fingerprint::Bits;
 use crate::fingerprint::keys::{self, ROW};
 
 pub const ROW_BYTES: usize = 4 * ROW;
-const PREFETCH_DISTANCE: usize = 2 * ROW_BYTES;
 
 /// For each vector of a row, the column keys of its even words and of its odd words.
 #[repr(align(64))]
@@ -22,25 +22,15 @@ static COLUMN_KEYS: ColumnKeys = {
     ColumnKeys(table)
 };
 
-#[inline(always)]
-pub fn of_row<S: Simd>(simd: S, row: u64, bytes: &[u8]) -> Bits {
-    let mut sums = WordSums::new(simd);
-    let (vectors, rest) = bytes.as_chunks::<64>();
-    for (index, vector) in vectors.iter().enumerate() {
-        sums.add(index, vector);
-    }
-    if !rest.is_empty() {
-        let mut padded = [0; 64];
-        padded[..rest.len()].copy_from_slice(rest);
-        sums.add(vectors.len(), &padded);
-    }
-    sums.finish(row, bytes.len().div_ceil(64))
-}
-
 /// Each lane holds an even and an odd word.
 pub struct WordSums<S: Simd> {
     simd: S,
+    first_row: u64,
+    rows: u64,
+    vectors: u64,
     digest: u64x8<S>,
+    /// Of the row in progress, which its key has yet to multiply.
+    row_digest: u64x8<S>,
     squares: u64x8<S>,
     /// Of both words as one number, and of the odd word. The even word's follows from them.
     sums: [u64x8<S>; 2],
@@ -50,22 +40,53 @@ pub struct WordSums<S: Simd> {
 
 impl<S: Simd> WordSums<S> {
     #[inline(always)]
-    pub fn new(simd: S) -> Self {
+    pub fn new(simd: S, first_row: u64) -> Self {
         let zero = u64x8::splat(simd, 0);
-        Self { simd, digest: zero, squares: zero, sums: [zero; 2], running_sums: [zero; 2] }
+        Self {
+            simd,
+            first_row,
+            rows: 0,
+            vectors: 0,
+            digest: zero,
+            row_digest: zero,
+            squares: zero,
+            sums: [zero; 2],
+            running_sums: [zero; 2],
+        }
+    }
+
+    /// The row that comes next.
+    #[inline(always)]
+    pub fn row(&self) -> u64 {
+        self.first_row + self.rows
+    }
+
+    /// A whole row, or the start of the last one.
+    #[inline(always)]
+    pub fn add_row(&mut self, bytes: &[u8], ahead: Lookahead) {
+        let (vectors, rest) = bytes.as_chunks::<64>();
+        for (index, vector) in vectors.iter().enumerate() {
+            ahead.fetch(self.simd, index);
+            self.add(index, vector);
+        }
+        if !rest.is_empty() {
+            let mut padded = [0; 64];
+            padded[..rest.len()].copy_from_slice(rest);
+            self.add(vectors.len(), &padded);
+        }
+        self.end_row(bytes.len().div_ceil(64));
     }
 
     /// Must see the vectors of a row in order.
     #[inline(always)]
     pub fn add(&mut self, index: usize, bytes: &[u8; 64]) {
         let simd = self.simd;
-        prefetch(simd, bytes.as_ptr().wrapping_add(PREFETCH_DISTANCE));
         // The masks let the compiler use its 32 × 32 → 64 bit multiplication.
         let low = u64::from(u32::MAX);
         let [even_keys, odd_keys] = &COLUMN_KEYS.0[index % COLUMN_KEYS.0.len()];
         let pairs: u64x8<S> = u8x64::from_slice(simd, bytes).bitcast();
         let (even, odd) = (pairs & low, pairs >> 32);
-        self.digest += even * (u64x8::from_slice(simd, even_keys) & low)
+        self.row_digest += even * (u64x8::from_slice(simd, even_keys) & low)
             + odd * (u64x8::from_slice(simd, odd_keys) & low);
         self.squares += even * even + odd * odd;
         self.sums = [self.sums[0] + pairs, self.sums[1] + odd];
@@ -73,36 +94,27 @@ impl<S: Simd> WordSums<S> {
     }
 
     #[inline(always)]
-    pub fn finish(self, row: u64, vectors: usize) -> Bits {
+    pub fn end_row(&mut self, vectors: usize) {
+        self.digest += self.row_digest * keys::for_row(self.row()).digest;
+        self.row_digest = u64x8::splat(self.simd, 0);
+        self.rows += 1;
+        self.vectors += vectors as u64;
+    }
+
+    #[inline(always)]
+    pub fn finish(self) -> Bits {
         let ([pairs, odd], [running_pairs, running_odd]) = (self.sums, self.running_sums);
         let (lanes, running) = (pairs - (odd << 32) + odd, running_pairs - (running_odd << 32) + running_odd);
         // Of n vectors, vector v entered the running sums n − v times, which gives Σ v · word with no
         // multiplication in the loop. Its lane k holds the words at positions 16v + 2k + 1 and + 2.
         let sum = lanes.reduce_sum();
         let by_lane = lanes * u64x8::from_fn(self.simd, |lane| 2 * lane as u64 + 1) + odd;
-        let within_row = (16 * vectors as u64 * sum).wrapping_add((by_lane - (running << 4)).reduce_sum());
+        let end = self.first_row * ROW as u64 + 16 * self.vectors;
         Bits {
-            digest: self.digest.reduce_sum().wrapping_mul(keys::for_row(row).digest),
+            digest: self.digest.reduce_sum(),
             sum,
-            weighted: sum.wrapping_mul(row * ROW as u64).wrapping_add(within_row),
+            weighted: sum.wrapping_mul(end).wrapping_add((by_lane - (running << 4)).reduce_sum()),
             squares: self.squares.reduce_sum(),
         }
-    }
-}
-
-/// The processor's own prefetcher stops at each page, and does not run ahead of this much arithmetic.
-#[inline(always)]
-#[allow(unused_variables)]
-fn prefetch<S: Simd>(simd: S, address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        fearless_simd::kernel!(
-            #[inline(always)]
-            fn into_second_level(sse2: Sse2, address: *const u8) {
-                _mm_prefetch::<_MM_HINT_T1>(address.cast());
-            }
-        );
-        simd.level().as_sse2().into_iter().for_each(|sse2| into_second_level(sse2, address));
     }
 }
