@@ -12,6 +12,7 @@ mod tests;
 pub(crate) use distance::Distance;
 pub use dtype::Dtype;
 pub(crate) use fast::decode::to_f32;
+pub(crate) use fast::lookahead::Lookahead;
 pub(crate) use locate::{ChangedWord, locate};
 
 /// The number of sums in a sketch.

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use fearless_simd::{Level, dispatch, f32x16, prelude::*};
+use fearless_simd::{Level, dispatch, f32x16, prelude::*, u8x64, u32x16};
 
 use super::TensorView;
-use crate::fingerprint::to_f32;
+use crate::fingerprint::{Lookahead, to_f32};
 
 const CHUNK: usize = 1024;
 pub const BINS: usize = 16;
@@ -61,78 +61,100 @@ impl History {
 #[inline(always)]
 fn compare_and_copy<S: Simd>(simd: S, tensor: TensorView, previous: &mut [f32], subject: Subject) -> Sums {
     let mut total = Sums::default();
-    let (mut scratch, mut updates) = ([0.0; CHUNK], [0.0; CHUNK]);
+    let (mut scratch, mut values) = ([0.0; CHUNK], [0.0; CHUNK]);
     for (bytes, old) in
         tensor.bytes.chunks(CHUNK * tensor.dtype.real().size()).zip(previous.chunks_mut(CHUNK))
     {
         let new = to_f32(tensor.dtype, bytes, &mut scratch);
-        let values = match subject {
-            Subject::Gradient => {
-                let is_flip = |old: f32, new: f32| (old < 0.0) & (new > 0.0) | (old > 0.0) & (new < 0.0);
-                let flips = old.iter().zip(new).map(|(&old, &new)| u32::from(is_flip(old, new)));
-                total.sign_flips += u64::from(flips.sum::<u32>());
-                new
-            }
-            Subject::Update => {
-                updates
-                    .iter_mut()
-                    .zip(new.iter().zip(&*old))
-                    .for_each(|(update, (new, old))| *update = new - old);
-                &updates[..new.len()]
-            }
+        let ahead = [Lookahead::after(bytes), Lookahead::after(bytemuck::cast_slice(old))];
+        let done = match subject {
+            Subject::Gradient => add_vectors::<_, true>(simd, &mut total, [new, old], &mut values, ahead),
+            Subject::Update => add_vectors::<_, false>(simd, &mut total, [new, old], &mut values, ahead),
         };
-        add_sums(simd, &mut total, values, old);
-        add_histogram(&mut total.histogram, values);
+        for index in done..new.len() {
+            values[index] = add_carefully(&mut total, new[index], old[index], subject);
+        }
+        add_histogram(simd, &mut total.histogram, &values[..new.len()]);
         old.copy_from_slice(new);
     }
     total
 }
 
+/// Returns how many it has summed, and put into `values`: none if float32 overflowed, or met a NaN.
 #[inline(always)]
-fn add_sums<S: Simd>(simd: S, total: &mut Sums, values: &[f32], old: &[f32]) {
-    let [mut squares, mut magnitudes, mut peak, mut dot] = [f32x16::splat(simd, 0.0); 4];
-    for (values, old) in values.as_chunks::<16>().0.iter().zip(old.as_chunks::<16>().0) {
-        let values = f32x16::from_slice(simd, values);
+fn add_vectors<S: Simd, const IS_GRADIENT: bool>(
+    simd: S,
+    total: &mut Sums,
+    [new, old]: [&[f32]; 2],
+    values: &mut [f32; CHUNK],
+    ahead: [Lookahead; 2],
+) -> usize {
+    let zero = f32x16::splat(simd, 0.0);
+    let [mut squares, mut magnitudes, mut peak, mut dot] = [zero; 4];
+    let mut flips = u32x16::splat(simd, 0);
+    let pairs = new.as_chunks::<16>().0.iter().zip(old.as_chunks::<16>().0);
+    for (index, ((new, old), out)) in pairs.zip(values.as_chunks_mut::<16>().0).enumerate() {
+        ahead[0].fetch(simd, index);
+        ahead[1].fetch(simd, index);
+        let (new, old) = (f32x16::from_slice(simd, new), f32x16::from_slice(simd, old));
+        let values = if IS_GRADIENT { new } else { new - old };
         squares = values.mul_add(values, squares);
         magnitudes += values.abs();
         peak = peak.max(values.abs());
-        dot = values.mul_add(f32x16::from_slice(simd, old), dot);
+        if IS_GRADIENT {
+            dot = new.mul_add(old, dot);
+            flips = (new.min(old).simd_lt(zero) & new.max(old).simd_gt(zero)).select(flips + 1, flips);
+        }
+        values.store_slice(out);
     }
-    // What overflowed float32, or met a NaN, is done again with care.
-    let (squares, dot, mut done) = (squares.reduce_sum(), dot.reduce_sum(), 0);
-    if squares.is_finite() && dot.is_finite() {
-        total.squares += f64::from(squares);
-        total.dot += f64::from(dot);
-        total.magnitudes += f64::from(magnitudes.reduce_sum());
-        total.max_abs = total.max_abs.max(peak.reduce_max().into());
-        done = values.len() - values.len() % 16;
+    let (squares, dot) = (squares.reduce_sum(), dot.reduce_sum());
+    if !squares.is_finite() || !dot.is_finite() {
+        return 0;
     }
-    for (&value, &old) in values[done..].iter().zip(&old[done..]).filter(|(value, _)| value.is_finite()) {
-        let value = f64::from(value);
-        total.squares += value * value;
-        total.dot += if old.is_finite() { value * f64::from(old) } else { 0.0 };
-        total.magnitudes += value.abs();
-        total.max_abs = total.max_abs.max(value.abs());
+    total.squares += f64::from(squares);
+    total.dot += f64::from(dot);
+    total.magnitudes += f64::from(magnitudes.reduce_sum());
+    total.max_abs = total.max_abs.max(peak.reduce_max().into());
+    total.sign_flips += u64::from(flips.reduce_sum());
+    new.len() - new.len() % 16
+}
+
+/// Returns the gradient, or the update.
+fn add_carefully(total: &mut Sums, new: f32, old: f32, subject: Subject) -> f32 {
+    let value = if subject == Subject::Gradient { new } else { new - old };
+    if subject == Subject::Gradient {
+        let product = f64::from(new) * f64::from(old);
+        total.sign_flips += u64::from(product < 0.0);
+        total.dot += if product.is_finite() { product } else { 0.0 };
     }
+    if value.is_finite() {
+        let magnitude = f64::from(value.abs());
+        total.squares += magnitude * magnitude;
+        total.magnitudes += magnitude;
+        total.max_abs = total.max_abs.max(magnitude);
+    }
+    value
 }
 
 /// Bin `k` starts at a magnitude of 2^(3k − 39). The first and the last have no outer end.
 #[inline(always)]
-fn add_histogram(histogram: &mut [u64; BINS], values: &[f32]) {
-    let mut bins = [0u8; CHUNK];
-    let bins = &mut bins[..values.len()];
-    for (bin, value) in bins.iter_mut().zip(values) {
-        let exponent = (value.to_bits() >> 23) as u8;
-        // Times 43 over 128 divides by three in this range.
-        *bin = if exponent == u8::MAX {
-            BINS as u8
-        } else {
-            ((u16::from(exponent.clamp(88, 135) - 88) * 43) >> 7) as u8
-        };
+fn add_histogram<S: Simd>(simd: S, histogram: &mut [u64; BINS], values: &[f32]) {
+    // That of NaN and infinity, which are in no bin.
+    let mut exponents = [u8::MAX; CHUNK];
+    for (exponent, value) in exponents.iter_mut().zip(values) {
+        *exponent = (value.to_bits() >> 23) as u8;
     }
-    let (lowest, highest) =
-        bins.iter().fold((u8::MAX, 0), |(lowest, highest), &bin| (lowest.min(bin), highest.max(bin)));
-    for bin in lowest..=highest.min(BINS as u8 - 1) {
-        histogram[usize::from(bin)] += memchr::memchr_iter(bin, bins).count() as u64;
+    let mut counted = 0;
+    for (bin, count) in (0..).zip(histogram) {
+        let end = u8x64::splat(simd, if usize::from(bin) + 1 == BINS { u8::MAX } else { 91 + 3 * bin });
+        let mut below = 0;
+        for exponents in &exponents.as_chunks::<64>().0[..values.len().div_ceil(64)] {
+            below += u8x64::from_slice(simd, exponents).simd_lt(end).to_bitmask().count_ones() as usize;
+        }
+        *count += (below - counted) as u64;
+        counted = below;
+        if counted == values.len() {
+            break;
+        }
     }
 }

@@ -22,10 +22,9 @@ pub fn float32<S: Simd>(
     words: &mut WordSums<S>,
     values: &mut VectorSums<S>,
     bytes: &[u8; ROW_BYTES],
-    ahead: Lookahead,
 ) {
     let mut sums = values.start_row();
-    let vectors = bytes.as_chunks::<64>().0;
+    let (vectors, ahead) = (bytes.as_chunks::<64>().0, Lookahead::after(bytes));
     for run in 0..vectors.len() / 16 {
         unrolled!(for offset in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
             let index = 16 * run + offset;
@@ -45,9 +44,8 @@ pub fn bfloat16<S: Simd>(
     words: &mut WordSums<S>,
     values: &mut VectorSums<S>,
     bytes: &[u8; ROW_BYTES],
-    ahead: Lookahead,
 ) {
-    let vectors = bytes.as_chunks::<64>().0;
+    let (vectors, ahead) = (bytes.as_chunks::<64>().0, Lookahead::after(bytes));
     // Whatever their signs, the least and the largest value are among these three, which need no widening.
     let mut least: u16x32<S> = u8x64::from_slice(simd, &vectors[0]).bitcast();
     let (mut largest, mut largest_signed) = (least, least.bitcast::<i16x32<S>>());

@@ -16,9 +16,10 @@ const SHARE: usize = ROW_BYTES / ROWS;
 pub struct Lookahead(*const u8);
 
 impl Lookahead {
+    /// Past the tensor's end it fetches what is not needed, which does no harm.
     #[inline(always)]
-    pub fn of_row(tensor: &[u8], row: u64) -> Self {
-        Self(tensor.as_ptr().wrapping_add((row as usize + ROWS) * ROW_BYTES))
+    pub fn after(row: &[u8]) -> Self {
+        Self(row.as_ptr().wrapping_add(ROWS * ROW_BYTES))
     }
 
     /// To be called for each vector of the row.

@@ -2,7 +2,7 @@
 
 pub(crate) mod decode;
 mod fused;
-mod lookahead;
+pub(crate) mod lookahead;
 mod values;
 mod words;
 
@@ -10,7 +10,6 @@ use fearless_simd::{Level, Simd, dispatch};
 
 use super::keys::ROW;
 use super::{Dtype, Fingerprint, Values};
-use lookahead::Lookahead;
 use values::VectorSums;
 use words::WordSums;
 
@@ -23,7 +22,10 @@ const PART_BYTES: usize = 1 << 20;
 const PARTS_PER_THREAD: usize = 2;
 
 pub fn fingerprint(level: Level, dtype: Dtype, bytes: &[u8], threads: usize) -> Fingerprint {
-    let of_part = |part: usize| dispatch!(level, simd => in_blocks(simd, dtype, bytes, part * PART_BYTES));
+    let of_part = |part: usize| {
+        let start = part * PART_BYTES;
+        dispatch!(level, simd => in_blocks(simd, dtype, start, &bytes[start..bytes.len().min(start + PART_BYTES)]))
+    };
     let parts = bytes.len().div_ceil(PART_BYTES);
     let share = parts.div_ceil(threads.min(parts / PARTS_PER_THREAD).max(1));
     let mut total = Fingerprint::default();
@@ -45,10 +47,9 @@ pub fn fingerprint(level: Level, dtype: Dtype, bytes: &[u8], threads: usize) -> 
     total
 }
 
-/// The part of the tensor that begins at `start`.
+/// `start` is where in their tensor these bytes lie.
 #[inline(always)]
-fn in_blocks<S: Simd>(simd: S, dtype: Dtype, tensor: &[u8], start: usize) -> Fingerprint {
-    let bytes = &tensor[start..tensor.len().min(start + PART_BYTES)];
+fn in_blocks<S: Simd>(simd: S, dtype: Dtype, start: usize, bytes: &[u8]) -> Fingerprint {
     let (mut words, mut values) = (WordSums::new(simd, (start / words::ROW_BYTES) as u64), Values::default());
     let mut scratch = None;
     let row_bytes = ROW * dtype.real().size();
@@ -58,14 +59,13 @@ fn in_blocks<S: Simd>(simd: S, dtype: Dtype, tensor: &[u8], start: usize) -> Fin
         let mut sums = VectorSums::new(simd);
         let stride = row_bytes.max(words::ROW_BYTES);
         for (index, bytes) in block.chunks(stride).enumerate() {
-            let ahead = Lookahead::of_row(tensor, words.row());
             match (dtype.real(), bytes.try_into()) {
-                (Dtype::Float32, Ok(whole)) => fused::float32(simd, &mut words, &mut sums, whole, ahead),
-                (Dtype::Bfloat16, Ok(whole)) => fused::bfloat16(simd, &mut words, &mut sums, whole, ahead),
+                (Dtype::Float32, Ok(whole)) => fused::float32(simd, &mut words, &mut sums, whole),
+                (Dtype::Bfloat16, Ok(whole)) => fused::bfloat16(simd, &mut words, &mut sums, whole),
                 // Both halves read the same bytes in turn, so only the first waits for memory.
                 _ => {
                     for bytes in bytes.chunks(words::ROW_BYTES) {
-                        words.add_row(bytes, Lookahead::of_row(tensor, words.row()));
+                        words.add_row(bytes);
                     }
                     for (row, bytes) in
                         (first_row + index * (stride / row_bytes)..).zip(bytes.chunks(row_bytes))

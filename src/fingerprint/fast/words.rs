@@ -63,10 +63,10 @@ impl<S: Simd> WordSums<S> {
 
     /// A whole row, or the start of the last one.
     #[inline(always)]
-    pub fn add_row(&mut self, bytes: &[u8], ahead: Lookahead) {
+    pub fn add_row(&mut self, bytes: &[u8]) {
         let (vectors, rest) = bytes.as_chunks::<64>();
         for (index, vector) in vectors.iter().enumerate() {
-            ahead.fetch(self.simd, index);
+            Lookahead::after(bytes).fetch(self.simd, index);
             self.add(index, vector);
         }
         if !rest.is_empty() {
