@@ -95,7 +95,7 @@ def _wrap_call(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call(active: Tracker, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-    if _compiled.is_tracing() or hasattr(module, "_is_replica"):
+    if _compiled.is_tracing() or "_is_replica" in module.__dict__:
         return original(module, *args, **kwargs)
     if _thread.in_module or active.passes.in_backward:
         current = _thread.current

@@ -25,7 +25,7 @@ _GROUP_OF_TYPE = (
 
 def wrapped(module: nn.Module) -> nn.Module | None:
     children = module._modules
-    if isinstance(module, _PARALLEL):
+    if "module" in children and isinstance(module, _PARALLEL):
         return children["module"]
     return next((children[key] for key in _WRAPPED if key in children), None) if len(children) == 1 else None
 
@@ -69,6 +69,24 @@ class Model:
         if (root := self.root()) is not None:
             _tree(root, "", found)
         return found.values()
+
+    def unnamed_modules(self) -> list[nn.Module]:
+        root = self.root()
+        modules, seen = [] if root is None else [root], {id(None), id(root)}
+        for module in modules:
+            for child in module._modules.values():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)  # type: ignore[arg-type]
+        return modules
+
+    def buffers(self) -> Iterable[tuple[str, Tensor]]:
+        """The persistent ones, which most transformers have none of."""
+        has_any = any(
+            module._buffers and module._buffers.keys() - module._non_persistent_buffers_set
+            for module in self.unnamed_modules()
+        )
+        return self.tensors("_buffers", persistent_only=True) if has_any else ()
 
     def tensors(self, kind: str, persistent_only: bool = False) -> Iterator[tuple[str, Tensor]]:
         """The `_parameters` or the `_buffers`. A tied one comes once, under its first path."""
@@ -150,12 +168,24 @@ class Models:
 
     def _refresh(self, model: Model) -> None:
         """Scripts swap layers and parameters as they go."""
+        if self._owns_all(model):
+            return
         parts: list[tuple[str, nn.Module | Tensor]] = [*model.modules(), *model.tensors("_parameters")]
         for path, part in parts:
             found = self.find(part)
             # What two models share belongs to the one that trains.
             if found is None or (found[1].prefix is None and found[1] not in self.called):
                 self._owners[id(part)] = (weakref.ref(part), path, model)
+
+    def _owns_all(self, model: Model) -> bool:
+        """The usual case, which needs no paths."""
+        owners = self._owners
+        for module in model.unnamed_modules():
+            for part in (module, *module._parameters.values()):
+                entry = owners.get(id(part))
+                if part is not None and (entry is None or entry[0]() is not part or entry[2] is not model):
+                    return False
+        return True
 
     def _adopt(self, module: nn.Module, optimized: list[set[int]]) -> Model | None:
         root = _running_owner(module)

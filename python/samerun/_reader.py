@@ -11,11 +11,10 @@ from torch import Tensor
 from . import _native
 from ._device import DeviceReader
 from ._native import Observation, Recorder
-from ._tensors import Memory, Unreadable, in_place, memory, plain, unseen
+from ._tensors import Unreadable, on_host, plain, unseen
 
 
-def _never(tensor: Tensor) -> Memory | None:
-    return None
+_UNREADABLE = "tensors whose memory torch does not give"
 
 
 class Reader:
@@ -23,36 +22,42 @@ class Reader:
         self._on_read: Callable[[Tensor], None] | None = None
         self._recorder, self._keeps_history, self._note = recorder, keeps_history, note
         self._operates_on_gpu, self._operates_on_cpu = _native.uses_operators()
-        self._at_once = _never if self._operates_on_cpu else in_place
+        self._reads_at_once = not self._operates_on_cpu
         self._devices: dict[torch.device, DeviceReader] = {}
         # Autograd has a thread for each GPU.
         self._lock = threading.Lock()
 
     def tell(self, on_read: Callable[[Tensor], None]) -> None:
         """Of each tensor, before it is read."""
-        self._on_read, self._at_once = on_read, _never
+        self._on_read, self._reads_at_once = on_read, False
 
     def observe(self, tensor: Tensor) -> Observation | None:
         """None for a tensor that cannot be read."""
-        found = self._at_once(tensor) or self._find(tensor, None)
-        return Observation(found) if isinstance(found, tuple) else found
+        if self._reads_at_once and (seen := Observation.in_place(tensor)):
+            return seen
+        found = self._find(tensor, None)
+        if not isinstance(found, Tensor):
+            return found
+        if (seen := Observation.in_place(found)) is None:
+            self._note(_UNREADABLE)
+        return seen
 
     def record(self, name: str, phase: str, role: str, tensor: Tensor) -> None:
         """For what belongs to no microbatch. Parameters and received gradients feed the metrics."""
-        if readable := self._at_once(tensor):
-            return self._recorder.observe(name, phase, role, readable)
+        if self._reads_at_once and self._recorder.observe(name, phase, role, tensor):
+            return
         is_measured = role == "parameter" or role == "received_gradient"
         found = self._find(
             tensor, (name, role == "parameter") if is_measured and self._keeps_history else None
         )
-        if isinstance(found, tuple):
-            self._recorder.observe(name, phase, role, found)
-        elif found is not None:
+        if isinstance(found, Observation):
             self._recorder.add(name, phase, role, None, found, is_measured)
+        elif found is not None and not self._recorder.observe(name, phase, role, found):
+            self._note(_UNREADABLE)
 
     def remember(self, name: str, parameter: Tensor) -> None:
         """Keeps a parameter as the start of its first update."""
-        if isinstance(found := self._find(parameter, (name, True)), tuple):
+        if isinstance(found := self._find(parameter, (name, True)), Tensor):
             self._recorder.remember(name, found)
 
     def collect(self) -> None:
@@ -62,7 +67,7 @@ class Reader:
                 for device in self._devices.values():
                     device.collect()
 
-    def _find(self, tensor: Tensor, followed: tuple[str, bool] | None) -> Memory | Observation | None:
+    def _find(self, tensor: Tensor, followed: tuple[str, bool] | None) -> Tensor | Observation | None:
         if self._on_read is not None:
             self._on_read(tensor)
         try:
@@ -73,7 +78,7 @@ class Reader:
                         self._devices[tensor.device] = DeviceReader(tensor.device)
                     if self._devices[tensor.device].takes(tensor.dtype):
                         return self._devices[tensor.device].observe(tensor, followed)
-            return memory(tensor)
+            return on_host(tensor)
         except Unreadable as reason:
             self._note(str(reason))
             return None

@@ -9,9 +9,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-Memory = tuple[str, tuple[int, ...], int, object]
-"""Dtype, shape, address, and the tensor that owns the address."""
-
 DTYPES = {
     getattr(torch, name): name
     for name in (
@@ -21,10 +18,6 @@ DTYPES = {
     )
     if hasattr(torch, name)
 }
-_REAL_DTYPES = {dtype: name for dtype, name in DTYPES.items() if not dtype.is_complex}
-_WIDEST = 8
-_STRIDED = torch.strided
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DEEPEST_NESTING = 8
 # A sparse gradient is made dense, so that an element can be named. An adjacency matrix is too large.
 _LARGEST_DENSE_MATRIX = 1 << 24
@@ -60,28 +53,10 @@ def unseen() -> Iterator[None]:
         yield
 
 
-def in_place(tensor: Tensor) -> Memory | None:
-    """Of a contiguous CPU tensor. It runs for every tensor of every step, so it asks as little as it can."""
-    if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.layout is not _STRIDED:
-        return None
-    dtype = _REAL_DTYPES.get(tensor.dtype)
-    if dtype is None or tensor.is_nested or tensor.is_neg() or not tensor.is_contiguous():
-        return None
-    try:
-        address = tensor.data_ptr()
-    except RuntimeError:
-        return None
-    # The address of a view whose storage was freed is just its offset.
-    return (dtype, tensor.shape, address, tensor) if address > _WIDEST * tensor.storage_offset() else None
-
-
-def memory(tensor: Tensor) -> Memory:
-    """In place where that can be done, and else from one copy."""
-    if found := in_place(tensor):
-        return found
+def on_host(tensor: Tensor) -> Tensor:
+    """A plain and contiguous CPU tensor, which the native module reads in place. It copies once at most."""
     with unseen():
-        tensor = plain(tensor).contiguous().cpu()
-    return DTYPES[tensor.dtype], tensor.shape, tensor.data_ptr(), tensor
+        return plain(tensor).contiguous().cpu()
 
 
 def _has_memory(tensor: Tensor) -> bool:

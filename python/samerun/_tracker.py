@@ -123,7 +123,7 @@ class Tracker:
     def output(self, current: Pass | None, module: nn.Module, output: object) -> None:
         """`current` is None for a module that backward recomputes."""
         compiled = is_compiled(module)
-        inner = wrapped(module)
+        inner = wrapped(module) if module._modules else None
         if compiled:
             self.note("activations inside torch.compile, and their gradients")
         if (inner is None or compiled) and (
@@ -297,7 +297,7 @@ class Tracker:
 
     def _end_step(self) -> None:
         for model in self.models.trained:
-            for path, buffer in model.tensors("_buffers", persistent_only=True):
+            for path, buffer in model.buffers():
                 self._record(model.name(path), "buffers", "buffer", buffer)
         if self.passes.count == 0:
             self.note("forward passes and their gradients, in steps without a call of backward()")

@@ -1,6 +1,7 @@
 //! `samerun._native`: the recorder, the log and the comparator, for the hooks in `python/samerun`.
 
 mod device;
+mod memory;
 mod recorder;
 mod request;
 mod sink;

@@ -6,9 +6,10 @@ use anyhow::Result;
 use pyo3::prelude::*;
 use samerun::launch::Config;
 use samerun::log::{Microbatch, Number, Role, Step};
-use samerun::record::{self, Place};
+use samerun::record::{self, Place, TensorView};
 
-use crate::tensor::{Memory, Observation, from_name};
+use crate::memory::in_place;
+use crate::tensor::{Observation, from_name};
 use crate::to_python;
 
 /// Locked, since autograd calls hooks from threads of its own.
@@ -64,20 +65,22 @@ impl Recorder {
         Ok(())
     }
 
-    /// For what belongs to no microbatch. The gradients that the optimizer received feed the metrics.
-    fn observe(&self, py: Python, name: &str, phase: &str, role: &str, memory: Memory) -> PyResult<()> {
-        let observe = || match place(name, phase, role, None)? {
-            place if place.role == Role::ReceivedGradient => {
-                self.lock().observe_final_gradient(place, memory.view()?)
-            }
-            place => self.lock().observe(place, memory.view()?),
-        };
-        py.detach(observe).map_err(to_python)
+    /// For what belongs to no microbatch. False, and nothing is recorded, unless it is a contiguous CPU tensor.
+    fn observe(&self, name: &str, phase: &str, role: &str, tensor: &Bound<PyAny>) -> PyResult<bool> {
+        let observed = in_place(tensor, |view| match place(name, phase, role, None)? {
+            place if place.role == Role::ReceivedGradient => self.lock().observe_final_gradient(place, view),
+            place => self.lock().observe(place, view),
+        });
+        Ok(observed?.is_some())
     }
 
     /// For a parameter's initial state, which `add` cannot copy for the first update.
-    fn remember(&self, py: Python, name: &str, memory: Memory) -> PyResult<()> {
-        py.detach(|| memory.view().map(|view| self.lock().remember_parameter(name, view))).map_err(to_python)
+    fn remember(&self, name: &str, tensor: &Bound<PyAny>) -> PyResult<()> {
+        let remember = |view: TensorView| {
+            self.lock().remember_parameter(name, view);
+            Ok(())
+        };
+        in_place(tensor, remember).map(drop)
     }
 
     fn metric(&self, name: &str, value: f64) {

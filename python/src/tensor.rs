@@ -1,39 +1,13 @@
-//! Reads a tensor in place, from the dtype, shape and address that Python gives.
+//! What is kept of a tensor, as a Python class.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
-use samerun::Dtype;
-use samerun::log::element_count;
-use samerun::record::{self, TensorView};
+use samerun::record;
 use serde::Deserialize;
 use serde::de::value::{Error as NameError, StrDeserializer};
 
+use crate::memory::in_place;
 use crate::to_python;
-
-/// Dtype, shape, address, and the tensor itself, which keeps the memory alive.
-#[derive(FromPyObject)]
-pub struct Memory(PyBackedStr, Vec<u64>, usize, #[allow(dead_code)] Py<PyAny>);
-
-impl Memory {
-    #[allow(unsafe_code)]
-    pub fn view(&self) -> Result<TensorView<'_>> {
-        let Self(dtype, shape, address, _) = self;
-        let dtype: Dtype = from_name(dtype)?;
-        let length =
-            usize::try_from(element_count(shape)).ok().and_then(|count| count.checked_mul(dtype.size()));
-        let bytes = match length.context("the tensor is too large")? {
-            0 => &[][..],
-            _ if *address == 0 => anyhow::bail!("the tensor has no memory"),
-            // SAFETY: `_tensors.py`, the only caller, gives the address of a contiguous CPU tensor
-            // whose storage is large enough, and `self` holds that tensor.
-            length => unsafe {
-                std::slice::from_raw_parts(std::ptr::with_exposed_provenance(*address), length)
-            },
-        };
-        Ok(TensorView { dtype, shape, bytes })
-    }
-}
 
 /// An enum's variant, by the name that logs give it.
 pub fn from_name<'a, Enum: Deserialize<'a>>(name: &'a str) -> Result<Enum> {
@@ -46,9 +20,10 @@ pub struct Observation(pub record::Observation);
 
 #[pymethods]
 impl Observation {
-    #[new]
-    fn new(py: Python, memory: Memory) -> PyResult<Self> {
-        py.detach(|| record::Observation::of(memory.view()?)).map(Self).map_err(to_python)
+    /// `None` unless it is a contiguous CPU tensor.
+    #[staticmethod]
+    fn in_place(tensor: &Bound<PyAny>) -> PyResult<Option<Self>> {
+        in_place(tensor, |view| record::Observation::of(view).map(Self))
     }
 
     #[staticmethod]

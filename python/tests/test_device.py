@@ -5,7 +5,7 @@ import torch
 from conftest import IDENTICAL, where
 from samerun import _native
 from samerun._device import DeviceReader
-from samerun._tensors import DTYPES, memory
+from samerun._tensors import DTYPES, on_host
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -74,7 +74,7 @@ def test_a_strided_tensor_is_read_in_chunks_and_nothing_waits_for_the_device(sha
     with pytest.raises(_native.Error, match="never arrived"):
         observation.summary()
     reader.collect()
-    assert observation.same_bits(_native.Observation(memory(tensor)))
+    assert observation.same_bits(_native.Observation.in_place(on_host(tensor)))
     assert operators.largest <= 2 * 8 * 4096
     # CUDA lacks the first three for int64, and the others wait for it.
     assert not operators.names & {"mm", "mv", "dot", "_local_scalar_dense", "nonzero", "index", "bincount"}

@@ -76,8 +76,20 @@ def test_the_fixture_rewrites_its_golden_only_when_asked(pytester, monkeypatch):
 
 def test_a_contiguous_tensor_is_read_in_place_and_any_other_in_logical_order():
     tensor = torch.arange(12.0).reshape(3, 4)
-    assert _tensors.memory(tensor)[2] == tensor.data_ptr()
-    observe = lambda tensor: _native.Observation(_tensors.memory(tensor))  # noqa: E731
+    in_place = _native.Observation.in_place
+    observe = lambda tensor: in_place(_tensors.on_host(tensor))  # noqa: E731
+    assert in_place(tensor[1:]).same_bits(observe(tensor[1:].clone()))
+    assert in_place(torch.empty(0, 3)) is not None
+    freed, waves = tensor.clone()[1:], torch.complex(tensor, tensor)
+    freed.untyped_storage().resize_(0)
+    nested = torch.nested.nested_tensor([tensor[0], tensor[1, :2]])
+    for other in [
+        *(tensor.t(), tensor._neg_view(), waves.conj(), freed, nested, tensor.to("meta")),
+        *(tensor.to_sparse(), tensor.to_sparse_csr(), torch._efficientzerotensor(3)),
+        *([tensor.to_mkldnn()] if torch.backends.mkldnn.is_available() else []),
+    ]:
+        assert in_place(other) is None
+    assert observe(waves.conj()).same_bits(in_place(torch.complex(tensor, -tensor)))
     assert observe(tensor.t().contiguous().t()).same_bits(observe(tensor))
     assert observe(tensor.to_sparse()).same_bits(observe(tensor))
     assert not observe(tensor.t()).same_bits(observe(tensor))

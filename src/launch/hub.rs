@@ -10,7 +10,7 @@ use anyhow::{Error, Result, anyhow, bail, ensure};
 
 use super::Config;
 use super::child::Ended;
-use super::link::{GO_ON, STOP};
+use super::link::{GO_ON, RUN_AHEAD, STOP};
 use crate::compare::merge;
 use crate::log::{Header, Reader, Step, to_settings};
 use crate::session::{Plan, RunSummary, Session};
@@ -163,14 +163,22 @@ impl Hub {
         }
         rank.last_step = Some(step.number);
         rank.taken.extend((step.number > 0).then(|| (step.number, step.digest())));
-        let is_enough = self.config.num_steps.is_some_and(|wanted| rank.taken.len() as u64 >= wanted.get());
-        if !rank.session.push(step)? || is_enough {
+        let to_go = self.config.num_steps.map(|wanted| wanted.get().saturating_sub(rank.taken.len() as u64));
+        if !rank.session.push(step)? || to_go == Some(0) {
             state.stop_after = Some(step.number);
         }
         self.changed.notify_all();
 
         if state.stop_after != Some(step.number) {
-            return Ok(if state.error.is_some() { STOP } else { GO_ON });
+            let may_stop_next = self.plan.compare.is_some()
+                || self.plan.guards.is_some()
+                || to_go == Some(1)
+                || state.stop_after.is_some();
+            return Ok(match state.error {
+                Some(_) => STOP,
+                None if may_stop_next => GO_ON,
+                None => RUN_AHEAD,
+            });
         }
         // A launcher kills all ranks once one leaves, and another may differ earlier in this step.
         drop(self.wait_while(state, |state| {

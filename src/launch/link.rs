@@ -13,8 +13,10 @@ use crate::log::{Ending, Header, Step, Writer};
 /// Holds an [`Invitation`] as JSON. `sitecustomize.py` reads it too.
 pub(super) const VARIABLE: &str = "SAMERUN_RECORD";
 pub(super) const SOCKET: &str = "socket";
-pub(super) const GO_ON: u8 = 1;
 pub(super) const STOP: u8 = 0;
+pub(super) const GO_ON: u8 = 1;
+/// Nothing that the next step holds can stop the run, so its reply may be read a step late.
+pub(super) const RUN_AHEAD: u8 = 2;
 
 /// What `record` tells the processes under it.
 #[derive(Serialize, Deserialize)]
@@ -40,6 +42,9 @@ impl Invitation {
 pub struct Link {
     writer: Writer,
     replies: UnixStream,
+    /// The last step has been sent, and its reply not read.
+    is_ahead: bool,
+    last_reply: u8,
 }
 
 impl Link {
@@ -49,15 +54,28 @@ impl Link {
         let writer = Writer::to_stream(replies.try_clone()?.into(), "to samerun record", header)?;
         let mut last_step = [0; 8];
         replies.read_exact(&mut last_step).context("samerun record has gone")?;
-        Ok((Self { writer, replies }, u64::from_le_bytes(last_step)))
+        Ok((Self { writer, replies, is_ahead: false, last_reply: GO_ON }, u64::from_le_bytes(last_step)))
     }
 
     /// Sends a step, and returns whether the run should go on.
     pub fn push(&mut self, step: &Step) -> Result<bool> {
-        self.writer.step(step, true)?;
-        let mut reply = [STOP];
-        self.replies.read_exact(&mut reply).context("samerun record has gone")?;
-        Ok(reply == [GO_ON])
+        self.catch_up()?;
+        if self.last_reply != STOP {
+            self.writer.step(step, true)?;
+            self.is_ahead = true;
+        }
+        if self.last_reply != RUN_AHEAD {
+            self.catch_up()?;
+        }
+        Ok(self.last_reply != STOP)
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_ahead) {
+            let reply = std::slice::from_mut(&mut self.last_reply);
+            self.replies.read_exact(reply).context("samerun record has gone")?;
+        }
+        Ok(())
     }
 
     /// Says what could not be seen.
@@ -66,7 +84,8 @@ impl Link {
     }
 
     /// Says how this process ended.
-    pub fn finish(self, ending: &Ending) -> Result<()> {
+    pub fn finish(mut self, ending: &Ending) -> Result<()> {
+        self.catch_up()?;
         self.writer.finish(ending).map(drop)
     }
 }

@@ -1,7 +1,7 @@
 //! Runs a user's command with the Python recorder attached, and receives its steps.
 //!
-//! Each training process streams a log to a socket and waits for a reply to every step. Files and
-//! verdicts stay on this side, since only this side learns how the command ended.
+//! Each training process streams a log to a socket, and waits for the reply to a step that may stop it.
+//! Files and verdicts stay on this side, since only this side learns how the command ended.
 
 mod child;
 mod hub;

@@ -31,32 +31,29 @@ pub fn unpack_tags(text: &str) -> Result<Vec<u32>> {
 
 pub fn pack(Fingerprint { bits, values }: &Fingerprint) -> String {
     let has_large = values.large != Band::default();
-    let bands = &[values.ordinary, values.large][..1 + usize::from(has_large)];
-    let mut masks = Vec::new();
-    let mut floats = vec![values.min, values.max, values.sum];
-    for band in bands {
-        floats.push(band.norm);
-        floats.extend(band.sketch.iter().filter(|&&sum| sum != 0.0));
-        masks.push(band.sketch.iter().rfold(0u16, |mask, &sum| mask << 1 | u16::from(sum != 0.0)));
-    }
-    let wide = floats.iter().any(|&value| f64::from(value as f32) != value);
+    let bands = &[&values.ordinary, &values.large][..1 + usize::from(has_large)];
+    let floats =
+        [values.min, values.max, values.sum].into_iter().chain(bands.iter().flat_map(|band| {
+            [band.norm].into_iter().chain(band.sketch.into_iter().filter(|&sum| sum != 0.0))
+        }));
+    let wide = floats.clone().fold(false, |wide, value| wide | (f64::from(value as f32) != value));
     let has_non_finite = values.non_finite() > 0;
 
     let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
-    let mut bytes =
-        vec![flag(wide, WIDE) | flag(has_non_finite, HAS_NON_FINITE) | flag(has_large, HAS_LARGE)];
+    let mut bytes = Vec::with_capacity(MOST_BYTES);
+    bytes.push(flag(wide, WIDE) | flag(has_non_finite, HAS_NON_FINITE) | flag(has_large, HAS_LARGE));
     bytes.extend([bits.digest, bits.sum, bits.weighted, bits.squares].map(u64::to_le_bytes).as_flattened());
     if has_non_finite {
         bytes.extend([values.nan, values.infinite].map(u64::to_le_bytes).as_flattened());
     }
-    bytes.extend(masks.into_iter().flat_map(u16::to_le_bytes));
-    for value in floats {
-        if wide {
-            bytes.extend(value.to_le_bytes());
-        } else {
-            bytes.extend((value as f32).to_le_bytes());
-        }
+    for band in bands {
+        let mask = band.sketch.iter().rfold(0u16, |mask, &sum| mask << 1 | u16::from(sum != 0.0));
+        bytes.extend(mask.to_le_bytes());
     }
+    floats.for_each(|value| match wide {
+        true => bytes.extend(value.to_le_bytes()),
+        false => bytes.extend((value as f32).to_le_bytes()),
+    });
     BASE64.encode(bytes)
 }
 

@@ -21,6 +21,8 @@ pub struct Writer {
     destination: Destination,
     chain: Chain,
     lines: Vec<u8>,
+    /// Room for one line before it is sealed.
+    object: Vec<u8>,
     /// The layouts that a reader now knows, by id, with their current shapes.
     known: Vec<(Arc<Layout>, Arc<Vec<Shape>>)>,
     layouts_written: usize,
@@ -52,6 +54,7 @@ impl Writer {
             destination,
             chain: Chain::default(),
             lines: Vec::new(),
+            object: Vec::new(),
             known: Vec::new(),
             layouts_written: 0,
             held_detail: None,
@@ -80,9 +83,10 @@ impl Writer {
             roles: step.roles.iter().map(|role| Text(pack(&role.fingerprint).into())).collect(),
             peaks: step.roles.iter().map(|role| role.peak).collect(),
         }))?;
-        self.held_detail = step.detail.clone().map(|detail| (step.number, detail));
-        if is_check_step {
-            self.push_held_detail()?;
+        self.held_detail = None;
+        match &step.detail {
+            Some(detail) if is_check_step => self.push_detail(step.number, detail)?,
+            detail => self.held_detail = detail.clone().map(|detail| (step.number, detail)),
         }
         self.flush()
     }
@@ -95,7 +99,9 @@ impl Writer {
 
     /// Ends the log and returns where it is. A failed run never replaces an existing log.
     pub fn finish(mut self, ending: &Ending) -> Result<PathBuf> {
-        self.push_held_detail()?;
+        if let Some((step, detail)) = self.held_detail.take() {
+            self.push_detail(step, &detail)?;
+        }
         self.push(&Line::End(ending.clone()))?;
         self.flush()?;
         self.destination.close(ending.outcome != Outcome::Failed)
@@ -138,14 +144,15 @@ impl Writer {
         Ok(id)
     }
 
-    fn push_held_detail(&mut self) -> Result<()> {
-        let Some((step, detail)) = self.held_detail.take() else { return Ok(()) };
+    fn push_detail(&mut self, step: u64, detail: &[Fingerprint]) -> Result<()> {
         let tensors = detail.iter().map(|fingerprint| Text(pack(fingerprint).into())).collect();
         self.push(&Line::Detail(DetailLine { step, tensors }))
     }
 
     fn push(&mut self, line: &Line) -> Result<()> {
-        self.chain.seal(&serde_json::to_vec(line)?, &mut self.lines);
+        self.object.clear();
+        serde_json::to_writer(&mut self.object, line)?;
+        self.chain.seal(&self.object, &mut self.lines);
         Ok(())
     }
 

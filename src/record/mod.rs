@@ -20,7 +20,7 @@ pub use observation::{Observation, use_threads};
 pub use schedule::{CheckSchedule, Recording};
 
 use crate::fingerprint::{Dtype, Fingerprint};
-use crate::log::{Layout, Microbatch, Number, Phase, Role, RoleSummary, Slot, Step, element_count};
+use crate::log::{Layout, Microbatch, Number, Phase, Role, RoleSummary, Shape, Slot, Step, element_count};
 use groups::Groups;
 use history::History;
 use metrics::Metrics;
@@ -61,6 +61,8 @@ pub struct Recorder {
     metrics: Metrics,
     history: Option<History>,
     recent_layouts: VecDeque<Arc<Layout>>,
+    /// Of the previous step.
+    shapes: Arc<Vec<Shape>>,
     /// Apart from `current`, since a script may bring out a second model halfway through step 1.
     initial: Unfinished,
     current: Unfinished,
@@ -68,6 +70,7 @@ pub struct Recorder {
 
 #[derive(Default)]
 struct Unfinished {
+    /// Those beyond the observations are the previous step's, which usually come again.
     slots: Vec<Slot>,
     observations: Vec<Observation>,
     /// The slots that the metrics describe.
@@ -84,6 +87,7 @@ impl Recorder {
             metrics: Metrics::new(keep_history),
             history: keep_history.then(History::default),
             recent_layouts: VecDeque::new(),
+            shapes: Arc::default(),
             initial: Unfinished::default(),
             current: Unfinished::default(),
         }
@@ -102,22 +106,21 @@ impl Recorder {
     /// Adds a tensor that was observed earlier.
     pub fn add(&mut self, place: Place, observation: Observation) {
         let Place { name, phase, role, microbatch } = place;
-        let group = self.groups.of(name, &role).to_owned();
         let step = if phase == Phase::Init { &mut self.initial } else { &mut self.current };
-        step.slots.push(Slot {
-            name: name.into(),
-            phase,
-            role,
-            microbatch,
-            group,
-            dtype: observation.dtype(),
-        });
+        let (index, dtype) = (step.observations.len(), observation.dtype());
+        let is_same =
+            |slot: &Slot| (slot.identity(), slot.dtype) == ((phase, microbatch, &role, name), dtype);
+        if !step.slots.get(index).is_some_and(is_same) {
+            let group = self.groups.of(name, &role).to_owned();
+            step.slots.truncate(index);
+            step.slots.push(Slot { name: name.into(), phase, role, microbatch, group, dtype });
+        }
         step.observations.push(observation);
     }
 
     /// The same for a parameter, or for its one gradient that the metrics describe.
     pub fn add_measured(&mut self, place: Place, observation: Observation) {
-        self.current.measured.extend((place.phase != Phase::Init).then_some(self.current.slots.len()));
+        self.current.measured.extend((place.phase != Phase::Init).then_some(self.current.observations.len()));
         self.add(place, observation);
     }
 
@@ -174,21 +177,29 @@ impl Recorder {
         let losses = self.current.microbatches.iter().filter_map(|microbatch| microbatch.loss);
         let loss = losses.reduce(|total, loss| Number(total.0 + loss.0)).filter(|_| number > 0);
         let step = if number == 0 { &mut self.initial } else { &mut self.current };
-        let Unfinished { slots, observations, measured, settings, microbatches } = std::mem::take(step);
+        let Unfinished { mut slots, observations, measured, settings, microbatches } = std::mem::take(step);
+        slots.truncate(observations.len());
         for index in measured {
             self.metrics.add(&slots[index], &observations[index])?;
         }
         let metrics =
             if number == 0 { Vec::new() } else { self.metrics.finish_step(loss.map(|loss| loss.0)) };
-        let fingerprints: Vec<_> =
-            observations.iter().map(|seen| Ok(seen.outcome()?.fingerprint)).collect::<Result<_>>()?;
-        let shapes = observations.iter().map(|seen| seen.shape().clone()).collect();
+        let mut fingerprints = Vec::with_capacity(observations.len());
+        for seen in &observations {
+            fingerprints.push(seen.outcome()?.fingerprint);
+        }
+        if self.shapes.iter().ne(observations.iter().map(Observation::shape)) {
+            self.shapes = Arc::new(observations.iter().map(|seen| seen.shape().clone()).collect());
+        }
         let (setting_names, settings) = settings.into_iter().unzip();
         let (metric_names, metrics) = metrics.into_iter().unzip();
-        let layout = self.share_layout(slots, setting_names, metric_names)?;
+        let layout = self.share_layout(&slots, setting_names, metric_names)?;
+        if number > 0 {
+            self.current.slots = slots;
+        }
         Ok(Step {
             number,
-            shapes: Arc::new(shapes),
+            shapes: self.shapes.clone(),
             tags: fingerprints.iter().map(Fingerprint::tag).collect(),
             roles: layout.roles.iter().map(|members| summarise(&layout, members, &fingerprints)).collect(),
             settings,
@@ -203,7 +214,7 @@ impl Recorder {
 
     fn share_layout(
         &mut self,
-        slots: Vec<Slot>,
+        slots: &[Slot],
         settings: Vec<String>,
         metrics: Vec<String>,
     ) -> Result<Arc<Layout>> {
@@ -213,7 +224,7 @@ impl Recorder {
         if let Some(known) = self.recent_layouts.iter().find(is_same) {
             return Ok(known.clone());
         }
-        let layout = Arc::new(Layout::new(slots, settings, metrics)?);
+        let layout = Arc::new(Layout::new(slots.into(), settings, metrics)?);
         self.recent_layouts.push_front(layout.clone());
         self.recent_layouts.truncate(RECENT_LAYOUTS);
         Ok(layout)
