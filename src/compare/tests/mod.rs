@@ -1,7 +1,11 @@
 mod fixture;
 mod judging;
+mod limits;
 mod progress;
 mod properties;
+mod ranks;
+mod scalars;
+mod wording;
 
 use fixture::*;
 
