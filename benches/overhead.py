@@ -6,12 +6,14 @@ The contestants are processes that take turns, so a change in the machine's spee
 from __future__ import annotations
 
 import json
+import signal
 import socket
 import statistics
 import struct
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,6 +21,10 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 SAMERUN = HERE.parent / "target/release/samerun"
 WARM_UP = 3
+ROUNDS = 5
+"""Each has new processes: two that do the same can differ by 3%, by the luck of their heaps."""
+SLICE = 0.05
+Times = dict[str, list[float]]
 Timer = Callable[[], float]
 """Does one turn, and returns the seconds of a step."""
 
@@ -45,23 +51,34 @@ def script(watcher: str, shape: tuple[int, int, int]) -> Iterator[Timer]:
             yield step
 
 
-def train(model: str, steps: int, is_recorded: bool) -> Timer:
-    def run() -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            flags = f"--model {model} --num-steps {WARM_UP + steps} --num-warmup {WARM_UP} --format json"
-            keep = ["--generate-log", f"{folder}/log"] if is_recorded else ["--unrecorded"]
-            report = json.loads(subprocess.check_output([SAMERUN, "train", *flags.split(), *keep]))
-        return float(report["run"]["step_ms"]) / 1e3
+def train_in_slices(model: str, steps: int, ways: list[bool]) -> list[float]:
+    """The seconds of a step, recorded or not. Each process runs for a slice and is stopped for the others'."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = f"--model {model} --num-steps {WARM_UP + steps} --num-warmup {WARM_UP} --format json"
+        keep = {True: ["--generate-log", f"{folder}/log"], False: ["--unrecorded"]}
+        commands = ([SAMERUN, "train", *flags.split(), *keep[is_recorded]] for is_recorded in ways)
+        processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
+        try:
+            while any(process.poll() is None for process in processes):
+                for process in processes:
+                    process.send_signal(signal.SIGCONT)
+                    time.sleep(SLICE)
+                    process.send_signal(signal.SIGSTOP)
+        finally:
+            for process in processes:
+                process.kill()
+        reports = (json.loads(process.communicate()[0]) for process in processes)
+        return [report["run"]["step_ms"] / 1e3 / len(ways) for report in reports]
 
-    return run
 
-
-def race(title: str, timers: dict[str, Timer], turns: int) -> None:
-    """Prints the median ratio of each contestant's time to the first one's in the same turn."""
-    times: dict[str, list[float]] = {name: [] for name in timers}
+def race(timers: dict[str, Timer], turns: int, times: Times) -> None:
     for turn in range(turns):
         for name in reversed(timers) if turn % 2 else timers:
-            times[name].append(timers[name]())
+            times.setdefault(name, []).append(timers[name]())
+
+
+def report(title: str, times: Times) -> None:
+    """Prints the median ratio of each contestant's time to the first one's in the same turn."""
     (base_name, base), *others = times.items()
     print(f"{title}: {1e3 * statistics.median(base):.1f} ms a step {base_name}")
     for name, own in others:
@@ -70,26 +87,34 @@ def race(title: str, timers: dict[str, Timer], turns: int) -> None:
 
 
 def record() -> None:
-    watchers = {
-        "unwatched": "none",
-        "samerun record": "samerun",
-        "hash_tensor and statistics hooks": "statistics",
-        "SHA-256 hooks": "sha256",
-        "DebugMode hashes": "debug",
-    }
-    for shape, turns in [((6, 384, 128), 16), ((4, 128, 64), 80)]:
-        with ExitStack() as stack:
-            timers = {name: stack.enter_context(script(watcher, shape)) for name, watcher in watchers.items()}
-            race("GPT-2 of {} layers, width {}, batch 8 by {}".format(*shape), timers, turns)
+    own = {"unwatched": "none", "samerun record": "samerun"}
+    peers = {"hash_tensor and statistics hooks": "statistics", "SHA-256 hooks": "sha256"}
+    for shape, turns in [((6, 384, 128), 8), ((4, 128, 64), 40)]:
+        times: Times = {}
+        for round_ in range(ROUNDS):
+            # So slow that one round tells.
+            watchers = own | peers | ({"DebugMode hashes": "debug"} if round_ == 0 else {})
+            with ExitStack() as stack:
+                race(
+                    {name: stack.enter_context(script(each, shape)) for name, each in watchers.items()},
+                    turns,
+                    times,
+                )
+        report("GPT-2 of {} layers, width {}, batch 8 by {}".format(*shape), times)
 
 
 def built_in() -> None:
-    nano = {"with recording off": train("gpt2-nano", 30, False), "recorded": train("gpt2-nano", 30, True)}
-    race("train gpt2-nano", nano, 15)
-    recorded = train("gpt2-mini", 2, True)
-    race("train gpt2-mini", {"with recording off": train("gpt2-mini", 2, False), "recorded": recorded}, 9)
+    for model, steps in [("gpt2-nano", 300), ("gpt2-mini", 10)]:
+        off, on = zip(*(train_in_slices(model, steps, [False, True]) for _ in range(ROUNDS)), strict=True)
+        report(f"train {model}", {"with recording off": list(off), "recorded": list(on)})
+    times: Times = {}
     with script("strict", (6, 384, 128)) as python:
-        race("gpt2-mini", {"in strict Python, unrecorded": python, "train, recorded": recorded}, 5)
+        timers = {
+            "in strict Python, unrecorded": lambda: statistics.mean(python() for _ in range(4)),
+            "train, recorded": lambda: train_in_slices("gpt2-mini", 4, [True])[0],
+        }
+        race(timers, 7, times)
+    report("gpt2-mini", times)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ def test_a_comparison_stops_the_script_at_the_divergence(shell):
         "record --generate-log ref --num-steps 5", *PLAIN, "--until", "99", "--hub-token", "hush"
     )
     assert (made["run"]["steps"], "hush" in (shell.folder / "ref").read_text()) == (5, False)
+    assert "hush" not in str(made) and "finished step 5" not in made["stderr"]
     assert where(shell.passes("record --compare-log ref", *PLAIN, "--workers", "2")) == IDENTICAL
     faulty = shell.run("record --compare-log ref", *PLAIN, FAULT="3")
     assert where(faulty) == ("diverged", 3, "optimizer", "0.weight.grad")

@@ -67,7 +67,7 @@ impl Advisor<'_> {
         let script = match self.typed.iter().position(|word| word == "--") {
             _ if self.source == "train" => String::new(),
             Some(start) if self.typed.iter().any(|word| word == "record") => {
-                self.typed[start..].iter().map(|word| format!(" {}", quoted(word))).collect()
+                format!(" {}", without_secrets(&self.typed[start..]).join(" "))
             }
             _ => " -- COMMAND".into(),
         };
@@ -75,7 +75,7 @@ impl Advisor<'_> {
     }
 
     fn allowing_rounding(&self) -> String {
-        let mut words: Vec<_> = self.typed.iter().map(quoted).collect();
+        let mut words = without_secrets(self.typed);
         let end_of_flags = words.iter().position(|word| word == "--").unwrap_or(words.len());
         // The new log exists by now.
         let has = |flag: &str| words[..end_of_flags].iter().any(|word| word.contains(flag));
@@ -85,7 +85,40 @@ impl Advisor<'_> {
     }
 }
 
+/// Quoted for the shell. Reports get published, so `--api-key abc` becomes `--api-key "$API_KEY"`.
+fn without_secrets(words: &[OsString]) -> Vec<String> {
+    let variable = |name: &str| {
+        let name = name.trim_start_matches('-').to_uppercase().replace(['-', '.'], "_");
+        let is_name = name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+        let is_secret =
+            ["TOKEN", "SECRET", "PASSWORD", "API_KEY", "APIKEY"].iter().any(|end| name.ends_with(end));
+        (is_name && is_secret).then(|| format!("\"${name}\""))
+    };
+    let mut due = None;
+    let shown = |word: &OsString| {
+        let text = word.to_string_lossy();
+        let after_flag = std::mem::replace(&mut due, variable(&text).filter(|_| text.starts_with('-')));
+        let assigned =
+            || text.split_once('=').and_then(|(name, _)| Some(format!("{name}={}", variable(name)?)));
+        after_flag.filter(|_| !text.starts_with("--")).or_else(assigned).unwrap_or_else(|| quoted(word))
+    };
+    words.iter().map(shown).collect()
+}
+
 pub fn quoted(word: impl AsRef<OsStr>) -> String {
     let text = word.as_ref().to_string_lossy();
     shlex::try_quote(&text).map_or_else(|_| text.to_string(), String::from)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_secret_gives_way_to_a_variable() {
+        let typed = "env HF_TOKEN=a run --api-key b --db.password=c --use-token --tokens 4 token d";
+        let words: Vec<_> = typed.split(' ').map(Into::into).collect();
+        assert_eq!(
+            super::without_secrets(&words).join(" "),
+            r#"env HF_TOKEN="$HF_TOKEN" run --api-key "$API_KEY" --db.password="$DB_PASSWORD" --use-token --tokens 4 token d"#
+        );
+    }
 }

@@ -44,7 +44,10 @@ pub fn run(Arguments { file, range, html, guards }: &Arguments) -> Result<Report
         Log::Own(log) => *log,
         Log::Foreign(nodes) => {
             ensure!(range.is_none(), "--range needs a samerun log, which has the size of every tensor");
-            return Ok(Report { findings: Some(check_nodes(&nodes, *guards)), ..Report::default() });
+            return Ok(Report {
+                findings: Some(check_nodes(&nodes, *guards, html.is_some())),
+                ..Report::default()
+            });
         }
     };
     let check = |log| check_log(log, *guards, html.is_some());
@@ -70,9 +73,9 @@ pub fn run(Arguments { file, range, html, guards }: &Arguments) -> Result<Report
     Ok(Report { findings: Some(findings), next, ..Report::default() })
 }
 
-fn check_nodes(nodes: &[Scalars], guards: Guards) -> Findings {
+fn check_nodes(nodes: &[Scalars], guards: Guards, is_traced: bool) -> Findings {
     let check = |node: &Scalars| {
-        let mut findings = check_scalars(node, guards);
+        let mut findings = check_scalars(node, guards, is_traced);
         findings.name_node(node.host.as_deref().filter(|_| nodes.len() > 1));
         findings
     };

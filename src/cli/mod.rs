@@ -24,7 +24,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use anyhow::{Result, anyhow};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::report::{Document, Format, Report};
+use crate::report::{Document, Format, Report, csv};
 use output::{OutputFlags, say};
 
 const NO_VERDICT: u8 = 2;
@@ -99,7 +99,10 @@ pub fn run_cli(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         Err(usage) => return if usage.print().is_ok() && !usage.use_stderr() { 0 } else { NO_VERDICT },
     };
     let document = outcome.unwrap_or_else(|error| {
-        say(&format!("error: {error:#}"));
+        // As under `| head`, which is no pass but needs no words.
+        if output.format != Format::Csv || !csv::is_broken_pipe(&error) {
+            say(&format!("error: {error:#}"));
+        }
         Document { is_only_an_error: true, ..Report::failed(&error).into_document() }
     });
     output.deliver(&document, &name, &subject(typed))

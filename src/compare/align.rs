@@ -1,12 +1,13 @@
 //! Pairs the tensors of two steps, and puts them in one order of execution.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use similar::{Algorithm, DiffTag, capture_diff_slices};
 
 use super::Options;
-use crate::log::{Layout, Phase, Role, Slot};
+use crate::log::{Layout, Phase, Role, Shape, Slot, Step};
 
 /// Slots and settings are indices: the reference's first, then the run's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +34,8 @@ pub struct Alignment {
     pub epsilon: Option<f64>,
     /// Whether both sides have the same tensors and hyperparameters, in the same order.
     pub is_one_to_one: bool,
+    /// The last two lists that were found equal. Steps share theirs until a shape changes.
+    equal_shapes: Cell<Option<[Arc<Vec<Shape>>; 2]>>,
 }
 
 type Key<'a> = (Phase, Option<u32>, &'a Role, &'a str);
@@ -44,6 +47,16 @@ impl Alignment {
             Item::Both(reference, run) => Some((reference, run)),
             _ => None,
         })
+    }
+
+    pub fn have_equal_shapes(&self, reference: &Step, run: &Step) -> bool {
+        let shapes = [&reference.shapes, &run.shapes];
+        let known =
+            self.equal_shapes.take().filter(|known| known.iter().zip(shapes).all(|(a, b)| Arc::ptr_eq(a, b)));
+        let equal = known.or_else(|| (shapes[0] == shapes[1]).then(|| shapes.map(Arc::clone)));
+        let are_equal = equal.is_some();
+        self.equal_shapes.set(equal);
+        are_equal
     }
 
     pub fn is_for(&self, reference: &Arc<Layout>, run: &Arc<Layout>, is_split: bool) -> bool {
@@ -100,6 +113,7 @@ impl Alignment {
             .filter(|slot| matches!(slot.role, Role::Activation | Role::Gradient | Role::Parameter));
         let epsilon = computed.filter_map(|slot| slot.dtype.epsilon()).reduce(f64::max);
         Self {
+            equal_shapes: Cell::default(),
             layouts: [reference.clone(), run.clone()],
             items,
             ignored,

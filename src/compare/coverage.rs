@@ -80,10 +80,7 @@ impl Coverage {
         if options.steps != StepRange::default() {
             lines.push(format!("steps outside --steps {}", options.steps));
         }
-        for (index, pattern) in options.ignore.iter().enumerate() {
-            let remark = if self.patterns_used.contains(&index) { "" } else { " (nothing does)" };
-            lines.push(format!("what matches --ignore {pattern}{remark}"));
-        }
+        lines.extend(options.ignored(|index, _| self.patterns_used.contains(&index)));
         lines.extend(self.missing_steps.describe().map(|steps| format!("{steps}: only in the reference")));
         lines.extend(self.extra_steps.describe().map(|steps| format!("{steps}: only in the run")));
         lines.extend(self.missing_tensors.describe().map(|names| format!("{names}: only in the reference")));

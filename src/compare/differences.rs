@@ -83,7 +83,10 @@ pub fn is_essential(slot: &Slot) -> bool {
 }
 
 pub fn list<'a>(alignment: &Alignment, reference: &'a Step, run: &'a Step) -> Vec<Difference<'a>> {
-    if alignment.is_one_to_one && holds_the_same(reference, run) {
+    if alignment.is_one_to_one
+        && alignment.have_equal_shapes(reference, run)
+        && holds_the_same(reference, run)
+    {
         return Vec::new();
     }
     let pair = Pair::new(alignment, reference, run);
@@ -113,11 +116,11 @@ pub fn list<'a>(alignment: &Alignment, reference: &'a Step, run: &'a Step) -> Ve
     differences
 }
 
-/// The usual case, told without a look at single tensors. The layouts must be the same.
+/// The usual case, told without a look at single tensors. Layouts and shapes must be the same.
 fn holds_the_same(reference: &Step, run: &Step) -> bool {
     let mut roles = reference.roles.iter().zip(&run.roles);
     let mut details = reference.detail.iter().flatten().zip(run.detail.iter().flatten());
-    (&reference.tags, &reference.settings, &reference.shapes) == (&run.tags, &run.settings, &run.shapes)
+    (&reference.tags, &reference.settings) == (&run.tags, &run.settings)
         && roles.all(|(old, new)| old.fingerprint.same_bits(&new.fingerprint))
         && details.all(|(old, new)| old.same_bits(new))
 }

@@ -30,6 +30,16 @@ pub struct Options {
     pub trace: bool,
 }
 
+impl Options {
+    /// A line for the report on each `--ignore`. `is_used` gets its index and the pattern.
+    pub(super) fn ignored(&self, is_used: impl Fn(usize, &Pattern) -> bool) -> impl Iterator<Item = String> {
+        self.ignore.iter().enumerate().map(move |(index, pattern)| {
+            let remark = if is_used(index, pattern) { "" } else { " (nothing does)" };
+            format!("what matches --ignore {pattern}{remark}")
+        })
+    }
+}
+
 /// The limits of `torch.allclose`.
 #[derive(Clone, Copy, Debug)]
 pub struct Tolerance {

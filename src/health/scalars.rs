@@ -7,7 +7,7 @@ use crate::log::Number;
 use crate::log::import::{Kind, Point, Scalars, Series, UNDATED, names};
 use crate::trace::{Chart, Trace};
 
-pub fn check_scalars(log: &Scalars, guards: Guards) -> Findings {
+pub fn check_scalars(log: &Scalars, guards: Guards, is_traced: bool) -> Findings {
     let results: Vec<_> = log.series.iter().filter(|series| series.kind == Kind::Result).collect();
     let loss = log.loss().map(|index| &log.series[index]);
     let mut findings = Findings { error: log.failure.clone(), ..Findings::default() };
@@ -52,7 +52,7 @@ pub fn check_scalars(log: &Scalars, guards: Guards) -> Findings {
     findings
         .not_compared
         .extend(loss.is_none().then(|| "the course of the loss: no metric clearly is it".into()));
-    findings.trace = Some(Box::new(trace(&results, loss, findings.first.as_ref())));
+    findings.trace = is_traced.then(|| Box::new(trace(&results, loss, findings.first.as_ref())));
     super::conclude(&mut findings);
     findings
 }

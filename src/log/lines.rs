@@ -1,10 +1,8 @@
 //! Splits a file into lines, and hands out only those whose seal holds.
 
 use std::io::{BufRead, ErrorKind, Read};
-use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
-use memchr::memmem::Finder;
 
 use super::compression::{self, Input};
 use super::seal::Chain;
@@ -15,7 +13,6 @@ const LONGEST_LINE: u64 = 256 << 20;
 const LONGEST_HEADER: u64 = 16 << 20;
 /// Parsed, an item can take forty times the room of its text.
 const MOST_ITEMS: usize = 1 << 24;
-static METRICS: LazyLock<Finder> = LazyLock::new(|| Finder::new(b",\"metrics\":["));
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 pub struct SealedLines {
@@ -62,17 +59,6 @@ impl SealedLines {
     pub fn advance(&mut self) -> Result<bool> {
         self.line.clear();
         self.complete_line()
-    }
-
-    /// Empties the list of metrics in a step's line, which is a third of its text and most of its parsing.
-    pub fn drop_metrics(&mut self) {
-        let start = METRICS.find(&self.line).filter(|_| self.line.starts_with(b"{\"type\":\"step\""));
-        let start = start.map(|start| start + METRICS.needle().len());
-        if let Some((start, length)) =
-            start.and_then(|start| Some((start, memchr::memchr(b']', &self.line[start..])?)))
-        {
-            self.line.drain(start..start + length);
-        }
     }
 
     pub fn line(&self) -> &[u8] {

@@ -13,6 +13,7 @@ pub mod ranks;
 mod reader;
 mod seal;
 mod step;
+mod step_line;
 #[cfg(test)]
 mod tests;
 mod wire;

@@ -6,8 +6,9 @@ use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::engine::Simd;
 use base64::engine::general_purpose::NO_PAD;
+use fearless_simd::{Level, dispatch};
 
-use crate::fingerprint::{BUCKETS, Band, Bits, Fingerprint, Values};
+use crate::fingerprint::{BUCKETS, Band, Bits, Fingerprint};
 
 static BASE64: LazyLock<Simd> = LazyLock::new(|| Simd::standard(NO_PAD));
 
@@ -24,9 +25,15 @@ pub fn pack_tags(tags: &[u32]) -> String {
 
 pub fn unpack_tags(text: &str) -> Result<Vec<u32>> {
     let bytes = BASE64.decode(text).context("the tags are not base64")?;
-    let (tags, rest) = bytes.as_chunks();
+    let (packed, rest) = bytes.as_chunks();
     ensure!(rest.is_empty(), "the last tag is too short");
-    Ok(tags.iter().map(|&[high, middle, low]| u32::from_be_bytes([0, high, middle, low])).collect())
+    let mut tags = vec![0; packed.len()];
+    dispatch!(Level::new(), _simd => {
+        for (tag, &[high, middle, low]) in tags.iter_mut().zip(packed) {
+            *tag = u32::from(high) << 16 | u32::from(middle) << 8 | u32::from(low);
+        }
+    });
+    Ok(tags)
 }
 
 pub fn pack(Fingerprint { bits, values }: &Fingerprint) -> String {
@@ -57,12 +64,13 @@ pub fn pack(Fingerprint { bits, values }: &Fingerprint) -> String {
     BASE64.encode(bytes)
 }
 
-pub fn unpack(text: &str) -> Result<Fingerprint> {
+/// Fills in a default fingerprint, which is too large to return cheaply.
+pub fn unpack(text: &str, fingerprint: &mut Fingerprint) -> Result<()> {
     let mut buffer = [0; MOST_BYTES];
     let length = BASE64.decode_slice(text, &mut buffer).context("a fingerprint is too long or not base64")?;
     let mut cursor = Cursor(&buffer[..length]);
-    let fingerprint = cursor.fingerprint().filter(|_| cursor.0.is_empty());
-    fingerprint.with_context(|| format!("the fingerprint {text} is malformed"))
+    let read = cursor.fingerprint(fingerprint).filter(|()| cursor.0.is_empty());
+    read.with_context(|| format!("the fingerprint {text} is malformed"))
 }
 
 struct Cursor<'a>(&'a [u8]);
@@ -86,44 +94,38 @@ impl Cursor<'_> {
         }
     }
 
-    fn band(&mut self, mask: u16, wide: bool) -> Option<Band> {
-        let mut band = Band { norm: self.float(wide)?, ..Band::default() };
+    fn band(&mut self, band: &mut Band, mask: u16, wide: bool) -> Option<()> {
+        band.norm = self.float(wide)?;
         // The usual case, in one piece.
         if mask == u16::MAX && !wide {
             let sums = self.take::<{ 4 * BUCKETS }>()?;
             band.sketch = std::array::from_fn(|bucket| f32::from_le_bytes(sums.as_chunks().0[bucket]).into());
-            return Some(band);
+            return Some(());
         }
         for (bucket, sum) in band.sketch.iter_mut().enumerate() {
             if mask >> bucket & 1 == 1 {
                 *sum = self.float(wide)?;
             }
         }
-        Some(band)
+        Some(())
     }
 
-    fn fingerprint(&mut self) -> Option<Fingerprint> {
+    fn fingerprint(&mut self, Fingerprint { bits, values }: &mut Fingerprint) -> Option<()> {
         let [flags] = self.take().filter(|[flags]| flags & !(WIDE | HAS_NON_FINITE | HAS_LARGE) == 0)?;
         let wide = flags & WIDE != 0;
-        let bits = Bits {
+        *bits = Bits {
             digest: self.integer()?,
             sum: self.integer()?,
             weighted: self.integer()?,
             squares: self.integer()?,
         };
-        let (nan, infinite) =
-            if flags & HAS_NON_FINITE != 0 { (self.integer()?, self.integer()?) } else { (0, 0) };
+        if flags & HAS_NON_FINITE != 0 {
+            (values.nan, values.infinite) = (self.integer()?, self.integer()?);
+        }
         let ordinary_mask = u16::from_le_bytes(self.take()?);
         let large_mask = if flags & HAS_LARGE != 0 { Some(u16::from_le_bytes(self.take()?)) } else { None };
-        let values = Values {
-            min: self.float(wide)?,
-            max: self.float(wide)?,
-            sum: self.float(wide)?,
-            nan,
-            infinite,
-            ordinary: self.band(ordinary_mask, wide)?,
-            large: large_mask.map_or(Some(Band::default()), |mask| self.band(mask, wide))?,
-        };
-        Some(Fingerprint { bits, values })
+        (values.min, values.max, values.sum) = (self.float(wide)?, self.float(wide)?, self.float(wide)?);
+        self.band(&mut values.ordinary, ordinary_mask, wide)?;
+        large_mask.map_or(Some(()), |mask| self.band(&mut values.large, mask, wide))
     }
 }

@@ -10,12 +10,14 @@ use super::lines::SealedLines;
 use super::packed::{unpack, unpack_tags};
 use super::wire::{DetailLine, LAYOUT_IDS, LayoutLine, Line, MAGIC, ShapesLine, StepLine};
 use super::{Ending, Header, Layout, Outcome, RoleSummary, Shape, Slot, Step};
+use crate::fingerprint::Fingerprint;
 
 const MOST_NOTES: usize = 100;
 
 /// Reads one log.
 pub struct Reader {
     lines: SealedLines,
+    scratch: String,
     header: Header,
     decoder: Decoder,
     /// What went wrong after the held step, which is still good.
@@ -40,7 +42,15 @@ impl Reader {
     /// Reads a log from anywhere. Messages call it `name`.
     pub fn new(input: impl BufRead + Send + 'static, name: String) -> Result<Self> {
         let (lines, header) = SealedLines::start(Box::new(input), name)?;
-        Ok(Self { lines, header, decoder: Decoder::default(), failure: None, done: false, is_cut_off: false })
+        Ok(Self {
+            lines,
+            scratch: String::new(),
+            header,
+            decoder: Decoder::default(),
+            failure: None,
+            done: false,
+            is_cut_off: false,
+        })
     }
 
     /// From here on, steps come without their metrics, which no comparison reads.
@@ -98,10 +108,8 @@ impl Reader {
                 self.remedy()
             );
         }
-        if self.decoder.skips_metrics {
-            self.lines.drop_metrics();
-        }
-        let whole_step = Line::parse(self.lines.line()).and_then(|line| self.decoder.accept(line));
+        let whole_step = Line::parse(self.lines.line(), self.decoder.skips_metrics, &mut self.scratch)
+            .and_then(|line| self.decoder.accept(line));
         let whole_step = whole_step
             .with_context(|| format!("line {} of {} is malformed", self.lines.number, self.name()))?;
         if let Some(Ending { outcome, reason }) = self.decoder.ending.clone() {
@@ -207,9 +215,13 @@ impl Decoder {
             && line.settings.len() == layout.settings.len()
             && (skips_metrics || line.metrics.len() == layout.metrics.len());
         ensure!(fits_layout, "step {} does not fit its layout", line.step);
-        let mut roles = Vec::with_capacity(line.roles.len());
-        for (text, peak) in line.roles.iter().zip(line.peaks) {
-            roles.push(RoleSummary { fingerprint: unpack(&text.0)?, peak });
+        let mut roles: Vec<_> = line
+            .peaks
+            .iter()
+            .map(|&peak| RoleSummary { fingerprint: Fingerprint::default(), peak })
+            .collect();
+        for (text, role) in line.roles.iter().zip(&mut roles) {
+            unpack(&text.0, &mut role.fingerprint)?;
         }
         let step = Step {
             number: line.step,
@@ -229,10 +241,15 @@ impl Decoder {
     }
 
     fn add_detail(&mut self, line: &DetailLine) -> Result<Step> {
-        let detail = line.tensors.iter().map(|text| unpack(&text.0)).collect::<Result<Vec<_>>>()?;
-        let step = self.held.take_if(|step| step.number == line.step && step.tags.len() == detail.len());
-        let step = step
-            .with_context(|| format!("the detail of step {} does not fit the step before it", line.step))?;
+        let fits = |step: &Step| step.number == line.step && step.tags.len() == line.tensors.len();
+        let misfit = || format!("the detail of step {} does not fit the step before it", line.step);
+        ensure!(self.held.as_ref().is_some_and(fits), misfit());
+        let mut detail = vec![Fingerprint::default(); line.tensors.len()];
+        line.tensors
+            .iter()
+            .zip(&mut detail)
+            .try_for_each(|(text, fingerprint)| unpack(&text.0, fingerprint))?;
+        let step = self.held.take().with_context(misfit)?;
         Ok(Step { detail: Some(detail), ..step })
     }
 }

@@ -33,14 +33,14 @@ pub enum Line<'a> {
 
 impl<'a> Line<'a> {
     /// Goes by the leading `type` field. Serde's own dispatch would copy the whole line first.
-    pub fn parse(line: &'a [u8]) -> anyhow::Result<Self> {
+    pub fn parse(line: &'a [u8], skips_metrics: bool, scratch: &'a mut String) -> anyhow::Result<Self> {
         let fields = line.strip_prefix(b"{\"type\":\"").unwrap_or_default();
         // Checked once, and not string by string.
-        let text = std::str::from_utf8(line)?;
+        let text = simdutf8::compat::from_utf8(line)?;
         Ok(match fields.split(|&byte| byte == b'"').next().unwrap_or_default() {
             b"layout" => Self::Layout(serde_json::from_str(text)?),
             b"shapes" => Self::Shapes(serde_json::from_str(text)?),
-            b"step" => Self::Step(serde_json::from_str(text)?),
+            b"step" => Self::Step(super::step_line::parse(text, skips_metrics, scratch)?),
             b"detail" => Self::Detail(serde_json::from_str(text)?),
             b"note" => Self::Note(serde_json::from_str(text)?),
             b"end" => Self::End(serde_json::from_str(text)?),

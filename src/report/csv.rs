@@ -95,3 +95,12 @@ pub fn write_scalars(nodes: &[Scalars], only_step: Option<u64>, out: impl Write)
     }
     Ok(out.flush()?)
 }
+
+/// Whether the rows failed only because nobody reads them any more.
+pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    let cause = match error.downcast_ref().map(csv::Error::kind) {
+        Some(csv::ErrorKind::Io(cause)) => Some(cause),
+        _ => error.downcast_ref(),
+    };
+    cause.is_some_and(|cause| cause.kind() == std::io::ErrorKind::BrokenPipe)
+}

@@ -122,7 +122,10 @@ fn a_report_that_nobody_received_is_no_pass() {
     folder.pass("train --num-steps 1 --generate-log ref");
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    assert_eq!(folder.command("compare ref ref").stdout(writer).status().unwrap().code(), Some(2));
+    for command in ["compare ref ref", "show ref --format csv"] {
+        let output = folder.command(command).stdout(writer.try_clone().unwrap()).output().unwrap();
+        assert_eq!((output.status.code(), output.stderr), (Some(2), Vec::new()));
+    }
 }
 
 #[test]

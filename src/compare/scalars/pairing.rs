@@ -70,9 +70,8 @@ pub fn pair<'a>(reference: &'a Scalars, run: &'a Scalars, options: &Options) -> 
         line(&missing, "only in the reference"),
         line(&extra, "only in the run"),
     ];
-    let ignored = options.ignore.iter().map(|pattern| {
-        let is_used = reference.series.iter().chain(&run.series).any(|series| pattern.matches(&series.name));
-        format!("what matches --ignore {pattern}{}", if is_used { "" } else { " (nothing does)" })
+    let ignored = options.ignored(|_, pattern| {
+        reference.series.iter().chain(&run.series).any(|series| pattern.matches(&series.name))
     });
     let gap = if !has_subject {
         Some(no_common_result(reference, run))

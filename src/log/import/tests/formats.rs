@@ -62,6 +62,10 @@ fn each_text_format_is_recognised_and_read() {
 fn a_file_that_only_resembles_a_format_is_a_table() {
     let history = "{\"step\": 1, \"log_history\": [2]}\n";
     assert_eq!(only(&history.repeat(2)).format, Format::Table);
+    assert_eq!(
+        brief("{\"step\": 1, \"a\": {\"start_step\": 1, \"values\": 2}}\n".repeat(2)),
+        "a.start_step 1:1 1:1; a.values 1:2 1:2"
+    );
     assert_eq!(brief(r#"{"step": 1, "norms": {"values": [2]}}"#), "norms.values[0] 1:2");
     assert_eq!(brief("my run\n7 2.5\n"), "loss 7:2.5");
     assert_eq!(brief("rate 0.1\n7 2.5\n"), "loss 7:2.5");

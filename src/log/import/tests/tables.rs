@@ -84,6 +84,7 @@ fn rows_fall_to_their_runs_and_metrics() {
         ("step,acc,value\n1,7,2\n", "acc 1:7; value 1:2"),
         ("step;loss\n1;1,234\n", "loss 1:1.234"),
         ("step;loss;lr\n1;2,5;1.e3\n", "loss 1:2.5; lr 1:1000"),
+        ("step;loss;version\n1;2,5;1.2.3\n", "loss 1:2.5"),
         ("step,loss\n1,2\n1,3\n2,4\n2,5\n", "loss 1:2 1:3 2:4 2:5"),
         ("step,loss\n1,2\n2,3\n2,4\n", "loss 1:2 2:4"),
         ("epoch,step,loss\n0,1,2\n1,1,3\n1,2,4\n1,3,5\n1,2,6\n", "epoch 1:1 2:1 3:1; loss 1:3 2:6 3:5"),
@@ -127,5 +128,7 @@ fn only_brackets_outside_strings_count_as_nesting() {
     let row = |value: &str| format!("{{\"step\": 1, \"loss\": 2, \"x\": {value}}}\n");
     assert!(read(row(&nested(63)).repeat(2)).is_ok());
     assert!(read(row(&format!("\"\\\"{}\"", nested(99)))).is_ok());
+    let list = |item: &str, count: usize| brief(format!("{{\"step\" [{}", item.repeat(count)));
+    assert!(list("[],", 1 << 21).contains("more items than the limit"));
     assert!(brief(row(&nested(64))).contains("nested deeper than the limit"));
 }

@@ -1,3 +1,5 @@
+mod records;
+
 use std::io::{BufReader, Cursor, ErrorKind, Read};
 
 use super::*;
@@ -26,6 +28,11 @@ fn steps(count: u64) -> Vec<Step> {
     (0..count).map(step).collect()
 }
 
+fn unpacked(text: &str) -> anyhow::Result<Fingerprint> {
+    let mut fingerprint = Fingerprint::default();
+    packed::unpack(text, &mut fingerprint).map(|()| fingerprint)
+}
+
 fn header() -> Header {
     Header::new("train", Settings::new(), Settings::new())
 }
@@ -38,6 +45,14 @@ fn written(steps: &[Step]) -> Vec<u8> {
         writer.note("a note").unwrap();
     }
     std::fs::read(writer.finish(&Ending::FINISHED).unwrap()).unwrap()
+}
+
+fn resealed(text: &str) -> Vec<u8> {
+    let (mut chain, mut resealed) = (seal::Chain::default(), Vec::new());
+    for line in text.lines() {
+        chain.seal(format!("{}}}", line.rsplit_once(r#","seal""#).unwrap().0).as_bytes(), &mut resealed);
+    }
+    resealed
 }
 
 fn read(bytes: &[u8]) -> (Vec<Step>, anyhow::Result<()>) {
@@ -68,8 +83,8 @@ fn steps_come_back_exactly_and_names_are_written_once() {
 #[test]
 fn wide_fingerprints_pack_without_loss() {
     let wide = Fingerprint::of(Dtype::Float64, bytemuck::cast_slice(&[1e300, 0.1, f64::NAN].repeat(99)));
-    assert_eq!(packed::unpack(&packed::pack(&wide)).unwrap(), wide);
-    assert!(packed::unpack(&packed::pack(&wide)[..80]).is_err());
+    assert_eq!(unpacked(&packed::pack(&wide)).unwrap(), wide);
+    assert!(unpacked(&packed::pack(&wide)[..80]).is_err());
 }
 
 #[test]
@@ -126,10 +141,7 @@ fn sealed_lines_that_make_no_sense_are_refused() {
         (r#""type":"note""#, r#""type":"novel""#, "unknown"),
     ];
     for (old, new, complaint) in edits {
-        let (mut chain, mut resealed) = (seal::Chain::default(), Vec::new());
-        for line in text.replacen(old, new, 1).lines() {
-            chain.seal(format!("{}}}", line.rsplit_once(r#","seal""#).unwrap().0).as_bytes(), &mut resealed);
-        }
+        let resealed = resealed(&text.replacen(old, new, 1));
         let message = format!("{:#}", read(&resealed).1.unwrap_err());
         assert!(message.contains(complaint), "{new}: {message}");
     }
@@ -222,7 +234,7 @@ fn an_ordinary_fingerprint_packs_small_and_without_loss() {
     let values: Vec<_> = (0..99).map(|index| index as f32 / 7.0).collect();
     let ordinary = Fingerprint::of(Dtype::Float32, bytemuck::cast_slice(&values)).rounded_to_f32();
     let text = packed::pack(&ordinary);
-    assert_eq!((packed::unpack(&text).unwrap(), text.len()), (ordinary, 154));
+    assert_eq!((unpacked(&text).unwrap(), text.len()), (ordinary, 154));
 }
 
 #[test]
@@ -247,4 +259,40 @@ fn a_cut_log_says_how_much_of_it_can_be_used() {
     let bytes = written(&steps(3));
     let message = read(&bytes[..bytes.len() - 1]).1.unwrap_err().to_string();
     assert!(message.contains("after step 2") && message.contains("--steps ..2"), "{message}");
+}
+
+#[test]
+fn a_step_reads_the_same_however_its_json_is_spelled() {
+    let text = String::from_utf8(written(&steps(3))).unwrap();
+    let content = |text: &str| {
+        let (steps, ending) = read(&resealed(text));
+        ending.unwrap();
+        format!("{:?}", steps.iter().map(|step| (&step.tags, &step.roles, &step.metrics)).collect::<Vec<_>>())
+    };
+    for (old, new) in [
+        ("/", r"\/"),
+        (r#""roles":["#, r#""roles": ["#),
+        (r#","tags":"#, r#","later":1,"tags":"#),
+        (
+            r#""microbatches":"#,
+            r#""later":{"a":1,"metrics":[],"tags":"AAAA","roles":["AAAA"]},"microbatches":"#,
+        ),
+    ] {
+        assert!(text.contains(old));
+        assert_eq!(content(&text.replace(old, new)), content(&text), "{new}");
+    }
+}
+
+#[test]
+fn a_file_may_expand_200_times_or_to_64_mib() {
+    let expands = |noise: u64, mebibytes: usize| {
+        let noise: Vec<_> = (0..noise).map(|index| crate::fingerprint::keys::mix(index) as u8).collect();
+        let frame = |bytes: &[u8]| zstd::encode_all(bytes, 1).unwrap();
+        // As `pzstd` starts a file.
+        let empty = b"\x50\x2a\x4d\x18\0\0\0\0".to_vec();
+        let file = [empty, frame(&noise), frame(&vec![0; 1 << 20]).repeat(mebibytes)].concat();
+        std::io::copy(&mut compression::decompress(Cursor::new(file)).unwrap(), &mut std::io::sink()).ok()
+    };
+    assert_eq!([expands(0, 64), expands(0, 65)], [Some(64 << 20), None]);
+    assert_eq!([76, 78].map(|mebibytes| expands(400_000, mebibytes).is_some()), [true, false]);
 }
