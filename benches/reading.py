@@ -67,10 +67,16 @@ def speed() -> None:
     run(f"train --num-steps {REAL_STEPS} --generate-log real --force")
     for name in "ab":
         write_log(name, 100_000)
-    turns = [(json_loads("a", "b"), *run("compare a b")) for _ in range(7)]
-    ratio = statistics.median(python / own for python, own, _ in turns)
     print(f"compare of two logs of 100,000 steps and {Path('a').stat().st_size / 1e6:.0f} MB each:")
-    print(f"  {ratio:.2f} times as fast as json.loads, in {max(memory for *_, memory in turns):.0f} MB")
+    cores = os.sched_getaffinity(0)
+    for allowed in ({min(cores)}, cores):
+        os.sched_setaffinity(0, allowed)
+        turns = [(json_loads("a", "b"), *run("compare a b")) for _ in range(7)]
+        ratio = statistics.median(python / own for python, own, _ in turns)
+        memory = max(memory for *_, memory in turns)
+        print(
+            f"  on {len(allowed)} of the cores: {ratio:.2f} times as fast as json.loads, in {memory:.0f} MB"
+        )
 
 
 def write_table(name: str, rows: int) -> None:

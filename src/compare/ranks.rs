@@ -12,7 +12,15 @@ use crate::log::{Header, Reader, ranks};
 pub fn compare_sets(reference: (&Path, Reader), run: (&Path, Reader), options: &Options) -> Result<Findings> {
     let Header { rank, world_size, .. } = *reference.1.header();
     ranks::require(&run.1, rank, world_size)?;
-    let mut first = compare_logs(reference.1, run.1, options.clone());
+    let are_files = reference.0.is_file() && run.0.is_file();
+    let compare = |mut reference: Reader, mut run: Reader| {
+        if are_files {
+            reference.read_ahead();
+            run.read_ahead();
+        }
+        compare_logs(reference, run, options.clone())
+    };
+    let mut first = compare(reference.1, run.1);
     if rank > 0 {
         first
             .not_compared
@@ -23,7 +31,7 @@ pub fn compare_sets(reference: (&Path, Reader), run: (&Path, Reader), options: &
     for rank in 1..world_size {
         let open = |set| ranks::open(set, rank, world_size);
         match open(reference.0).and_then(|reference| Ok((reference, open(run.0)?))) {
-            Ok((reference, run)) => all.push(compare_logs(reference, run, options.clone())),
+            Ok((reference, run)) => all.push(compare(reference, run)),
             Err(error) => {
                 all.push(Findings::failed(&error));
                 break;

@@ -10,6 +10,7 @@ mod lines;
 mod number;
 mod packed;
 pub mod ranks;
+mod read_ahead;
 mod reader;
 mod seal;
 mod step;

@@ -8,6 +8,7 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use super::lines::SealedLines;
 use super::packed::{unpack, unpack_tags};
+use super::read_ahead::Lines;
 use super::wire::{DetailLine, LAYOUT_IDS, LayoutLine, Line, MAGIC, ShapesLine, StepLine};
 use super::{Ending, Header, Layout, Outcome, RoleSummary, Shape, Slot, Step};
 use crate::fingerprint::Fingerprint;
@@ -16,7 +17,7 @@ const MOST_NOTES: usize = 100;
 
 /// Reads one log.
 pub struct Reader {
-    lines: SealedLines,
+    lines: Lines,
     scratch: String,
     header: Header,
     decoder: Decoder,
@@ -43,7 +44,7 @@ impl Reader {
     pub fn new(input: impl BufRead + Send + 'static, name: String) -> Result<Self> {
         let (lines, header) = SealedLines::start(Box::new(input), name)?;
         Ok(Self {
-            lines,
+            lines: Lines::new(lines),
             scratch: String::new(),
             header,
             decoder: Decoder::default(),
@@ -56,6 +57,11 @@ impl Reader {
     /// From here on, steps come without their metrics, which no comparison reads.
     pub fn skip_metrics(&mut self) {
         self.decoder.skips_metrics = true;
+    }
+
+    /// From here on, a second thread checks the seals. Not for a pipe.
+    pub fn read_ahead(&mut self) {
+        self.lines.read_ahead();
     }
 
     /// What messages call this log.

@@ -56,8 +56,13 @@ fn resealed(text: &str) -> Vec<u8> {
 }
 
 fn read(bytes: &[u8]) -> (Vec<Step>, anyhow::Result<()>) {
+    read_with(bytes, |_| {})
+}
+
+fn read_with(bytes: &[u8], prepare: fn(&mut Reader)) -> (Vec<Step>, anyhow::Result<()>) {
     let mut steps = Vec::new();
     let ending = Reader::new(Cursor::new(bytes.to_vec()), "log".into()).and_then(|mut reader| {
+        prepare(&mut reader);
         while let Some(step) = reader.next_step()? {
             steps.push(step);
         }
@@ -295,4 +300,31 @@ fn a_file_may_expand_200_times_or_to_64_mib() {
     };
     assert_eq!([expands(0, 64), expands(0, 65)], [Some(64 << 20), None]);
     assert_eq!([76, 78].map(|mebibytes| expands(400_000, mebibytes).is_some()), [true, false]);
+}
+
+#[test]
+fn a_second_thread_changes_no_step_and_no_error() {
+    let short = String::from_utf8(written(&steps(4))).unwrap();
+    let with_notes =
+        |length: usize| String::from_utf8(resealed(&short.replace("a note", &"a".repeat(length)))).unwrap();
+    let text = with_notes(100_000);
+    let late = |old: &str, new: &str| {
+        let (start, end) = text.rsplit_once(old).unwrap();
+        [start, new, end].concat()
+    };
+    for (text, complaint) in [
+        (text.clone(), "Ok"),
+        (text.replace('\n', "\r\n"), "Ok"),
+        (with_notes(1 << 22), "Ok"),
+        (text[..text.len() - 200].into(), "cut off after step 3"),
+        (text.repeat(2), "goes on after its end"),
+        (late("aa", "ab"), "does not match its seal"),
+        (String::from_utf8(resealed(&late("\"note\"", "\"novel\""))).unwrap(), "is malformed"),
+    ] {
+        let [alone, helped] = [|_: &mut Reader| {}, Reader::read_ahead].map(|prepare| {
+            let (steps, ending) = read_with(text.as_bytes(), prepare);
+            format!("{steps:?} {:?}", ending.map_err(|error| format!("{error:#}")))
+        });
+        assert!(alone == helped && helped.contains(complaint), "{complaint}");
+    }
 }
