@@ -43,11 +43,12 @@ class DeviceReader:
         if dtype not in self._has_passed:
 
             def read(content: bytes) -> list[int]:
-                tensor = torch.frombuffer(bytearray(content), dtype=dtype).to(self._device)
-                zeros = torch.zeros(_real(tensor).numel(), dtype=torch.float32, device=self._device)
-                return torch.cat(
-                    self._read(_real(tensor), (zeros, False), _native.TEST_CHUNK_VALUES)
-                ).tolist()
+                values = _real(torch.frombuffer(bytearray(content), dtype=dtype).to(self._device))
+                previous = values.float().reshape(-1).flip(0), False
+                # With gaps, so that the way of a strided tensor is tested too.
+                raw = values.view(_INTEGERS[values.element_size()])
+                strided = torch.stack([raw, raw], -1)[..., 1].view(values.dtype)
+                return torch.cat(self._read(strided, previous, _native.TEST_CHUNK_VALUES)).tolist()
 
             warning = _native.test_device(str(self._device), DTYPES[dtype], read)
             self._has_passed[dtype] = warning is None

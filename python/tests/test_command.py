@@ -122,6 +122,12 @@ def test_a_signal_reaches_the_script_and_leaves_a_readable_log(shell, number):
     assert shell.passes("compare log log --steps ..5")["steps_compared"] == 5
 
 
+def test_a_script_that_is_killed_at_once_loses_no_finished_step(shell):
+    killed = shell.run("record --generate-log log", *PLAIN, KILL="4")
+    assert (killed["verdict"], killed["run"]["steps"]) == ("incomplete", 4)
+    assert shell.passes("compare log log --steps ..4")["steps_compared"] == 4
+
+
 def test_steps_that_a_resume_repeats_must_agree(shell):
     shell.passes("record --generate-log ref", *PLAIN, "--until", "3", "--checkpoint", "saved")
     (shell.folder / "saved").unlink()

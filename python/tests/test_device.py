@@ -42,13 +42,15 @@ def test_every_dtype_passes_the_test_vectors(dtype):
 def test_a_device_that_computes_wrongly_or_not_at_all_is_not_used(twice, monkeypatch, capfd):
     twice.record("reference", train)
     monkeypatch.setenv("SAMERUN_FINGERPRINT", "device")
-    right = DeviceReader._word_sums
-    for broken, reason in [
-        (lambda *given: right(*given) ^ 1, "digest is wrong"),
-        (lambda *_: 1 / 0, "by zero"),
+    words, change = DeviceReader._word_sums, DeviceReader._change_sums
+    for part, broken, reason in [
+        ("_word_sums", lambda *given: words(*given) ^ 1, "digest is wrong"),
+        ("_word_sums", lambda *_: 1 / 0, "by zero"),
+        ("_change_sums", lambda own, new, old, kind: change(own, new, -old, kind), "step before is wrong"),
     ]:
-        monkeypatch.setattr(DeviceReader, "_word_sums", broken)
-        twice.record("run", train, compare_log=twice.folder / "reference")
+        with monkeypatch.context() as patch:
+            patch.setattr(DeviceReader, part, broken)
+            twice.record("run", train, compare_log=twice.folder / "reference")
         assert f"{reason}), so such tensors are copied to the host" in capfd.readouterr().err
 
 

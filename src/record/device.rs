@@ -135,7 +135,7 @@ impl TestVector {
         (0..self.bytes).map(|index| keys::mix(index) as u8 & self.mask).collect()
     }
 
-    /// `sums` are the device's for the content, as a first gradient.
+    /// `sums` are the device's for the content, as a gradient that follows its own values in reverse.
     pub fn check(&self, sums: &[i64]) -> Result<()> {
         let (found, change) = decode(sums, true)?;
         let digest = self.digest_sum_weighted_squares_set.first().context("the vector has no digest")?;
@@ -146,14 +146,20 @@ impl TestVector {
             found.agrees_with(&Fingerprint::reference(self.dtype, &bytes), count),
             "the locator or a statistic is wrong"
         );
-        let expected = History::default().replace(
-            "",
-            TensorView { dtype: self.dtype, shape: &[], bytes: &bytes },
-            Subject::Gradient,
-        );
+        let reversed: Vec<u8> = bytes.rchunks(self.dtype.real().size()).flatten().copied().collect();
+        let mut history = History::default();
+        let [_, expected] = [&reversed, &bytes].map(|bytes| {
+            history.replace("", TensorView { dtype: self.dtype, shape: &[], bytes }, Subject::Gradient)
+        });
+        let exact = |sums: &Sums| (sums.histogram, sums.max_abs, sums.sign_flips);
+        // The host sums in float32, where tiny squares vanish.
+        let is_close = |found: f64, right: f64, scale: f64| (found - right).abs() <= 1e-4 * scale + 1e-30;
         ensure!(
-            (change.histogram, change.max_abs) == (expected.histogram, expected.max_abs),
-            "the histogram is wrong"
+            exact(&change) == exact(&expected)
+                && is_close(change.squares, expected.squares, expected.squares)
+                && is_close(change.dot, expected.dot, expected.squares)
+                && is_close(change.magnitudes, expected.magnitudes, expected.magnitudes),
+            "a sum over the change since the step before is wrong"
         );
         Ok(())
     }

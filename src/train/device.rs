@@ -71,10 +71,12 @@ impl DeviceReader {
             let shape = [(bytes.len() / dtype.size()) as u64];
             let tensor =
                 from_view(TensorView { dtype, shape: &shape, bytes: &bytes })?.f_to_device(self.device)?;
-            let zeros = Tensor::f_zeros(tensor.size(), (Kind::Float, self.device))?;
+            let previous = tensor.f_to_kind(Kind::Float)?.f_flip([0])?;
+            // With gaps, so that the way of a strided tensor is tested too.
+            let tensor = Tensor::f_stack(&[&tensor, &tensor], 1)?.f_select(1, 1)?;
             vector.check(&download(&self.read(
                 &tensor,
-                Some((&zeros, Subject::Gradient)),
+                Some((&previous, Subject::Gradient)),
                 TEST_CHUNK_VALUES,
             )?)?)
         })

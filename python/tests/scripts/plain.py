@@ -43,5 +43,7 @@ for step in range(done + 1, arguments.until + 1):
         model[0].weight.grad[1, 2] += 1
     optimizer.step()
     print("finished step", step, flush=True)
+    if str(step) == os.environ.get("KILL"):
+        os.kill(os.getpid(), 9)
 if arguments.checkpoint:
     torch.save([arguments.until, model.state_dict(), optimizer.state_dict()], arguments.checkpoint)
