@@ -28,6 +28,8 @@ pub mod record;
 #[doc(hidden)]
 pub mod report;
 #[doc(hidden)]
+pub mod secret;
+#[doc(hidden)]
 pub mod session;
 #[doc(hidden)]
 pub mod text;

@@ -130,6 +130,11 @@ impl Session {
         Ok(!self.stopped_at_divergence && (progress == Progress::Continue || self.writer.is_some()))
     }
 
+    /// Whether any step can make [`Session::push`] stop the run.
+    pub fn may_stop(&self) -> bool {
+        self.comparison.is_some() || self.monitor.is_some()
+    }
+
     /// Whether the run was told to stop because it diverged.
     pub fn has_diverged(&self) -> bool {
         self.stopped_at_divergence

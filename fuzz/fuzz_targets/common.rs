@@ -29,7 +29,9 @@ pub fn own_log(bytes: &[u8], reference: &[u8]) -> Option<()> {
     let open = |bytes: &[u8]| Reader::new(Cursor::new(bytes.to_vec()), "log".into()).ok();
     assert_equals_itself(compare_logs(open(bytes)?, open(bytes)?, options()));
     render(compare_logs(open(reference)?, open(bytes)?, options()));
-    render(compare_logs(open(bytes)?, open(reference)?, Options::default()));
+    let mut helped = open(bytes)?;
+    helped.read_ahead();
+    render(compare_logs(helped, open(reference)?, Options::default()));
     render(check_log(open(bytes)?, GUARDS, true));
     LogOverview::read(open(bytes)?).lines();
     StepOverview::read(open(bytes)?, 1).ok().map(|step| drop(step.lines()))
@@ -45,7 +47,7 @@ pub fn foreign_log(bytes: &[u8]) {
     for node in nodes.iter().take(2) {
         compare_scalars(node, node, &options()).into_iter().for_each(assert_equals_itself);
         compare_scalars(node, &other[0], &options()).into_iter().for_each(render);
-        render(check_scalars(node, GUARDS));
+        render(check_scalars(node, GUARDS, true));
     }
 }
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_SECRET = re.compile(r"-.*(token|secret|password|api.?key)$", re.IGNORECASE)
+from ._native import names_a_secret
 
 
 def describe(parameters: list[torch.Tensor], compute_dtypes: Iterable[torch.dtype]) -> dict[str, Any]:
@@ -116,10 +115,10 @@ def _script() -> dict[str, str | None]:
     words = [Path(script).name]
     for before, argument in zip(["", *arguments], arguments, strict=False):
         flag, has_value, _ = argument.partition("=")
-        is_secret = has_value and _SECRET.match(flag)
-        words.append(
-            f"{flag}=***" if is_secret else "***" if _SECRET.match(before) and "=" not in before else argument
-        )
+        if before.startswith("-") and "=" not in before and names_a_secret(before):
+            words.append("***")
+        else:
+            words.append(f"{flag}=***" if has_value and names_a_secret(flag) else argument)
     source = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
     digest = (
         hashlib.sha256(source.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]

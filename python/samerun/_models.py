@@ -70,7 +70,7 @@ class Model:
             _tree(root, "", found)
         return found.values()
 
-    def unnamed_modules(self) -> list[nn.Module]:
+    def modules_without_paths(self) -> list[nn.Module]:
         root = self.root()
         modules, seen = [] if root is None else [root], {id(None), id(root)}
         for module in modules:
@@ -84,7 +84,7 @@ class Model:
         """The persistent ones, which most transformers have none of."""
         has_any = any(
             module._buffers and module._buffers.keys() - module._non_persistent_buffers_set
-            for module in self.unnamed_modules()
+            for module in self.modules_without_paths()
         )
         return self.tensors("_buffers", persistent_only=True) if has_any else ()
 
@@ -180,7 +180,7 @@ class Models:
     def _owns_all(self, model: Model) -> bool:
         """The usual case, which needs no paths."""
         owners = self._owners
-        for module in model.unnamed_modules():
+        for module in model.modules_without_paths():
             for part in (module, *module._parameters.values()):
                 entry = owners.get(id(part))
                 if part is not None and (entry is None or entry[0]() is not part or entry[2] is not model):

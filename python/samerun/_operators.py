@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ._native import Observation
-from ._tensors import Unreadable, on_host
+from ._tensors import Unreadable, on_host, read_on_host
 
 _NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen")
 # Their results are whatever the memory held.
@@ -31,7 +31,7 @@ Place = dict[str, str | None]
 
 def observe(tensor: Tensor) -> Observation | None:
     try:
-        return Observation.in_place(tensor) or Observation.in_place(on_host(tensor))
+        return Observation.in_place(tensor) or read_on_host(Observation.in_place, on_host(tensor))
     except Unreadable:
         return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 
@@ -11,10 +12,7 @@ from torch import Tensor
 from . import _native
 from ._device import DeviceReader
 from ._native import Observation, Recorder
-from ._tensors import Unreadable, on_host, plain, unseen
-
-
-_UNREADABLE = "tensors whose memory torch does not give"
+from ._tensors import Unreadable, on_host, plain, read_on_host, unseen
 
 
 class Reader:
@@ -36,11 +34,7 @@ class Reader:
         if self._reads_at_once and (seen := Observation.in_place(tensor)):
             return seen
         found = self._find(tensor, None)
-        if not isinstance(found, Tensor):
-            return found
-        if (seen := Observation.in_place(found)) is None:
-            self._note(_UNREADABLE)
-        return seen
+        return read_on_host(Observation.in_place, found) if isinstance(found, Tensor) else found
 
     def record(self, name: str, phase: str, role: str, tensor: Tensor) -> None:
         """For what belongs to no microbatch. Parameters and received gradients feed the metrics."""
@@ -52,13 +46,13 @@ class Reader:
         )
         if isinstance(found, Observation):
             self._recorder.add(name, phase, role, None, found, is_measured)
-        elif found is not None and not self._recorder.observe(name, phase, role, found):
-            self._note(_UNREADABLE)
+        elif found is not None:
+            read_on_host(functools.partial(self._recorder.observe, name, phase, role), found)
 
     def remember(self, name: str, parameter: Tensor) -> None:
         """Keeps a parameter as the start of its first update."""
         if isinstance(found := self._find(parameter, (name, True)), Tensor):
-            self._recorder.remember(name, found)
+            read_on_host(functools.partial(self._recorder.remember, name), found)
 
     def collect(self) -> None:
         """Completes the observations that devices have started."""

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+from ._native import Error
+
+Result = TypeVar("Result")
 
 DTYPES = {
     getattr(torch, name): name
@@ -57,6 +62,17 @@ def on_host(tensor: Tensor) -> Tensor:
     """A plain and contiguous CPU tensor, which the native module reads in place. It copies once at most."""
     with unseen():
         return plain(tensor).contiguous().cpu()
+
+
+def read_on_host(read: Callable[[Tensor], Result | None], tensor: Tensor) -> Result:
+    """For what `on_host` gave. To leave it out could pass a run that differs."""
+    with unseen():
+        if result := read(tensor):
+            return result
+    raise Error(
+        f"torch gives no memory for a {tensor.dtype} tensor of shape {list(tensor.shape)}; "
+        "record the script without functionalization and such transforms"
+    )
 
 
 def _has_memory(tensor: Tensor) -> bool:

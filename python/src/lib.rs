@@ -58,6 +58,11 @@ mod _native {
     }
 
     #[pyfunction]
+    fn names_a_secret(name: &str) -> bool {
+        samerun::secret::names_a_secret(name)
+    }
+
+    #[pyfunction]
     fn use_threads(count: usize) {
         samerun::record::use_threads(count);
     }

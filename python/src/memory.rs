@@ -52,8 +52,9 @@ pub fn in_place<T: Send>(
     };
     let bytes = match element_count(&shape) as usize * dtype.size() {
         0 => &[][..],
-        // SAFETY: torch keeps this many bytes at the address of a contiguous CPU tensor that has memory,
-        // and the caller holds the tensor.
+        // SAFETY: the caller holds the tensor, which is contiguous, on the CPU and not freed. That its storage
+        // is large enough is taken on trust, as by torch's own operators: a reference to the storage can
+        // keep autograd from adding gradients in place.
         length => unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), length) },
     };
     let view = TensorView { dtype, shape: &shape, bytes };

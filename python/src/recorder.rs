@@ -75,12 +75,12 @@ impl Recorder {
     }
 
     /// For a parameter's initial state, which `add` cannot copy for the first update.
-    fn remember(&self, name: &str, tensor: &Bound<PyAny>) -> PyResult<()> {
+    fn remember(&self, name: &str, tensor: &Bound<PyAny>) -> PyResult<bool> {
         let remember = |view: TensorView| {
             self.lock().remember_parameter(name, view);
             Ok(())
         };
-        in_place(tensor, remember).map(drop)
+        Ok(in_place(tensor, remember)?.is_some())
     }
 
     fn metric(&self, name: &str, value: f64) {

@@ -103,3 +103,18 @@ def test_module_calls_drop_no_reference(tmp_path):
         assert sys.getrefcount(None) > before - 1000
         with torch.enable_grad():
             train()
+
+
+def test_a_mode_that_refuses_an_address_hides_no_tensor_and_one_without_any_is_an_error(tmp_path):
+    class Refusing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.data_ptr:
+                raise RuntimeError("no")
+            return function(*args, **(kwargs or {}))
+
+    with samerun.record(tmp_path / "log"):
+        train()
+    with samerun.record(compare_log=tmp_path / "log"), Refusing():
+        train()
+    with pytest.raises(samerun.Error, match="gives no memory"):
+        _tensors.read_on_host(_native.Observation.in_place, torch.ones(2, device="meta"))

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use crate::compare::{CauseKind, Findings, Verdict};
 use crate::report::{NextCommand, Report};
+use crate::secret::names_a_secret;
 
 /// What is needed to spell out a command.
 pub struct Advisor<'a> {
@@ -85,24 +86,17 @@ impl Advisor<'_> {
     }
 }
 
-/// Quoted for the shell. Reports get published, so `--api-key abc` becomes `--api-key "$API_KEY"`.
+/// Quoted for the shell. Reports get published, so a wrapped command that holds a secret is left out.
 fn without_secrets(words: &[OsString]) -> Vec<String> {
-    let variable = |name: &str| {
-        let name = name.trim_start_matches('-').to_uppercase().replace(['-', '.'], "_");
-        let is_name = name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
-        let is_secret =
-            ["TOKEN", "SECRET", "PASSWORD", "API_KEY", "APIKEY"].iter().any(|end| name.ends_with(end));
-        (is_name && is_secret).then(|| format!("\"${name}\""))
+    let own = words.iter().position(|word| word == "--").map_or(words.len(), |dashes| dashes + 1);
+    let is_secret = |part: &str| match part.split_once('=') {
+        Some((name, _)) => names_a_secret(name),
+        None => part.starts_with('-') && names_a_secret(part),
     };
-    let mut due = None;
-    let shown = |word: &OsString| {
-        let text = word.to_string_lossy();
-        let after_flag = std::mem::replace(&mut due, variable(&text).filter(|_| text.starts_with('-')));
-        let assigned =
-            || text.split_once('=').and_then(|(name, _)| Some(format!("{name}={}", variable(name)?)));
-        after_flag.filter(|_| !text.starts_with("--")).or_else(assigned).unwrap_or_else(|| quoted(word))
-    };
-    words.iter().map(shown).collect()
+    match words[own..].iter().any(|word| word.to_string_lossy().split_whitespace().any(is_secret)) {
+        true => words[..own].iter().map(quoted).chain(["COMMAND".into()]).collect(),
+        false => words.iter().map(quoted).collect(),
+    }
 }
 
 pub fn quoted(word: impl AsRef<OsStr>) -> String {
@@ -113,12 +107,26 @@ pub fn quoted(word: impl AsRef<OsStr>) -> String {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_secret_gives_way_to_a_variable() {
-        let typed = "env HF_TOKEN=a run --api-key b --db.password=c --use-token --tokens 4 token d";
-        let words: Vec<_> = typed.split(' ').map(Into::into).collect();
-        assert_eq!(
-            super::without_secrets(&words).join(" "),
-            r#"env HF_TOKEN="$HF_TOKEN" run --api-key "$API_KEY" --db.password="$DB_PASSWORD" --use-token --tokens 4 token d"#
-        );
+    fn a_command_that_holds_a_secret_is_left_out() {
+        let is_shown = |word: &str| {
+            let shown = super::without_secrets(&["record".into(), "--".into(), word.into()]).join(" ");
+            shown != "record -- COMMAND"
+        };
+        for word in [
+            "--token",
+            "--hub_token=a",
+            "AWS_SECRET_ACCESS_KEY=a",
+            "--wandb-key",
+            "--apiKey",
+            "db.password=a",
+            "run --token a",
+        ] {
+            assert!(!is_shown(word), "{word}");
+        }
+        for word in
+            ["--pad-token", "--max_token=9", "--tokens", "--tokenizer", "--text-key", "token", "--lr=token"]
+        {
+            assert!(is_shown(word), "{word}");
+        }
     }
 }

@@ -164,16 +164,14 @@ impl Hub {
         rank.last_step = Some(step.number);
         rank.taken.extend((step.number > 0).then(|| (step.number, step.digest())));
         let to_go = self.config.num_steps.map(|wanted| wanted.get().saturating_sub(rank.taken.len() as u64));
+        let may_stop = rank.session.may_stop();
         if !rank.session.push(step)? || to_go == Some(0) {
             state.stop_after = Some(step.number);
         }
         self.changed.notify_all();
 
         if state.stop_after != Some(step.number) {
-            let may_stop_next = self.plan.compare.is_some()
-                || self.plan.guards.is_some()
-                || to_go == Some(1)
-                || state.stop_after.is_some();
+            let may_stop_next = may_stop || to_go == Some(1) || state.stop_after.is_some();
             return Ok(match state.error {
                 Some(_) => STOP,
                 None if may_stop_next => GO_ON,

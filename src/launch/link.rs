@@ -13,6 +13,7 @@ use crate::log::{Ending, Header, Step, Writer};
 /// Holds an [`Invitation`] as JSON. `sitecustomize.py` reads it too.
 pub(super) const VARIABLE: &str = "SAMERUN_RECORD";
 pub(super) const SOCKET: &str = "socket";
+const HUNG_UP: &str = "samerun record has stopped listening; its report says why, unless it was killed";
 pub(super) const STOP: u8 = 0;
 pub(super) const GO_ON: u8 = 1;
 /// Nothing that the next step holds can stop the run, so its reply may be read a step late.
@@ -53,18 +54,20 @@ impl Link {
         let mut replies = UnixStream::connect(folder.join(SOCKET)).context("cannot reach samerun record")?;
         let writer = Writer::to_stream(replies.try_clone()?.into(), "to samerun record", header)?;
         let mut last_step = [0; 8];
-        replies.read_exact(&mut last_step).context("samerun record has gone")?;
+        replies.read_exact(&mut last_step).ok().context(HUNG_UP)?;
         Ok((Self { writer, replies, is_ahead: false, last_reply: GO_ON }, u64::from_le_bytes(last_step)))
     }
 
     /// Sends a step, and returns whether the run should go on.
     pub fn push(&mut self, step: &Step) -> Result<bool> {
         self.catch_up()?;
-        if self.last_reply != STOP {
-            self.writer.step(step, true)?;
-            self.is_ahead = true;
+        let reply_before = self.last_reply;
+        if reply_before == STOP {
+            return Ok(false);
         }
-        if self.last_reply != RUN_AHEAD {
+        self.writer.step(step, true)?;
+        self.is_ahead = true;
+        if reply_before != RUN_AHEAD {
             self.catch_up()?;
         }
         Ok(self.last_reply != STOP)
@@ -72,8 +75,7 @@ impl Link {
 
     fn catch_up(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_ahead) {
-            let reply = std::slice::from_mut(&mut self.last_reply);
-            self.replies.read_exact(reply).context("samerun record has gone")?;
+            self.replies.read_exact(std::slice::from_mut(&mut self.last_reply)).ok().context(HUNG_UP)?;
         }
         Ok(())
     }

@@ -108,6 +108,7 @@ impl Recorder {
         let Place { name, phase, role, microbatch } = place;
         let step = if phase == Phase::Init { &mut self.initial } else { &mut self.current };
         let (index, dtype) = (step.observations.len(), observation.dtype());
+        // A name's group never changes.
         let is_same =
             |slot: &Slot| (slot.identity(), slot.dtype) == ((phase, microbatch, &role, name), dtype);
         if !step.slots.get(index).is_some_and(is_same) {

@@ -6,6 +6,7 @@ mod bisecting;
 mod checking;
 mod families;
 mod format_1;
+mod fuzzing;
 mod harness;
 mod limits;
 mod other_logs;

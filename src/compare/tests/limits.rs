@@ -159,10 +159,13 @@ fn once_gradients_differ_parameters_may_differ_by_a_share_of_their_update() {
     let now = recorded(|content| {
         content.scale("head.weight", 1.5);
         content.tensors.retain(|tensor| tensor.role != Role::ReceivedGradient);
-        for (name, value) in
-            [("a.grad", 8.0), ("noise.grad", 3.9e-4), ("small.grad", 4.1e-4), ("zero.grad", 0.0)]
-        {
-            let (phase, role, values) = (Phase::Optimizer, Role::ReceivedGradient, vec![value; 600]);
+        for (name, value, count) in [
+            ("a.grad", 8.0, 600),
+            ("noise.grad", 3.9e-4, 600),
+            ("small.grad", 4.1e-4, 900),
+            ("zero.grad", 0.0, 300),
+        ] {
+            let (phase, role, values) = (Phase::Optimizer, Role::ReceivedGradient, vec![value; count]);
             content.tensors.push(Tensor {
                 name,
                 phase,

@@ -219,3 +219,30 @@ fn replicas_are_compared_by_their_parameters_alone() {
     assert!(replicas("x").passed);
     assert_eq!(replicas("head.weight").first.unwrap().step, 3);
 }
+
+#[test]
+fn the_trace_draws_each_role_apart_and_lists_the_step_that_the_verdict_names() {
+    let trace = |factor: f32| {
+        let findings = THREADED.compare(Options { trace: true, ..Options::default() }, |step, content| {
+            content.scale_if(step == 1, "z_first", 1.0 + 2e-7);
+            content.scale_if(step == 2, "a_second", 1.0 + 2e-7);
+            content.scale_if(step == 9, "head.weight", factor);
+        });
+        findings.trace.unwrap()
+    };
+    let standing_out = |factor| {
+        trace(factor)
+            .layers
+            .rows
+            .into_iter()
+            .filter(|row| row.stands_out)
+            .map(|row| row.name)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!([1.0, 2.0].map(standing_out), [["z_first"], ["head.weight"]]);
+    let is_far = |(name, curve): &(String, crate::trace::Curve)| {
+        (name.clone(), curve.bins.last().unwrap().values[1] > 0.5)
+    };
+    let found: Vec<_> = trace(2.0).charts[1].curves.iter().map(is_far).collect();
+    assert_eq!(found, [("parameters".into(), true), ("gradients".into(), false)]);
+}

@@ -113,6 +113,12 @@ fn the_replica_that_parts_from_the_others_is_named() {
         assert_eq!(found, expected);
         assert_eq!(findings.verdict, if expected.is_some() { Verdict::Faulty } else { Verdict::Healthy });
     }
+    let cut = Set::new(&[SAME; 2]);
+    let file = std::fs::File::options().write(true).open(ranks::path(&cut.path, 1)).unwrap();
+    file.set_len(file.metadata().unwrap().len() / 2).unwrap();
+    let findings = check_replicas(&cut.path, 2).unwrap().unwrap();
+    assert_no_verdict(&findings, "cut off");
+    assert!(findings.not_compared.is_empty());
     let shards = Set::sharded(&[SAME, OTHER_START], |rank| Some(rank.to_string()));
     assert!(check_replicas(&shards.path, 2).unwrap().is_none());
 }

@@ -56,6 +56,7 @@ fn numbers_agree_only_as_far_as_both_were_printed() {
         ("0.1000000001 5 6", "0.10000000149011612 5 6", false),
         ("nan inf", "nan inf", true),
         ("nan", "1", false),
+        ("1.234 2.345 3.456", "1.23401 2.34501 inf", false),
         ("inf", "-inf", false),
         ("749931980199534315", "749931980199534315", true),
         ("749931980199534315", "749931980199534316", false),
@@ -101,6 +102,7 @@ fn a_step_may_be_missing_only_where_one_side_logs_less_often() {
             2,
             "the run lacks step 8 of loss; to compare only what both have, pass --steps 2..6",
         ),
+        ("2 4 6", "1 2 3 4 5 6 7", "..", 0, "logs less often"),
         ("2 3 4 5 6 7 8", "4 6 8", "..", 2, "the run lacks step 2 of"),
         (
             "1 2 3 4 5 6 7 8 9 10",
@@ -166,6 +168,8 @@ fn the_first_difference_is_the_earliest_and_among_those_the_loss() {
         trace.heat.curves[0].1.bins.iter().map(|bin| bin.values[1]).collect::<Vec<_>>(),
         [0.0, 0.25, 0.0]
     );
+    assert_eq!(trace.charts[1].curves[0].0, "loss");
+    assert_eq!(trace.charts[0].curves.iter().map(|(_, curve)| curve.bins.len()).collect::<Vec<_>>(), [4, 3]);
     assert_eq!(findings.error, None);
 }
 
