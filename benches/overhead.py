@@ -52,11 +52,11 @@ def script(watcher: str, shape: tuple[int, int, int]) -> Iterator[Timer]:
 
 
 def train_in_slices(model: str, steps: int, ways: list[bool]) -> list[float]:
-    """The seconds of a step, recorded or not. Each process runs for a slice and is stopped for the others'."""
+    """The seconds of a step, recorded or not. The processes run one slice at a time, in turns."""
     with tempfile.TemporaryDirectory() as folder:
         flags = f"--model {model} --num-steps {WARM_UP + steps} --num-warmup {WARM_UP} --format json"
         keep = {True: ["--generate-log", f"{folder}/log"], False: ["--unrecorded"]}
-        commands = ([SAMERUN, "train", *flags.split(), *keep[is_recorded]] for is_recorded in ways)
+        commands = ([str(SAMERUN), "train", *flags.split(), *keep[is_recorded]] for is_recorded in ways)
         processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
         try:
             while any(process.poll() is None for process in processes):
