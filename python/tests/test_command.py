@@ -30,11 +30,9 @@ def test_determinism_is_applied_only_when_asked_and_the_reference_asks(shell):
     environment = shell.passes("show ref")["header"]["environment"]
     assert (environment["deterministic_algorithms"], environment["cudnn_benchmark"]) == (True, False)
     assert where(shell.passes("record --compare-log ref", *PLAIN, "--unseeded")) == IDENTICAL
-    assert where(shell.run("record --compare-log ref --no-determinism", *PLAIN, "--unseeded"))[:3] == (
-        "diverged",
-        0,
-        "init",
-    )
+    unseeded = shell.run("record --compare-log ref --no-determinism", *PLAIN, "--unseeded")
+    assert where(unseeded)[:3] == ("diverged", 0, "init")
+    assert "--enable-determinism" not in unseeded["next"]
 
 
 @pytest.mark.parametrize(("optimizer", "flag"), [("AdamW", ""), ("SGD", "--first-step 4")])

@@ -4,6 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use crate::compare::{CauseKind, Findings, Verdict};
+use crate::launch::Config;
+use crate::log::Reader;
 use crate::report::{NextCommand, Report};
 use crate::secret::names_a_secret;
 
@@ -35,6 +37,17 @@ impl Advisor<'_> {
             (Verdict::Rounding, CauseKind::Rounding) => {
                 ("if the change is intended, accept rounding", self.allowing_rounding())
             }
+            (_, CauseKind::Init | CauseKind::Data | CauseKind::Rng)
+                if first.step <= 1 && is_unseeded(reference) =>
+            {
+                (
+                    "if the script sets no seed, make a reference with one",
+                    format!(
+                        "samerun record --enable-determinism --generate-log seeded.jsonl{}",
+                        self.script()
+                    ),
+                )
+            }
             _ if first.tensor.is_none() => {
                 let flags = format!(" --check-step {} --generate-log detailed.jsonl", first.step);
                 (
@@ -65,14 +78,17 @@ impl Advisor<'_> {
     fn rerun_with(&self, reference: &Path, flags: &str) -> String {
         let resume = self.typed.windows(2).find(|pair| pair[0] == "--resume");
         let resume = resume.map(|pair| format!(" --resume {}", quoted(&pair[1]))).unwrap_or_default();
-        let script = match self.typed.iter().position(|word| word == "--") {
+        format!("samerun {} --compare-log {}{flags}{resume}{}", self.source, quoted(reference), self.script())
+    }
+
+    fn script(&self) -> String {
+        match self.typed.iter().position(|word| word == "--") {
             _ if self.source == "train" => String::new(),
             Some(start) if self.typed.iter().any(|word| word == "record") => {
                 format!(" {}", without_secrets(&self.typed[start..]).join(" "))
             }
             _ => " -- COMMAND".into(),
-        };
-        format!("samerun {} --compare-log {}{flags}{resume}{script}", self.source, quoted(reference))
+        }
     }
 
     fn allowing_rounding(&self) -> String {
@@ -84,6 +100,12 @@ impl Advisor<'_> {
         words.insert(end_of_flags, format!("--allow rounding{force}"));
         format!("samerun {}", words.join(" "))
     }
+}
+
+/// Whether `record` made the log, and left the seeds to the script.
+fn is_unseeded(log: &Path) -> bool {
+    let config = || Reader::open(log)?.header().config_of::<Config>("record");
+    log.is_file() && config().is_ok_and(|config| config.determinism.is_none())
 }
 
 /// Quoted for the shell. Reports get published, so a wrapped command that holds a secret is left out.

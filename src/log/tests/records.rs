@@ -44,7 +44,7 @@ fn a_header_gives_its_settings_only_to_the_command_that_made_it() {
 fn a_rank_goes_before_the_extensions() {
     for (set, second) in [
         ("a", "a.rank1"),
-        ("a.jsonl", "a.rank1.jsonl"),
+        ("a.b.jsonl", "a.b.rank1.jsonl"),
         ("a.jsonl.gz", "a.rank1.jsonl.gz"),
         ("a.zst", "a.rank1.zst"),
     ] {
