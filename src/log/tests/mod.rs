@@ -260,6 +260,13 @@ fn a_reader_tells_its_notes_and_how_the_log_ended() {
 }
 
 #[test]
+fn only_a_hundred_notes_are_kept() {
+    let mut reader = Reader::new(Cursor::new(written(&steps(101))), "log".into()).unwrap();
+    while reader.next_step().unwrap().is_some() {}
+    assert_eq!(reader.notes().len(), 100);
+}
+
+#[test]
 fn a_cut_log_says_how_much_of_it_can_be_used() {
     let bytes = written(&steps(3));
     let message = read(&bytes[..bytes.len() - 1]).1.unwrap_err().to_string();
@@ -312,6 +319,8 @@ fn a_second_thread_changes_no_step_and_no_error() {
         let (start, end) = text.rsplit_once(old).unwrap();
         [start, new, end].concat()
     };
+    // The last note stands before the last step's detail and the end.
+    let malformed = format!("line {} of log is malformed", text.lines().count() - 2);
     for (text, complaint) in [
         (text.clone(), "Ok"),
         (text.replace('\n', "\r\n"), "Ok"),
@@ -319,7 +328,7 @@ fn a_second_thread_changes_no_step_and_no_error() {
         (text[..text.len() - 200].into(), "cut off after step 3"),
         (text.repeat(2), "goes on after its end"),
         (late("aa", "ab"), "does not match its seal"),
-        (String::from_utf8(resealed(&late("\"note\"", "\"novel\""))).unwrap(), "line 16 of log is malformed"),
+        (String::from_utf8(resealed(&late("\"note\"", "\"novel\""))).unwrap(), &malformed),
     ] {
         let [alone, helped] = [|_: &mut Reader| {}, Reader::read_ahead].map(|prepare| {
             let (steps, ending) = read_with(text.as_bytes(), prepare);

@@ -76,6 +76,11 @@ fn a_step_finds_its_parts_by_name() {
     assert_eq!((step.find_role(&Role::Activation), step.role_value_count(1)), (Some(1), 3));
     let digests = [1.0, 1.0, 2.0].map(|value| step_with(Role::Activation, value, &[1]).digest());
     assert!(digests[0] == digests[1] && digests[0] != digests[2]);
+    for (role, bit) in [0, 1].into_iter().flat_map(|role| (0..64).map(move |bit| (role, bit))) {
+        let mut changed = step.clone();
+        changed.roles[role].fingerprint.bits.digest ^= 1 << bit;
+        assert_ne!(changed.digest(), step.digest());
+    }
 
     let mut recorder = Recorder::new(Vec::new(), false);
     recorder.setting("optimizer2.skipped_for_overflow", "True".into());
