@@ -115,6 +115,18 @@ fn every_path_equals_the_reference_at_boundary_lengths() {
     }
 }
 
+#[test]
+fn bfloat16_of_one_sign_has_both_its_extremes() {
+    for (sign, level) in
+        [0, 0x80].into_iter().flat_map(|sign| levels().into_iter().map(move |level| (sign, level)))
+    {
+        let mut bytes = noise(1, 4096, 0x3f);
+        bytes.iter_mut().skip(1).step_by(2).for_each(|high| *high |= sign | 0x20);
+        let reference = Fingerprint::reference(Dtype::Bfloat16, &bytes);
+        assert_agrees(&fast::fingerprint(level, Dtype::Bfloat16, &bytes, 1), &reference, 2048, "one sign");
+    }
+}
+
 fn describe(dtype: Dtype, length: usize, mask: u8) -> Value {
     let Fingerprint { bits, values } = Fingerprint::reference(dtype, &noise(0, length, mask));
     let tag = Fingerprint { bits, values }.tag();
