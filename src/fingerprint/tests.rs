@@ -89,7 +89,7 @@ fn agreement_is_lost_with_any_field() {
 #[test]
 fn any_number_of_threads_gives_the_same_bits() {
     let bytes = noise(1, (9 << 20) + 8, 0xbf);
-    for dtype in [Dtype::Bfloat16, Dtype::Float32] {
+    for dtype in [Dtype::Bfloat16, Dtype::Float16, Dtype::Float32] {
         let alone = Fingerprint::of(dtype, &bytes);
         assert_agrees(&alone, &Fingerprint::reference(dtype, &bytes), bytes.len() / 2, "one thread");
         for threads in [0, 2, 3, 64] {
