@@ -33,6 +33,7 @@ if watcher == "strict":
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     config._attn_implementation = "eager"
 model = GPT2LMHeadModel(config).train()
+model.loss_type = "ForCausalLM"
 optimizer = torch.optim.AdamW(model.parameters())
 
 

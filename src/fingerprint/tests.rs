@@ -109,7 +109,9 @@ fn every_path_equals_the_reference_at_boundary_lengths() {
             let reference = Fingerprint::reference(dtype, unaligned);
             for level in levels() {
                 let context = format!("{level:?}, {count} of {dtype}, mask {mask:#x}");
-                assert_agrees(&fast::fingerprint(level, dtype, unaligned, 1), &reference, count, &context);
+                for fast in fast::both_ways(level, dtype, unaligned) {
+                    assert_agrees(&fast, &reference, count, &context);
+                }
             }
         }
     }
@@ -123,7 +125,9 @@ fn bfloat16_of_one_sign_has_both_its_extremes() {
         let mut bytes = noise(1, 4096, 0x3f);
         bytes.iter_mut().skip(1).step_by(2).for_each(|high| *high |= sign | 0x20);
         let reference = Fingerprint::reference(Dtype::Bfloat16, &bytes);
-        assert_agrees(&fast::fingerprint(level, Dtype::Bfloat16, &bytes, 1), &reference, 2048, "one sign");
+        for fast in fast::both_ways(level, Dtype::Bfloat16, &bytes) {
+            assert_agrees(&fast, &reference, 2048, "one sign");
+        }
     }
 }
 

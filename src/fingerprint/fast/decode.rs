@@ -1,5 +1,7 @@
 //! Widens or narrows a row of any dtype to float32.
 
+use fearless_simd::prelude::*;
+
 use crate::fingerprint::Dtype;
 
 /// Fills the start of `out` with the values in `bytes`, and returns that part.
@@ -25,6 +27,11 @@ pub fn to_f32<'a>(dtype: Dtype, bytes: &'a [u8], out: &'a mut [f32]) -> &'a [f32
         }
     }
     out
+}
+
+#[inline(always)]
+pub fn even_and_odd_bfloat16<S: Simd, F: SimdFloat<S, Element = f32>>(pairs: F::Bits) -> [F; 2] {
+    [F::from_bits(pairs << 16), F::from_bits(pairs & 0xffff_0000)]
 }
 
 #[inline(always)]

@@ -1,20 +1,12 @@
 //! Both halves of the fingerprint in one loop, for the two dtypes that most bytes are of.
+//! It needs the registers of AVX-512.
 
-use fearless_simd::{f32x16, i16x32, prelude::*, u8x64, u16x32, u32x16};
+use fearless_simd::{f32x16, i16x32, prelude::*, u8x64, u16x32};
 
+use super::decode::even_and_odd_bfloat16;
 use super::lookahead::Lookahead;
 use super::values::VectorSums;
 use super::words::{ROW_BYTES, WordSums};
-
-/// The compiler keeps an array in registers only if every index is a constant, and will not unroll this much.
-macro_rules! unrolled {
-    (for $index:ident in [$($value:literal)*] $body:block) => {
-        $({
-            let $index: usize = $value;
-            $body
-        })*
-    };
-}
 
 #[inline(always)]
 pub fn float32<S: Simd>(
@@ -59,22 +51,14 @@ pub fn bfloat16<S: Simd>(
                 let raw: u16x32<S> = u8x64::from_slice(simd, &vectors[index]).bitcast();
                 (least, largest) = (least.min(raw), largest.max(raw));
                 largest_signed = largest_signed.max(raw.bitcast::<i16x32<S>>());
-                sums.add_apart(8 * run + offset, widen(raw));
+                sums.add_apart(8 * run + offset, even_and_odd_bfloat16(raw.bitcast()));
             });
         }
         values.end_row(2 * words.row() + half as u64, sums.interleaved());
     }
     for extreme in [least, largest, largest_signed.bitcast()] {
-        let [even, odd] = widen(extreme);
-        values.bound(even);
-        values.bound(odd);
+        let [even, odd]: [f32x16<S>; 2] = even_and_odd_bfloat16(extreme.bitcast());
+        values.bound(even.min(odd), even.max(odd));
     }
     words.end_row(vectors.len());
-}
-
-/// The even and the odd bfloat16.
-#[inline(always)]
-fn widen<S: Simd>(raw: u16x32<S>) -> [f32x16<S>; 2] {
-    let pairs: u32x16<S> = raw.bitcast();
-    [(pairs << 16).bitcast(), (pairs & 0xffff_0000).bitcast()]
 }

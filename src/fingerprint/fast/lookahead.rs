@@ -7,7 +7,7 @@ use fearless_simd::Simd;
 
 use super::words::ROW_BYTES;
 
-const LINE: usize = 64;
+pub const LINE: usize = 64;
 const ROWS: usize = 8;
 const SHARE: usize = ROW_BYTES / ROWS;
 

@@ -1,12 +1,23 @@
-//! The fast paths: one kernel, compiled for each instruction set and chosen at run time.
+//! The fast paths: written once, compiled for each instruction set and chosen at run time.
 
+/// The compiler keeps an array in registers only if every index is a constant, and will not unroll this much.
+macro_rules! unrolled {
+    (for $index:ident in [$($value:literal)*] $body:block) => {
+        $({
+            let $index: usize = $value;
+            $body
+        })*
+    };
+}
+
+mod by_turns;
 pub(crate) mod decode;
 mod fused;
 pub(crate) mod lookahead;
 mod values;
 mod words;
 
-use fearless_simd::{Level, Simd, dispatch};
+use fearless_simd::{Level, dispatch, prelude::*};
 
 use super::keys::ROW;
 use super::{Dtype, Fingerprint, Values};
@@ -24,7 +35,8 @@ const PARTS_PER_THREAD: usize = 2;
 pub fn fingerprint(level: Level, dtype: Dtype, bytes: &[u8], threads: usize) -> Fingerprint {
     let of_part = |part: usize| {
         let start = part * PART_BYTES;
-        dispatch!(level, simd => in_blocks(simd, dtype, start, &bytes[start..bytes.len().min(start + PART_BYTES)]))
+        let bytes = &bytes[start..bytes.len().min(start + PART_BYTES)];
+        dispatch!(level, simd => in_blocks(simd, suits_fused(simd), dtype, start, bytes))
     };
     let parts = bytes.len().div_ceil(PART_BYTES);
     let share = parts.div_ceil(threads.min(parts / PARTS_PER_THREAD).max(1));
@@ -47,9 +59,22 @@ pub fn fingerprint(level: Level, dtype: Dtype, bytes: &[u8], threads: usize) -> 
     total
 }
 
+/// Fused and not, so that any machine tests both.
+#[cfg(test)]
+pub fn both_ways(level: Level, dtype: Dtype, bytes: &[u8]) -> [Fingerprint; 2] {
+    let other = dispatch!(level, simd => in_blocks(simd, !suits_fused(simd), dtype, 0, bytes));
+    [fingerprint(level, dtype, bytes, 1), other]
+}
+
+/// With narrower registers the fused loops keep their sums in memory, at less than half the speed.
+#[inline(always)]
+fn suits_fused<S: Simd>(_: S) -> bool {
+    S::u8s::LEN == 64
+}
+
 /// `start` is where in their tensor these bytes lie.
 #[inline(always)]
-fn in_blocks<S: Simd>(simd: S, dtype: Dtype, start: usize, bytes: &[u8]) -> Fingerprint {
+fn in_blocks<S: Simd>(simd: S, is_fused: bool, dtype: Dtype, start: usize, bytes: &[u8]) -> Fingerprint {
     let (mut words, mut values) = (WordSums::new(simd, (start / words::ROW_BYTES) as u64), Values::default());
     let mut scratch = None;
     let row_bytes = ROW * dtype.real().size();
@@ -60,8 +85,10 @@ fn in_blocks<S: Simd>(simd: S, dtype: Dtype, start: usize, bytes: &[u8]) -> Fing
         let stride = row_bytes.max(words::ROW_BYTES);
         for (index, bytes) in block.chunks(stride).enumerate() {
             match (dtype.real(), bytes.try_into()) {
-                (Dtype::Float32, Ok(whole)) => fused::float32(simd, &mut words, &mut sums, whole),
-                (Dtype::Bfloat16, Ok(whole)) => fused::bfloat16(simd, &mut words, &mut sums, whole),
+                (Dtype::Float32, Ok(whole)) if is_fused => fused::float32(simd, &mut words, &mut sums, whole),
+                (Dtype::Bfloat16, Ok(whole)) if is_fused => {
+                    fused::bfloat16(simd, &mut words, &mut sums, whole)
+                }
                 // Both halves read the same bytes in turn, so only the first waits for memory.
                 _ => {
                     for bytes in bytes.chunks(words::ROW_BYTES) {

@@ -2,17 +2,17 @@
 
 use fearless_simd::{f32x16, prelude::*};
 
-use super::decode;
-use crate::fingerprint::keys::{self, ROW};
+use super::{by_turns, decode};
+use crate::fingerprint::keys::{self, Key, ROW};
 use crate::fingerprint::{BUCKETS, Band, Dtype, LARGE, Values};
 
 /// The squares of a block whose largest magnitude is below this would underflow in float32.
 const TINY: f32 = 1e-17;
 
 #[repr(align(64))]
-struct ColumnWeights([[f32; BUCKETS]; ROW / BUCKETS]);
+pub struct ColumnWeights(pub [[f32; BUCKETS]; ROW / BUCKETS]);
 
-static COLUMN_WEIGHTS: ColumnWeights = {
+pub static COLUMN_WEIGHTS: ColumnWeights = {
     let mut weights = [[0.0; BUCKETS]; ROW / BUCKETS];
     let mut column = 0;
     while column < ROW {
@@ -23,7 +23,7 @@ static COLUMN_WEIGHTS: ColumnWeights = {
 };
 
 /// The same with the even columns of each two vectors in the first, and the odd ones in the second.
-static WEIGHTS_APART: ColumnWeights = {
+pub static WEIGHTS_APART: ColumnWeights = {
     let mut weights = [[0.0; BUCKETS]; ROW / BUCKETS];
     let mut column = 0;
     while column < ROW {
@@ -44,7 +44,7 @@ pub struct VectorSums<S: Simd> {
     sketch: [f32x16<S>; BUCKETS],
 }
 
-/// The same over one row, small enough for registers.
+/// The same over one row, small enough for the registers of AVX-512.
 pub struct RowSums<S: Simd> {
     min: f32x16<S>,
     max: f32x16<S>,
@@ -106,8 +106,14 @@ impl<S: Simd> VectorSums<S> {
         if dtype.needs_f64() {
             return;
         }
-        let mut sums = self.start_row();
+        if let (Dtype::Bfloat16, Ok(whole)) = (dtype, bytes.try_into()) {
+            return by_turns::bfloat16(self.simd, self, row, whole);
+        }
         let values = decode::to_f32(dtype, bytes, scratch.get_or_insert([0.0; ROW]));
+        if let Ok(whole) = values.try_into() {
+            return by_turns::float32(self.simd, self, row, whole);
+        }
+        let mut sums = self.start_row();
         for (index, vector) in values.as_chunks::<BUCKETS>().0.iter().enumerate() {
             sums.add(index, f32x16::from_slice(self.simd, vector));
         }
@@ -128,13 +134,26 @@ impl<S: Simd> VectorSums<S> {
             *total = weighted.mul_add(f32x16::splat(self.simd, key.weight), *total);
         }
         (self.min, self.max) = (sums.min, sums.max);
-        self.sum += sums.sum;
-        self.squares += sums.squares;
+        self.add_sums(sums.sum, sums.squares);
+    }
+
+    /// `weighted` starts at `column`, and lacks only the weight of its row's key.
+    #[inline(always)]
+    pub fn add_to_sketch(&mut self, key: Key, column: usize, weighted: S::f32s) {
+        let turn = (keys::TURNS[column / BUCKETS] ^ key.turn) % BUCKETS;
+        let lanes = &mut self.sketch[turn].as_mut_slice()[column % BUCKETS..][..S::f32s::LEN];
+        weighted.mul_add(key.weight, S::f32s::from_slice(self.simd, lanes)).store_slice(lanes);
     }
 
     #[inline(always)]
-    pub fn bound(&mut self, values: f32x16<S>) {
-        (self.min, self.max) = (self.min.min(values), self.max.max(values));
+    pub fn add_sums(&mut self, sum: f32x16<S>, squares: f32x16<S>) {
+        self.sum += sum;
+        self.squares += squares;
+    }
+
+    #[inline(always)]
+    pub fn bound(&mut self, min: f32x16<S>, max: f32x16<S>) {
+        (self.min, self.max) = (self.min.min(min), self.max.max(max));
     }
 
     /// The block's values, or nothing if the bet was lost.

@@ -1,14 +1,14 @@
 //! The integer sums over consecutive rows of words.
 
-use fearless_simd::{prelude::*, u8x64, u64x8};
+use fearless_simd::prelude::*;
 
-use super::lookahead::Lookahead;
+use super::lookahead::{LINE, Lookahead};
 use crate::fingerprint::Bits;
 use crate::fingerprint::keys::{self, ROW};
 
 pub const ROW_BYTES: usize = 4 * ROW;
 
-/// For each vector of a row, the column keys of its even words and of its odd words.
+/// For each line of a row, the column keys of its even words and of its odd words.
 #[repr(align(64))]
 struct ColumnKeys([[[u64; 8]; 2]; ROW / 16]);
 
@@ -22,31 +22,31 @@ static COLUMN_KEYS: ColumnKeys = {
     ColumnKeys(table)
 };
 
-/// Each lane holds an even and an odd word.
+/// Each lane holds an even and an odd word. Vectors wider than the machine's would not fit its registers.
 pub struct WordSums<S: Simd> {
     simd: S,
     first_row: u64,
     rows: u64,
-    vectors: u64,
-    digest: u64x8<S>,
+    lines: u64,
+    digest: S::u64s,
     /// Of the row in progress, which its key has yet to multiply.
-    row_digest: u64x8<S>,
-    squares: u64x8<S>,
+    row_digest: S::u64s,
+    squares: S::u64s,
     /// Of both words as one number, and of the odd word. The even word's follows from them.
-    sums: [u64x8<S>; 2],
+    sums: [S::u64s; 2],
     /// The sums of those sums, taken after each vector.
-    running_sums: [u64x8<S>; 2],
+    running_sums: [S::u64s; 2],
 }
 
 impl<S: Simd> WordSums<S> {
     #[inline(always)]
     pub fn new(simd: S, first_row: u64) -> Self {
-        let zero = u64x8::splat(simd, 0);
+        let zero = S::u64s::splat(simd, 0);
         Self {
             simd,
             first_row,
             rows: 0,
-            vectors: 0,
+            lines: 0,
             digest: zero,
             row_digest: zero,
             squares: zero,
@@ -64,41 +64,51 @@ impl<S: Simd> WordSums<S> {
     /// A whole row, or the start of the last one.
     #[inline(always)]
     pub fn add_row(&mut self, bytes: &[u8]) {
-        let (vectors, rest) = bytes.as_chunks::<64>();
-        for (index, vector) in vectors.iter().enumerate() {
-            Lookahead::after(bytes).fetch(self.simd, index);
-            self.add(index, vector);
+        let (lines, rest) = bytes.as_chunks::<LINE>();
+        // In runs, so that the addresses to fetch are constants.
+        let (runs, last_lines) = lines.as_chunks::<8>();
+        for (run, lines) in runs.iter().enumerate() {
+            unrolled!(for offset in [0 1 2 3 4 5 6 7] {
+                Lookahead::after(bytes).fetch(self.simd, 8 * run + offset);
+                self.add(8 * (run % 8) + offset, &lines[offset]);
+            });
+        }
+        for (index, line) in (8 * runs.len()..).zip(last_lines) {
+            self.add(index, line);
         }
         if !rest.is_empty() {
-            let mut padded = [0; 64];
+            let mut padded = [0; LINE];
             padded[..rest.len()].copy_from_slice(rest);
-            self.add(vectors.len(), &padded);
+            self.add(lines.len(), &padded);
         }
-        self.end_row(bytes.len().div_ceil(64));
+        self.end_row(bytes.len().div_ceil(LINE));
     }
 
-    /// Must see the vectors of a row in order.
+    /// Must see the lines of a row in order.
     #[inline(always)]
-    pub fn add(&mut self, index: usize, bytes: &[u8; 64]) {
-        let simd = self.simd;
+    pub fn add(&mut self, index: usize, line: &[u8; LINE]) {
+        let (simd, lanes) = (self.simd, S::u64s::LEN);
         // The masks let the compiler use its 32 × 32 → 64 bit multiplication.
         let low = u64::from(u32::MAX);
         let [even_keys, odd_keys] = &COLUMN_KEYS.0[index % COLUMN_KEYS.0.len()];
-        let pairs: u64x8<S> = u8x64::from_slice(simd, bytes).bitcast();
-        let (even, odd) = (pairs & low, pairs >> 32);
-        self.row_digest += even * (u64x8::from_slice(simd, even_keys) & low)
-            + odd * (u64x8::from_slice(simd, odd_keys) & low);
-        self.squares += even * even + odd * odd;
-        self.sums = [self.sums[0] + pairs, self.sums[1] + odd];
-        self.running_sums = [self.running_sums[0] + self.sums[0], self.running_sums[1] + self.sums[1]];
+        for vector in 0..even_keys.len() / lanes {
+            let at = vector * lanes;
+            let pairs = S::u64s::from_bytes(S::u8s::from_slice(simd, &line[8 * at..][..8 * lanes]));
+            let (even, odd) = (pairs & low, pairs >> 32);
+            self.row_digest += even * (S::u64s::from_slice(simd, &even_keys[at..][..lanes]) & low)
+                + odd * (S::u64s::from_slice(simd, &odd_keys[at..][..lanes]) & low);
+            self.squares += even * even + odd * odd;
+            self.sums = [self.sums[0] + pairs, self.sums[1] + odd];
+            self.running_sums = [self.running_sums[0] + self.sums[0], self.running_sums[1] + self.sums[1]];
+        }
     }
 
     #[inline(always)]
-    pub fn end_row(&mut self, vectors: usize) {
+    pub fn end_row(&mut self, lines: usize) {
         self.digest += self.row_digest * keys::for_row(self.row()).digest;
-        self.row_digest = u64x8::splat(self.simd, 0);
+        self.row_digest = S::u64s::splat(self.simd, 0);
         self.rows += 1;
-        self.vectors += vectors as u64;
+        self.lines += lines as u64;
     }
 
     #[inline(always)]
@@ -106,14 +116,14 @@ impl<S: Simd> WordSums<S> {
         let ([pairs, odd], [running_pairs, running_odd]) = (self.sums, self.running_sums);
         let (lanes, running) = (pairs - (odd << 32) + odd, running_pairs - (running_odd << 32) + running_odd);
         // Of n vectors, vector v entered the running sums n − v times, which gives Σ v · word with no
-        // multiplication in the loop. Its lane k holds the words at positions 16v + 2k + 1 and + 2.
-        let sum = lanes.reduce_sum();
-        let by_lane = lanes * u64x8::from_fn(self.simd, |lane| 2 * lane as u64 + 1) + odd;
-        let end = self.first_row * ROW as u64 + 16 * self.vectors;
+        // multiplication in the loop. Its lane k holds the words at positions width · v + 2k + 1 and + 2.
+        let (sum, width) = (lanes.reduce_sum(), S::u32s::LEN as u64);
+        let by_lane = lanes * S::u64s::from_fn(self.simd, |lane| 2 * lane as u64 + 1) + odd;
+        let end = self.first_row * ROW as u64 + 16 * self.lines;
         Bits {
             digest: self.digest.reduce_sum(),
             sum,
-            weighted: sum.wrapping_mul(end).wrapping_add((by_lane - (running << 4)).reduce_sum()),
+            weighted: sum.wrapping_mul(end).wrapping_add((by_lane - running * width).reduce_sum()),
             squares: self.squares.reduce_sum(),
         }
     }
