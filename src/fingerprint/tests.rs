@@ -131,6 +131,26 @@ fn bfloat16_of_one_sign_has_both_its_extremes() {
     }
 }
 
+#[test]
+fn a_lone_odd_value_is_seen_in_every_column() {
+    for dtype in [Dtype::Float32, Dtype::Bfloat16] {
+        let size = dtype.size();
+        let high_bytes = |value: f32| value.to_le_bytes().into_iter().skip(4 - size);
+        let ordinary: Vec<u8> = uniform(1, 2048).into_iter().flat_map(high_bytes).collect();
+        for value in [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 3.0, -3.0] {
+            // Alternately in each of the two rows.
+            for index in (0..1024).map(|column| column + column / 2 % 2 * 1024) {
+                let mut bytes = ordinary.clone();
+                bytes.splice(index * size..(index + 1) * size, high_bytes(value));
+                let reference = Fingerprint::reference(dtype, &bytes);
+                for fast in levels().into_iter().flat_map(|level| fast::both_ways(level, dtype, &bytes)) {
+                    assert_agrees(&fast, &reference, 2048, &format!("{value} at {index} of {dtype}"));
+                }
+            }
+        }
+    }
+}
+
 fn describe(dtype: Dtype, length: usize, mask: u8) -> Value {
     let Fingerprint { bits, values } = Fingerprint::reference(dtype, &noise(0, length, mask));
     let tag = Fingerprint { bits, values }.tag();

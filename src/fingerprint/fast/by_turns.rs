@@ -1,12 +1,11 @@
-//! The values of a whole row, in few registers: those of AVX2 and NEON cannot hold a sum for each turn.
+//! The values of a whole row, in few registers, for all that the fused loops do not take.
 //!
 //! Columns a quarter of a row apart share their bucket, so the four go into the sketch together.
 
 use fearless_simd::{f32x16, prelude::*};
 
 use super::decode::even_and_odd_bfloat16;
-use super::values::{COLUMN_WEIGHTS, VectorSums, WEIGHTS_APART};
-use crate::fingerprint::BUCKETS;
+use super::values::{COLUMN_WEIGHTS, VectorSums, WEIGHTS_APART, place_apart};
 use crate::fingerprint::keys::{self, ROW};
 
 const QUARTER: usize = ROW / 4;
@@ -42,9 +41,9 @@ pub fn bfloat16<S: Simd>(simd: S, total: &mut VectorSums<S>, row: u64, bytes: &[
         }
         sums.add(even);
         sums.add(odd);
-        let (weights, first_even) = (WEIGHTS_APART.0.as_flattened(), column / 32 * 32 + column % 32 / 2);
-        let (first, second) = dot::<S>(even, quarters(simd, weights, first_even))
-            .interleave(dot::<S>(odd, quarters(simd, weights, first_even + BUCKETS)));
+        let weights = WEIGHTS_APART.0.as_flattened();
+        let (first, second) = dot::<S>(even, quarters(simd, weights, place_apart(column)))
+            .interleave(dot::<S>(odd, quarters(simd, weights, place_apart(column + 1))));
         total.add_to_sketch(key, column, first);
         total.add_to_sketch(key, column + S::f32s::LEN, second);
     }

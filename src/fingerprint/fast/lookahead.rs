@@ -22,11 +22,11 @@ impl Lookahead {
         Self(row.as_ptr().wrapping_add(ROWS * ROW_BYTES))
     }
 
-    /// To be called for each vector of the row.
+    /// To be called for each line of the row.
     #[inline(always)]
-    pub fn fetch<S: Simd>(self, simd: S, vector: usize) {
-        let (share, line) = (vector % ROWS, vector / ROWS);
-        prefetch(simd, self.0.wrapping_sub(share * (ROW_BYTES - SHARE)).wrapping_add(line * LINE));
+    pub fn fetch<S: Simd>(self, simd: S, line: usize) {
+        let (share, within) = (line % ROWS, line / ROWS);
+        prefetch(simd, self.0.wrapping_sub(share * (ROW_BYTES - SHARE)).wrapping_add(within * LINE));
     }
 }
 

@@ -27,11 +27,18 @@ pub static WEIGHTS_APART: ColumnWeights = {
     let mut weights = [[0.0; BUCKETS]; ROW / BUCKETS];
     let mut column = 0;
     while column < ROW {
-        weights[column / 32 * 2 + column % 2][column % 32 / 2] = keys::for_column(column).weight;
+        let place = place_apart(column);
+        weights[place / BUCKETS][place % BUCKETS] = keys::for_column(column).weight;
         column += 1;
     }
     ColumnWeights(weights)
 };
+
+/// Where a column's weight lies in [`WEIGHTS_APART`].
+#[inline(always)]
+pub const fn place_apart(column: usize) -> usize {
+    column / 32 * 32 + column % 2 * 16 + column % 32 / 2
+}
 
 /// Sums over the whole vectors of a block, made on the bet that all its values are ordinary.
 pub struct VectorSums<S: Simd> {

@@ -65,7 +65,7 @@ impl<S: Simd> WordSums<S> {
     #[inline(always)]
     pub fn add_row(&mut self, bytes: &[u8]) {
         let (lines, rest) = bytes.as_chunks::<LINE>();
-        // In runs, so that the addresses to fetch are constants.
+        // In runs, and with the bound of `run` spelt out, so that each address is a constant offset.
         let (runs, last_lines) = lines.as_chunks::<8>();
         for (run, lines) in runs.iter().enumerate() {
             unrolled!(for offset in [0 1 2 3 4 5 6 7] {
