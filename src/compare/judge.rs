@@ -71,7 +71,7 @@ impl Judge {
             let measures = changes(differences)
                 .filter(|changed| changed.slot.role == role)
                 .filter_map(|changed| changed.role);
-            measures.map(|measure| measure.distance.relative()).fold(0.0, f64::max)
+            measures.map(|measure| limits::of_changed_bits(&measure, epsilon)).fold(0.0, f64::max)
         };
         // Across splits the activations are not compared, and differ by about one ε.
         let forward_distance = if alignment.splits.is_some() { epsilon } else { distance(Role::Activation) };

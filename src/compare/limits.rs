@@ -40,6 +40,12 @@ pub fn rounding_limit(epsilon: f64, drift: f64) -> f64 {
     at_onset(epsilon).max(JUMP * drift)
 }
 
+/// The relative distance of a role whose bits differ. Its sketch may not, but that is no reason to allow nothing.
+pub fn of_changed_bits(role: &Measure, epsilon: f64) -> f64 {
+    // About the last bit of one of the sketch's sums.
+    role.distance.relative().max(epsilon.min(f32::EPSILON.into()) / 8.0)
+}
+
 /// Whether a change is beyond the user's own limits.
 pub fn exceeds_tolerance(changed: &Changed, tolerance: Tolerance) -> bool {
     changed.measure().is_some_and(|measure| {

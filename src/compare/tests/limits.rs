@@ -4,7 +4,7 @@ use approx::assert_relative_eq;
 
 use super::fixture::*;
 use crate::compare::differences::{Changed, Measure};
-use crate::compare::limits::{Circumstances, Limits, at_onset, exceeds_tolerance};
+use crate::compare::limits::{Circumstances, Limits, at_onset, exceeds_tolerance, of_changed_bits};
 use crate::compare::*;
 use crate::fingerprint::{Distance, Dtype, Values};
 use crate::log::{Phase, Role, Slot};
@@ -201,4 +201,32 @@ fn that_share_needs_the_received_gradients_to_differ() {
         THREADED.compare(Options::default(), change).verdict
     };
     assert_eq!([Role::ReceivedGradient, Role::Gradient].map(verdict), [Verdict::Rounding, Verdict::Diverged]);
+}
+
+#[test]
+fn changed_bits_are_never_at_a_distance_of_zero() {
+    let case = Case::role(Phase::Forward, Role::Activation);
+    let distance = |absolute, epsilon| of_changed_bits(&case.at(absolute).role.unwrap(), epsilon);
+    assert_eq!(
+        [distance(0.0, f64::EPSILON), distance(0.0, EPSILON), distance(0.0, 0.01), distance(25.0, EPSILON)],
+        [f64::EPSILON / 8.0, EPSILON / 8.0, EPSILON / 8.0, 0.5]
+    );
+}
+
+/// Two values of the role's first tensor, too small to show in any sketch.
+fn with_specks(content: &mut Content, role: &Role, size: f32) {
+    content.tensors.iter_mut().find(|tensor| tensor.role == *role).unwrap().values[..2].fill(size);
+}
+
+#[test]
+fn gradients_that_differ_below_resolution_still_earn_that_share() {
+    let verdict = |size: f32| {
+        let reference = BASE.log(at(3, |content| with_specks(content, &Role::ReceivedGradient, 1e-20)));
+        let run = THREADED.log(at(3, |content| {
+            with_specks(content, &Role::ReceivedGradient, size);
+            content.scale("head.weight", 1.0 + 1e-3);
+        }));
+        compare_logs(reference, run, Options::default()).verdict
+    };
+    assert_eq!([2e-20, 1e-20].map(verdict), [Verdict::Rounding, Verdict::Diverged]);
 }
