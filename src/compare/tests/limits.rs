@@ -213,17 +213,18 @@ fn changed_bits_are_never_at_a_distance_of_zero() {
     );
 }
 
-/// Two values of the role's first tensor, too small to show in any sketch.
-fn with_specks(content: &mut Content, role: &Role, size: f32) {
-    content.tensors.iter_mut().find(|tensor| tensor.role == *role).unwrap().values[..2].fill(size);
+/// Two values of the received gradient, too small to show in any sketch.
+fn with_specks(content: &mut Content, size: f32) {
+    let gradient = content.tensors.iter_mut().find(|tensor| tensor.role == Role::ReceivedGradient).unwrap();
+    gradient.values[..2].fill(size);
 }
 
 #[test]
 fn gradients_that_differ_below_resolution_still_earn_that_share() {
     let verdict = |size: f32| {
-        let reference = BASE.log(at(3, |content| with_specks(content, &Role::ReceivedGradient, 1e-20)));
+        let reference = BASE.log(at(3, |content| with_specks(content, 1e-20)));
         let run = THREADED.log(at(3, |content| {
-            with_specks(content, &Role::ReceivedGradient, size);
+            with_specks(content, size);
             content.scale("head.weight", 1.0 + 1e-3);
         }));
         compare_logs(reference, run, Options::default()).verdict
