@@ -38,7 +38,7 @@ fn main() {
     }
 }
 
-/// From memory this is faster than a read in order, and the fingerprint does the same.
+/// From memory this can be faster than a read in order.
 fn read_pages_side_by_side(bytes: &[u8]) -> u8 {
     dispatch!(Level::new(), simd => {
         let mut total = u8x64::splat(simd, 0);

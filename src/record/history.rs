@@ -66,7 +66,7 @@ fn compare_and_copy<S: Simd>(simd: S, tensor: TensorView, previous: &mut [f32], 
         tensor.bytes.chunks(CHUNK * tensor.dtype.real().size()).zip(previous.chunks_mut(CHUNK))
     {
         let new = to_f32(tensor.dtype, bytes, &mut scratch);
-        let ahead = [Lookahead::after(bytes), Lookahead::after(bytemuck::cast_slice(old))];
+        let ahead = [Lookahead::after(simd, bytes), Lookahead::after(simd, bytemuck::cast_slice(old))];
         let done = match subject {
             Subject::Gradient => add_vectors::<_, true>(simd, &mut total, [new, old], &mut values, ahead),
             Subject::Update => add_vectors::<_, false>(simd, &mut total, [new, old], &mut values, ahead),

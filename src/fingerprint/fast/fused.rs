@@ -16,7 +16,7 @@ pub fn float32<S: Simd>(
     bytes: &[u8; ROW_BYTES],
 ) {
     let mut sums = values.start_row();
-    let (lines, ahead) = (bytes.as_chunks::<LINE>().0, Lookahead::after(bytes));
+    let (lines, ahead) = (bytes.as_chunks::<LINE>().0, Lookahead::after(simd, bytes));
     for run in 0..lines.len() / 16 {
         unrolled!(for offset in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
             let index = 16 * run + offset;
@@ -37,7 +37,7 @@ pub fn bfloat16<S: Simd>(
     values: &mut VectorSums<S>,
     bytes: &[u8; ROW_BYTES],
 ) {
-    let (lines, ahead) = (bytes.as_chunks::<LINE>().0, Lookahead::after(bytes));
+    let (lines, ahead) = (bytes.as_chunks::<LINE>().0, Lookahead::after(simd, bytes));
     // Whatever their signs, the least and the largest value are among these three, which need no widening.
     let mut least: u16x32<S> = u8x64::from_slice(simd, &lines[0]).bitcast();
     let (mut largest, mut largest_signed) = (least, least.bitcast::<i16x32<S>>());

@@ -1,32 +1,28 @@
-//! Asks for memory before it is read.
-//!
-//! The processor's own prefetcher follows each page apart, and only a few lines ahead. So one core gets
-//! a third more from memory if it asks for eight pages side by side than for one after the other.
+//! Asks for memory before it is read. The processor's own prefetcher starts anew on each page.
 
 use fearless_simd::Simd;
 
 use super::words::ROW_BYTES;
 
 pub const LINE: usize = 64;
-const ROWS: usize = 8;
-const SHARE: usize = ROW_BYTES / ROWS;
+/// A page's first line waits for the page tables, which in a virtual machine takes as long as several rows.
+const ROWS_TO_FIND_A_PAGE: usize = 16;
 
-/// While one row is read, an eighth of each of the next rows is fetched: the first of the farthest, and so on.
+/// Fetches the next row while one is read. Past the tensor's end that is not needed, and does no harm.
 #[derive(Clone, Copy)]
 pub struct Lookahead(*const u8);
 
 impl Lookahead {
-    /// Past the tensor's end it fetches what is not needed, which does no harm.
     #[inline(always)]
-    pub fn after(row: &[u8]) -> Self {
-        Self(row.as_ptr().wrapping_add(ROWS * ROW_BYTES))
+    pub fn after<S: Simd>(simd: S, row: &[u8]) -> Self {
+        prefetch(simd, row.as_ptr().wrapping_add(ROWS_TO_FIND_A_PAGE * ROW_BYTES));
+        Self(row.as_ptr().wrapping_add(ROW_BYTES))
     }
 
     /// To be called for each line of the row.
     #[inline(always)]
     pub fn fetch<S: Simd>(self, simd: S, line: usize) {
-        let (share, within) = (line % ROWS, line / ROWS);
-        prefetch(simd, self.0.wrapping_sub(share * (ROW_BYTES - SHARE)).wrapping_add(within * LINE));
+        prefetch(simd, self.0.wrapping_add(line * LINE));
     }
 }
 

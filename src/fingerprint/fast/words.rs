@@ -67,9 +67,10 @@ impl<S: Simd> WordSums<S> {
         let (lines, rest) = bytes.as_chunks::<LINE>();
         // In runs, and with the bound of `run` spelt out, so that each address is a constant offset.
         let (runs, last_lines) = lines.as_chunks::<8>();
+        let ahead = Lookahead::after(self.simd, bytes);
         for (run, lines) in runs.iter().enumerate() {
             unrolled!(for offset in [0 1 2 3 4 5 6 7] {
-                Lookahead::after(bytes).fetch(self.simd, 8 * run + offset);
+                ahead.fetch(self.simd, 8 * run + offset);
                 self.add(8 * (run % 8) + offset, &lines[offset]);
             });
         }
