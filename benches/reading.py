@@ -1,4 +1,4 @@
-"""How fast logs are read, and how time and memory grow with them: reading.py [speed|growth]"""
+"""How fast logs are read, and how time and memory grow with the input: reading.py [speed|growth|runs]"""
 
 from __future__ import annotations
 
@@ -15,21 +15,27 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 SAMERUN = Path(__file__).resolve().parent.parent / "target/release/samerun"
+SCRIPT = Path(__file__).resolve().with_name("health_script.py")
 REAL_STEPS = 100
+# A process inherits its parent's peak of memory, so a small one starts the command.
+LAUNCHER = """
+import os, sys, time
+started = time.perf_counter()
+quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+print(time.perf_counter() - started, usage.ru_maxrss / 1e3)
+sys.exit(status != 0)
+"""
 
 
 def run(command: str) -> tuple[float, float]:
     """Its seconds and megabytes."""
-    started = time.perf_counter()
-    process = subprocess.Popen([SAMERUN, *command.split()], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        sys.exit(f"samerun {command} did not pass")
-    return time.perf_counter() - started, usage.ru_maxrss / 1e3
-
-
-def measure(command: str) -> tuple[float, float]:
-    return min(run(command) for _ in range(3))
+    arguments = [sys.executable, "-S", "-c", LAUNCHER, str(SAMERUN), *command.split()]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        sys.exit(f"samerun {command} did not pass\n{done.stderr}")
+    seconds, megabytes = done.stdout.split()
+    return float(seconds), float(megabytes)
 
 
 def stretched(steps: int) -> Iterator[bytes]:
@@ -98,6 +104,13 @@ def write_weights(name: str, tensors: int) -> None:
         file.truncate(file.tell() + size * tensors)
 
 
+def print_growth(case: str, usual: str, tenfold: str, turns: int) -> None:
+    """The two commands take turns, since a shared machine's speed drifts."""
+    pairs = [(run(usual), run(tenfold)) for _ in range(turns)]
+    seconds, memory = (statistics.median(more[of] / less[of] for less, more in pairs) for of in (0, 1))
+    print(f"  {case}: {seconds:.1f} times the time, {memory:.2f} times the memory")
+
+
 def growth() -> None:
     # A run that learns nothing stays healthy when its steps repeat.
     run(f"train --num-steps {REAL_STEPS} --generate-log real --force --lr 0")
@@ -120,15 +133,30 @@ def growth() -> None:
         write(names[0], count)
         write(names[1], 10 * count)
         for command in commands:
-            (seconds, memory), (more_seconds, more_memory) = (measure(command.format(name)) for name in names)
-            print(
-                f"  {command.format('FILE')}, from {count} {unit}: "
-                f"{more_seconds / seconds:.1f} times the time, {more_memory / memory:.1f} times the memory"
-            )
+            usual, tenfold = (command.format(name) for name in names)
+            print_growth(f"{command.format('FILE')}, from {count} {unit}", usual, tenfold, turns=5)
+
+
+def growth_of_runs() -> None:
+    Path("script.py").symlink_to(SCRIPT)
+    script = "python script.py 0 {0} none 0"
+    commands = [
+        "train --num-steps {0} --generate-log trained{0}",
+        "train --compare-log trained{0}",
+        f"record --generate-log recorded{{0}} -- {script}",
+        f"record --compare-log recorded{{0}} -- {script}",
+        "bisect --logs . --num-steps {0} --microbatch-sizes 8,4",
+        f"bisect --logs . -- {script}",
+    ]
+    # The script's learning rate reaches zero at step 700.
+    print("With 700 steps against 70:")
+    for command in commands:
+        print_growth(command.format("N"), command.format(70), command.format(700), turns=1)
 
 
 if __name__ == "__main__":
+    parts = {"speed": speed, "growth": growth, "runs": growth_of_runs}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for part in sys.argv[1:] or ["speed", "growth"]:
-            {"speed": speed, "growth": growth}[part]()
+        for part in sys.argv[1:] or parts:
+            parts[part]()
