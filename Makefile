@@ -14,7 +14,7 @@ DEMO_LOG := target/demo.jsonl
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo package golden test lint bench bench-check stress
+.PHONY: build demo package golden test lint bench bench-kernel bench-check stress
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -55,6 +55,10 @@ bench: build package
 	cargo bench --locked --bench fingerprint
 	$(VENV)/bin/python benches/overhead.py
 	$(VENV)/bin/python benches/reading.py
+
+# The counts in docs/gpu.md. They need no GPU.
+bench-kernel: package
+	$(VENV)/bin/python benches/kernel.py
 
 # The figures in docs/check.md.
 bench-check: build package

@@ -1,9 +1,24 @@
-//! Compiles the libtorch shim, and makes the binary find libtorch with no variable set.
+//! Compiles the CUDA kernel for the host and the libtorch shim, and makes the binary find libtorch with no variable set.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    compile_kernel_for_host();
     #[cfg(feature = "train")]
     link_libtorch();
+}
+
+fn compile_kernel_for_host() {
+    const FOLDER: &str = "src/fingerprint/cuda/kernel";
+    cc::Build::new()
+        .cpp(true)
+        .std("c++17")
+        // The kernel uses nothing of C++'s library, and the wheel should not depend on it.
+        .cpp_link_stdlib(None)
+        .flags(["-fno-exceptions", "-fno-strict-aliasing", "-ffp-contract=off", "-xc++"])
+        .opt_level(3)
+        .file(format!("{FOLDER}/kernel.cu"))
+        .compile("samerun_kernel");
+    println!("cargo::rerun-if-changed={FOLDER}");
 }
 
 #[cfg(feature = "train")]

@@ -77,11 +77,12 @@ if read := {"sha256": sha256, "statistics": hash_and_statistics}.get(watcher):
 with socket.socket(socket.AF_UNIX) as connection:
     connection.connect(address)
     while connection.recv(1):
-        started = time.perf_counter()
+        # The process's CPU time, so that work in another thread counts too.
+        started = time.process_time()
         mode, hashes = contexts()
         with mode, hashes:
             ids = torch.randint(256, (8, length))
             optimizer.zero_grad()
             model(ids, labels=ids).loss.backward()
             optimizer.step()
-        connection.sendall(struct.pack("d", time.perf_counter() - started))
+        connection.sendall(struct.pack("d", time.process_time() - started))

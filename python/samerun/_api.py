@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from . import _native
@@ -85,7 +85,13 @@ def record(
     failure = None
     try:
         with _hooks.tracking(tracker):
-            yield recording
+            try:
+                yield recording
+            except BaseException:
+                # The steps before the exception belong in the log, and its own message matters more.
+                with suppress(_Stop):
+                    tracker.drain()
+                raise
             tracker.flush()
     except _Stop as stop:
         failure = stop.args[0]

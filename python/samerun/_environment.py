@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +14,9 @@ import torch.distributed as dist
 from ._native import names_a_secret
 
 
-def describe(parameters: list[torch.Tensor], compute_dtypes: Iterable[torch.dtype]) -> dict[str, Any]:
+def describe(parameters: list[torch.Tensor]) -> dict[str, Any]:
     device = next((parameter.device for parameter in parameters), torch.device("cpu"))
     flags = _flags()
-    environment = {"device": device.type, **_gpu(device), **flags}
-    dtypes = {*compute_dtypes, *(parameter.dtype for parameter in parameters)}
-    floats = [dtype for dtype in dtypes if dtype.is_floating_point] or [torch.float32]
-    lowest = str(max(floats, key=lambda dtype: torch.finfo(dtype).eps)).removeprefix("torch.")
-    backend = "cuda" if device.type == "cuda" else "mkldnn"
-    precisions = {value for name, value in flags.items() if name.startswith(backend)}
-    if lowest == "float32":
-        lowest = (
-            "bfloat16"
-            if "bf16" in precisions
-            else "tf32"
-            if "tf32" in precisions and backend == "cuda"
-            else lowest
-        )
-    environment["compute_dtype"] = lowest
-
     is_distributed = dist.is_available() and dist.is_initialized()
     world_size = dist.get_world_size() if is_distributed else 1
     return {
@@ -42,7 +25,7 @@ def describe(parameters: list[torch.Tensor], compute_dtypes: Iterable[torch.dtyp
         "shard": _shard(parameters),
         "repeatable": device.type == "cpu" or flags["deterministic_algorithms"],
         "config": _script() | {"local_world_size": int(os.environ.get("LOCAL_WORLD_SIZE", world_size))},
-        "environment": environment,
+        "environment": {"device": device.type, **_gpu(device), **flags},
     }
 
 

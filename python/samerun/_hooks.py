@@ -20,7 +20,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import get_worker_info
 
-from . import _compiled
+from . import _compiled, _cuda_graphs
+from ._numbers import read_later
 from ._passes import Pass
 from ._tracker import Tracker
 
@@ -48,6 +49,8 @@ def install() -> None:
         (Optimizer, "__init__", _wrap_optimizer_init),
         (torch.amp.GradScaler, "scale", _wrap_scale),
         (torch.amp.GradScaler, "step", _wrap_scaler_step),
+        (torch.cuda.CUDAGraph, "capture_end", _wrap_capture_end),
+        (torch.cuda.CUDAGraph, "replay", _wrap_replay),
     ):
         original = getattr(owner, name)
         setattr(owner, name, _compiled.never_compile(functools.wraps(original)(wrap(original))))
@@ -103,7 +106,7 @@ def _call(active: Tracker, original: Callable[..., Any], module: nn.Module, args
         if current is not None or active.passes.in_backward:
             active.guard(active.output, current, module, output)
         return output
-    if get_worker_info() is not None:
+    if get_worker_info() is not None or _is_captured(active):
         return original(module, *args, **kwargs)
 
     current = active.guard(active.begin_forward, module, args, kwargs) if _may_be_training() else None
@@ -121,6 +124,8 @@ def _call(active: Tracker, original: Callable[..., Any], module: nn.Module, args
 
 
 def _run(active: Tracker, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if active.arithmetic is not None:
+        active.guard(active.arithmetic.see_call, module)
     if active.probes is None:
         return original(module, *args, **kwargs)
     found = active.models.find(module)
@@ -129,6 +134,14 @@ def _run(active: Tracker, original: Callable[..., Any], module: nn.Module, args:
         return original(module, *args, **kwargs)
     finally:
         active.probes.leave_module(_thread.current)
+
+
+def _is_captured(active: Tracker) -> bool:
+    """Whatever samerun did during a capture would become part of the graph, or spoil it."""
+    is_capturing = _cuda_graphs.is_capturing()
+    if is_capturing:
+        active.note(_cuda_graphs.UNSEEN)
+    return is_capturing
 
 
 def _may_be_training() -> bool:
@@ -140,23 +153,35 @@ def _may_be_training() -> bool:
 
 def _wrap_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        # Reentrant checkpointing calls it from within itself.
-        if torch.compiler.is_compiling() or tracker is None or tracker.passes.in_backward:
+        if torch.compiler.is_compiling() or tracker is None:
             return original(tensors, *args, **kwargs)
+        if tracker.passes.in_backward:
+            return _inner_backward(tracker, lambda: original(tensors, *args, **kwargs))
         return _backward(tracker, lambda: original(tensors, *args, **kwargs), tensors)
 
     return backward
 
 
+def _inner_backward(active: Tracker, run: Callable[[], Any]) -> Any:
+    """Reentrant checkpointing calls `backward` from within itself."""
+    active.passes.inner_backwards += 1
+    try:
+        return run()
+    finally:
+        active.passes.inner_backwards -= 1
+
+
 @_compiled.run_eagerly
 def _backward(active: Tracker, run: Callable[[], Any], tensors: Any) -> Any:
+    if _is_captured(active):
+        return run()
     given = tensors if isinstance(tensors, tuple | list) else [tensors]
     losses = [each for each in given if isinstance(each, Tensor)]
     active.guard(active.begin_backward, losses)
     try:
         result = run()
     except BaseException:
-        active.passes.abandon_backward()
+        active.abandon_backward()
         raise
     active.guard(active.end_backward, losses)
     return result
@@ -179,6 +204,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     if _is_inside_another_step():
         return None
     _thread.optimizer_steps += 1
+    if _is_captured(active):
+        active.captured_steps.add(optimizer)
+        return None
     active.guard(active.before_step, optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
@@ -196,7 +224,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if tracker is not None and not _is_inside_another_step():
+    if tracker is not None and not _is_inside_another_step() and not _is_captured(tracker):
         tracker.guard(tracker.after_step, optimizer)
 
 
@@ -214,10 +242,17 @@ def _wrap_scale(original: Callable[..., Any]) -> Callable[..., Any]:
     def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         if not torch.compiler.is_compiling() and tracker is not None and scaler.is_enabled():
-            tracker.loss_scale = scaler.get_scale()
+            _see_loss_scale(tracker, scaler)
         return scaled
 
     return scale
+
+
+@_compiled.run_eagerly
+def _see_loss_scale(active: Tracker, scaler: torch.amp.GradScaler) -> None:
+    """`get_scale` would wait for the GPU."""
+    scale = scaler._get_scale_async()
+    active.loss_scale = None if scale is None else active.guard(read_later, active.recorder, scale)
 
 
 def _wrap_scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -237,3 +272,29 @@ def _skipped_step(active: Tracker, optimizer: Optimizer) -> None:
     active.guard(active.before_step, optimizer)
     active.guard(active.receive, optimizer, True)
     active.guard(active.after_step, optimizer)
+
+
+def _wrap_capture_end(original: Callable[..., Any]) -> Callable[..., Any]:
+    def capture_end(graph: torch.cuda.CUDAGraph) -> Any:
+        if tracker is not None:
+            tracker.captured_steps.end_capture(graph)
+        return original(graph)
+
+    return capture_end
+
+
+def _wrap_replay(original: Callable[..., Any]) -> Callable[..., Any]:
+    def replay(graph: torch.cuda.CUDAGraph) -> Any:
+        result = original(graph)
+        if not torch.compiler.is_compiling() and tracker is not None:
+            _replayed(tracker, graph)
+        return result
+
+    return replay
+
+
+@_compiled.run_eagerly
+def _replayed(active: Tracker, graph: torch.cuda.CUDAGraph) -> None:
+    if (optimizers := active.captured_steps.of(graph)) and not _is_captured(active):
+        active.insist()
+        active.guard(active.replayed, optimizers)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import json
 import multiprocessing.util
 import os
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _hooks, _native, _strict
 from ._tracker import Tracker
@@ -39,14 +40,23 @@ class _Process:
     def begin(self) -> None:
         self.sink = _native.Sink.launched(self.invitation["folder"])
         self.tracker = _hooks.tracker = Tracker(self.sink, self.invitation["config"], self.stop)
-        self.tracker.on_start = self.end_with_multiprocessing
+        self.tracker.on_start = self.watch_other_exits
         self.was_stopped = False
         if any(self.invitation["probing"].values()):
             self.tracker.probe(self.invitation["probing"])
 
-    def end_with_multiprocessing(self) -> None:
-        """Its children leave without running `atexit`."""
+    def watch_other_exits(self) -> None:
+        """The children of `multiprocessing` leave without running `atexit`, and so does `os._exit`."""
         multiprocessing.util.Finalize(None, self.end, exitpriority=0)
+        exit_at_once = os._exit
+
+        @functools.wraps(exit_at_once)
+        def drain_and_exit(status: int) -> NoReturn:
+            with suppress(SystemExit):
+                self.tracker.drain()
+            exit_at_once(status)
+
+        os._exit = drain_and_exit
 
     def stop(self, failure: str | None) -> None:
         code = 0 if failure is None else 2

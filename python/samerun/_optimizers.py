@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterable
 from numbers import Number
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ._native import Recorder
+from ._numbers import read_later
 from ._tensors import walk
 
 # These choose an implementation, or are a scheduler's notes. The values that they lead to are compared.
@@ -20,50 +23,65 @@ _NOT_HYPERPARAMETERS = frozenset(
 )
 
 
-def parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    for group in getattr(optimizer, "param_groups", ()):
-        yield from group["params"]
+Pieces = tuple[tuple[str, str], ...]
+"""The kind and the name of each tensor in a parameter's state."""
+_LateText = Callable[[], str | None]
 
 
-def hyperparameters(optimizer: Optimizer) -> Iterator[tuple[str, str]]:
-    """`lr` for the first parameter group, `lr[1]` for the second."""
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+
+
+def hyperparameters(optimizer: Optimizer, recorder: Recorder) -> Callable[[], dict[str, str]]:
+    """`lr` for the first group and `lr[1]` for the second. Call the result once the step has arrived."""
+    texts = []
     for index, group in enumerate(optimizer.param_groups):
         for key, value in group.items():
             # Newer versions of torch add options, and leave them off or imply them by the class.
             is_implied = key == "decoupled_weight_decay" and isinstance(optimizer, torch.optim.AdamW)
-            if (
-                key not in _NOT_HYPERPARAMETERS
-                and value is not False
-                and not is_implied
-                and (text := _text(value))
-            ):
-                yield f"{key}[{index}]" if index else str(key), text
+            if key not in _NOT_HYPERPARAMETERS and value is not False and not is_implied:
+                texts.append((f"{key}[{index}]" if index else str(key), _late_text(value, recorder)))
+    return lambda: {name: text for name, late in texts if (text := late())}
+
+
+def _late_text(value: object, recorder: Recorder) -> _LateText:
+    if isinstance(value, tuple | list):
+        items = [_late_text(item, recorder) for item in value]
+        return lambda: f"({', '.join(item() or '?' for item in items)})"
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        number = read_later(recorder, value)
+        return lambda: None if number is None else _text(number())
+    return functools.partial(_text, value)
 
 
 def _text(value: object) -> str | None:
     """Nothing for a string, which is usually a label."""
-    if isinstance(value, Tensor):
-        return _text(value.item()) if value.numel() == 1 else None
     if isinstance(value, bool):
         return str(value)
     if isinstance(value, Number) and hasattr(value, "__float__"):
         return repr(float(value))
-    if isinstance(value, tuple | list):
-        return f"({', '.join(_text(item) or '?' for item in value)})"
     return None
 
 
-def state(optimizer: Optimizer, parameter: Tensor) -> Iterator[tuple[str, str, Tensor]]:
-    """The kind, the name and the value of each piece of a parameter's state."""
-    pieces = optimizer.state.get(parameter, {})
-    for kind, value in pieces.items() if isinstance(pieces, dict) else [("state", pieces)]:
-        if type(value) is Tensor:
-            yield str(kind), str(kind), value
-            continue
+def state(optimizer: Optimizer, parameter: Tensor) -> tuple[Pieces, Iterable[Tensor]]:
+    held = optimizer.state.get(parameter, {})
+    if not isinstance(held, dict):
+        held = {"state": held}
+    if set(map(type, held.values())) == {Tensor}:
+        return _named_by_kind(tuple(held)), held.values()
+    pieces, tensors = [], []
+    for kind, value in held.items():
         if isinstance(value, int | float):
             value = torch.tensor(value, dtype=torch.float64, device="cpu")
         for name, tensor in walk(str(kind), value):
-            yield str(kind), name, tensor
+            pieces.append((str(kind), name))
+            tensors.append(tensor)
+    return tuple(pieces), tensors
+
+
+@functools.lru_cache(maxsize=64)
+def _named_by_kind(kinds: tuple[object, ...]) -> Pieces:
+    return tuple((str(kind), str(kind)) for kind in kinds)
 
 
 def steps_taken(optimizer: Optimizer) -> int | None:

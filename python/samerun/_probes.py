@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from . import _generators, _graph
+from ._native import Entry
 from ._operators import Tracer, observe
-from ._passes import Entry, Pass
+from ._passes import Pass
 
 _MEAN, _SUM = 1, 2
 # A loss sits near the root of its graph.

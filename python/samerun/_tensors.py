@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from . import _cuda_graphs
 from ._native import Error
 
 Result = TypeVar("Result")
@@ -23,6 +24,8 @@ DTYPES = {
     )
     if hasattr(torch, name)
 }
+# ROCm's tensors call themselves CUDA's too, and are copied to the host.
+current_cuda_stream = None if torch.version.hip else getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _DEEPEST_NESTING = 8
 # A sparse gradient is made dense, so that an element can be named. An adjacency matrix is too large.
 _LARGEST_DENSE_MATRIX = 1 << 24
@@ -83,12 +86,12 @@ def _has_memory(tensor: Tensor) -> bool:
         return False
 
 
-def _unwrapped(tensor: Tensor) -> Tensor:
+def unwrapped(tensor: Tensor) -> Tensor:
     """A DTensor's local shard, and likewise the data inside other wrapper subclasses."""
     if hasattr(tensor, "trigger_wait"):
-        return _unwrapped(tensor.trigger_wait())
+        return unwrapped(tensor.trigger_wait())
     if hasattr(tensor, "__tensor_flatten__"):
-        return _unwrapped(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
+        return unwrapped(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
         raise Unreadable(f"tensors of the type {type(tensor).__name__}")
     return tensor
@@ -96,9 +99,13 @@ def _unwrapped(tensor: Tensor) -> Tensor:
 
 def plain(tensor: Tensor) -> Tensor:
     """Its data as a strided tensor of a known dtype, on its own device unless it is sparse."""
-    tensor = _unwrapped(tensor)
-    if tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
-        raise Unreadable("tensors on the meta device or in a CUDA graph")
+    tensor = unwrapped(tensor)
+    if tensor.is_meta:
+        raise Unreadable("tensors on the meta device")
+    if tensor.is_cuda:
+        with torch.cuda.device(tensor.device):
+            if _cuda_graphs.is_capturing():
+                raise Unreadable(_cuda_graphs.UNSEEN)
     tensor = tensor.detach()
     if tensor._is_zerotensor():
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)

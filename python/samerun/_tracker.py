@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import json
+import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,11 +16,16 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _environment, _graph, _health, _optimizers, _strict
+from ._arithmetic import Arithmetic
+from ._cuda_graphs import CapturedSteps
+from ._detour import Detour
+from ._lists import Lists
 from ._models import Models, is_compiled, wrapped
-from ._native import Error, Observation, Recorder, Sink, use_threads
+from ._native import Error, Observation, ParameterHook, Sink
+from ._numbers import Later, number_later
+from ._outbox import LateFacts, Outbox
 from ._passes import Pass, Passes
 from ._probes import Probes
-from ._reader import Reader
 from ._tensors import walk
 
 Result = TypeVar("Result")
@@ -33,35 +38,41 @@ class Tracker:
         self.sink, self.config, self._stop = sink, config, stop
         self.on_start: Callable[[], None] = lambda: None
         self.failure: str | None = None
-        self.recorder = Recorder(json.dumps(config))
+        self._detour = Detour(json.dumps(config), self.note)
+        self.recorder = self._detour.recorder
         self.models = Models(self.recorder.suggest_group)
-        self.reader = Reader(self.recorder, config["health"], self.note)
-        self.passes = Passes(self.recorder, self.reader, self.guard)
+        self.passes = Passes(self.recorder)
+        self.captured_steps = CapturedSteps()
+        self.arithmetic: Arithmetic | None = Arithmetic()
+        """It watches only the first step."""
         self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
-        self.loss_scale: float | None = None
+        self.loss_scale: Later | None = None
         self.probes: Probes | None = None
         self._number: int | None = None
         """Of the step in progress, once the first has ended."""
         self._steps_before: int | None = 0
+        self._outbox = Outbox(self.recorder, sink)
+        self._steps_that_cannot_stop = 0
         self._is_stopped = False
         self._is_resume_checked = False
         self._has_kinks = False
-        self._rates = _health.Rates()
+        self._rates = _health.Rates(self.recorder)
         self._notes: dict[str, bool] = {}
-        self._compute_dtypes: set[torch.dtype] = set()
         self._initial: set[str] = set()
+        self._gradient_hook = ParameterHook(self.passes.tape)
         self._hooks: dict[int, tuple[weakref.ref[Tensor], RemovableHandle]] = {}
         self._loose_names: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._begin_step()
 
     def _begin_step(self) -> None:
-        use_threads(torch.get_num_threads())
+        self.recorder.use_threads(torch.get_num_threads())
         self._started = time.perf_counter()
         self._received: list[Optimizer] = []
         self._stepped: list[Optimizer] = []
         self._with_gradient: dict[int, Tensor] = {}
         self._names: dict[int, tuple[str, Tensor]] = {}
-        self._recorded: set[tuple[str, str]] = set()
+        self._lists = Lists(self.recorder)
+        self._facts = LateFacts()
 
     def guard(self, action: Callable[..., Result], *arguments: object) -> Result | None:
         """A fault in samerun must fail the recording, even in a script that catches everything."""
@@ -70,14 +81,18 @@ class Tracker:
         try:
             return action(*arguments)
         except Exception as error:
-            self.failure = (
-                str(error) if isinstance(error, Error) else f"internal error, please report it: {error!r}"
-            )
-            self._halt()
+            self._fail(error)
             return None
+
+    def _fail(self, error: Exception) -> None:
+        is_expected = isinstance(error, Error)
+        self.failure = str(error) if is_expected else f"internal error, please report it: {error!r}"
+        self._halt()
 
     def _halt(self) -> None:
         self._is_stopped = True
+        self._outbox.discard()
+        self.passes.tape.abandon_backward()
         self._stop(self.failure)
 
     def insist(self) -> None:
@@ -90,11 +105,13 @@ class Tracker:
     def release(self) -> None:
         for _, handle in self._hooks.values():
             handle.remove()
+        self._outbox.discard()
+        self.recorder.close()
 
     def probe(self, request: dict[str, Any]) -> None:
         self.probes = Probes(request)
         self.probes.begin_step(None)
-        self.reader.tell(self.probes.recorded)
+        self._detour.tell(self.probes.recorded)
 
     # Forward
 
@@ -110,15 +127,18 @@ class Tracker:
     def _before_first_step(self, current: Pass) -> None:
         if self.config["determinism"]:
             _strict.set_flags()
-        enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-        self._compute_dtypes.update(map(torch.get_autocast_dtype, enabled))
+        if self.arithmetic is not None:
+            self.arithmetic.see_training_forward()
         if current.model is None or current.model.prefix is not None:
             return
         for role, kind in (("parameter", "_parameters"), ("buffer", "_buffers")):
-            for path, tensor in current.model.tensors(kind):
-                # A lazy module's parameters are taken when the optimizer first sees them.
-                if not torch.nn.parameter.is_lazy(tensor) and (seen := self.reader.observe(tensor)):
-                    current.initial.append((path, role, seen))
+            # A lazy module's parameters are taken when the optimizer first sees them.
+            named = [each for each in current.model.tensors(kind) if not torch.nn.parameter.is_lazy(each[1])]
+            observations = self.recorder.observe_all([tensor for _, tensor in named])
+            paths = (path for path, _ in named)
+            current.initial += [
+                (path, role, seen) for path, seen in zip(paths, observations, strict=True) if seen
+            ]
 
     def output(self, current: Pass | None, module: nn.Module, output: object) -> None:
         """`current` is None for a module that backward recomputes."""
@@ -137,7 +157,7 @@ class Tracker:
     def add(self, name: str, value: object, current: Pass | None) -> None:
         tensors = list(walk(name, value)) or [(name, _as_tensor(name, value))]
         for part, tensor in tensors:
-            if seen := self.guard(self.reader.observe, tensor):
+            if seen := self.guard(self.recorder.observe, tensor):
                 self.passes.add(part, seen, current)
 
     def _optimized(self) -> list[set[int]]:
@@ -146,13 +166,16 @@ class Tracker:
     def _add_initial(self, name: str, role: str, observation: Observation | None) -> None:
         if name not in self._initial and observation is not None:
             self._initial.add(name)
-            self.recorder.add(name, "init", role, None, observation)
+            self.recorder.add(name, "init", role, observation)
+
+    def _add_initial_parameters(self, parameters: list[Tensor]) -> None:
+        new = [parameter for parameter in parameters if self._name(parameter) not in self._initial]
+        for parameter, seen in zip(new, self.recorder.observe_all(new), strict=True):
+            self._add_initial(self._name(parameter), "parameter", seen)
 
     # Backward
 
     def begin_backward(self, losses: Sequence[Tensor]) -> None:
-        if any(loss.is_cuda for loss in losses) and torch.cuda.is_current_stream_capturing():
-            raise Error("a backward pass inside a CUDA graph cannot be recorded; record a run without graphs")
         if self._stepped:
             self._end_step()
         for parameter in self._candidates():
@@ -162,15 +185,15 @@ class Tracker:
                 and parameter.requires_grad
                 and parameter.is_leaf
             ):
-                handle = parameter.register_post_accumulate_grad_hook(
-                    functools.partial(self.guard, self._on_gradient)
-                )
+                handle = parameter.register_post_accumulate_grad_hook(self._gradient_hook)
                 self._hooks[id(parameter)] = (weakref.ref(parameter), handle)
         if self._number is None:
             self._has_kinks = self._has_kinks or _graph.has_kinks(losses)
+        if self.arithmetic is not None:
+            self.arithmetic.see_backward(losses)
         if self.probes is not None:
             self.probes.begin_backward(losses)
-        self.passes.begin_backward(losses)
+        self.passes.begin_backward(losses, self._fail)
 
     def _candidates(self) -> list[Tensor]:
         optimized = (
@@ -181,28 +204,29 @@ class Tracker:
             each for each in (optimized if self.optimizers else owned) if not torch.nn.parameter.is_lazy(each)
         ]
 
-    def _on_gradient(self, parameter: Tensor) -> None:
-        if self.passes.in_backward and (gradient := parameter.grad) is not None:
-            self._with_gradient[id(parameter)] = parameter
-            self.passes.parameter_gradient(parameter, gradient)
+    def abandon_backward(self) -> None:
+        self._with_gradient |= self.passes.tape.parameters(only_read=False)
+        self.passes.abandon_backward()
 
     def end_backward(self, losses: Sequence[Tensor]) -> None:
+        tape = self.passes.tape
+        self._with_gradient |= tape.parameters(only_read=False)
+        read = tape.parameters(only_read=True)
         # FSDP sets gradients itself, and an earlier microbatch's gradient still counts in this one.
-        for parameter in reversed(self._candidates()):
-            counts = id(parameter) in self._with_gradient or hasattr(parameter, "device_mesh")
-            if counts and not self.passes.has_gradient(parameter):
-                self._on_gradient(parameter)
+        if unread := [
+            each
+            for each in reversed(self._candidates())
+            if id(each) not in read and (id(each) in self._with_gradient or hasattr(each, "device_mesh"))
+        ]:
+            tape.parameter_gradients(unread)
+            self._with_gradient |= tape.parameters(only_read=False)
         for reached in self.passes.reached():
             if reached.model is not None:
                 self.models.train(reached.model)
                 for path, role, seen in reached.initial if self._number is None else ():
                     self._add_initial(reached.model.name(path), role, seen)
-        scalars = [float(loss.detach().real) for loss in losses if loss.numel() == 1]
-        scale, probed = self.loss_scale or 1, {} if self.probes is None else self.probes.loss
-        if probed:
-            probed["weight"] /= scale
-        loss = sum(scalars) / scale if scalars else None
-        self.passes.commit(loss, probed, lambda key: self._name(self._with_gradient[key]))
+        probed = {} if self.probes is None else self.probes.loss
+        self._facts.microbatches.append(self.passes.commit(losses, self.loss_scale, probed, self._name))
         self._end_step_if_done()
 
     def _name(self, parameter: Tensor) -> str:
@@ -240,37 +264,51 @@ class Tracker:
             return
         self._received.append(optimizer)
         prefix = f"optimizer{len(self._received)}." if len(self._received) > 1 else ""
-        # A fused optimizer is told of an overflow, and skips the step itself.
-        is_skipped = is_skipped or bool(getattr(optimizer, "found_inf", False))
-        scaler = {"loss_scale": self.loss_scale, "skipped_for_overflow": is_skipped}
-        settings = {name: str(value) for name, value in scaler.items() if value} | dict(
-            _optimizers.hyperparameters(optimizer)
-        )
-        for name, value in settings.items():
-            self.recorder.setting(prefix + name, value)
+        self._facts.settings.append(self._settings(optimizer, prefix, is_skipped))
         if not prefix:
             self.passes.commit_added()
             if self.config["health"]:
-                self.recorder.metric("lr_rise_is_scheduled", self._rates.is_scheduled_rise(optimizer))
-        for parameter in _optimizers.parameters(optimizer):
-            if self._number is None and self._name(parameter) not in self._initial:
-                self._add_initial(self._name(parameter), "parameter", self.reader.observe(parameter))
-            if self._number is None and self.config["health"]:
-                self.reader.remember(self._name(parameter), parameter)
-            if (gradient := parameter.grad) is not None:
-                self._record(f"{self._name(parameter)}.grad", "optimizer", "received_gradient", gradient)
+                self._facts.metrics["lr_rise_is_scheduled"] = self._rates.is_scheduled_rise(optimizer)
+        parameters = _optimizers.parameters(optimizer)
+        if self._number is None:
+            self._add_initial_parameters(parameters)
+            if self.config["health"]:
+                self.recorder.remember(list(map(self._name, parameters)), parameters)
+        trained = [(each, gradient) for each in parameters if (gradient := each.grad) is not None]
+        self._lists.received_gradients(
+            [self._name(each) for each, _ in trained], [each for _, each in trained]
+        )
+
+    def _settings(self, optimizer: Optimizer, prefix: str, is_skipped: bool) -> Callable[[], dict[str, str]]:
+        scale, hyperparameters = self.loss_scale, _optimizers.hyperparameters(optimizer, self.recorder)
+        # A fused optimizer is told of an overflow, and skips the step itself.
+        overflow = number_later(self.recorder, is_skipped or getattr(optimizer, "found_inf", False))
+
+        def settings() -> dict[str, str]:
+            scaler = {"loss_scale": scale and scale(), "skipped_for_overflow": bool(overflow())}
+            texts = {name: str(value) for name, value in scaler.items() if value} | hyperparameters()
+            return {prefix + name: text for name, text in texts.items()}
+
+        return settings
 
     def after_step(self, optimizer: Optimizer) -> None:
-        for parameter in _optimizers.parameters(optimizer):
-            name = self._name(parameter)
-            for kind, piece, tensor in _optimizers.state(optimizer, parameter):
-                self._record(f"{name}.{piece}", "optimizer", f"state:{kind}", tensor)
-            # A frozen parameter was recorded at step 0, and a change to it shows in the next forward pass.
-            if parameter.requires_grad or parameter.grad is not None:
-                self._record(name, "optimizer", "parameter", parameter)
+        self._record_update(optimizer)
+        self._end_step_if_done()
+
+    def replayed(self, optimizers: list[Optimizer]) -> None:
+        """A CUDA graph has stepped these, and left its gradients and its results where they can be read."""
+        for optimizer in optimizers:
+            self.before_step(optimizer)
+            self.receive(optimizer)
+            self._record_update(optimizer)
+        self._end_step_if_done()
+
+    def _record_update(self, optimizer: Optimizer) -> None:
+        parameters = _optimizers.parameters(optimizer)
+        self._lists.update(optimizer, list(map(self._name, parameters)), parameters)
+        for parameter in parameters:
             self._with_gradient.pop(id(parameter), None)
         self._stepped.append(optimizer)
-        self._end_step_if_done()
 
     # Steps
 
@@ -284,21 +322,35 @@ class Tracker:
     def flush(self) -> None:
         self.guard(self._flush)
 
+    def drain(self) -> None:
+        """Waits for the steps that have ended and are still on a GPU, and ends no other."""
+        self.guard(self._outbox.deliver, True)
+
     def _flush(self) -> None:
         if self._stepped:
             self._end_step()
-        if self._number is not None and self.passes.has_added():
+        if self._number is None:
+            return
+        if self.passes.has_added():
             # The user asked for these to be compared, so they get a closing step of their own.
             self.passes.commit_added()
-            self.reader.collect()
-            self.sink.push(self.recorder, self._number, None)
-        elif self._number is not None and self.passes.count > 0:
-            self.sink.note("backward passes after the last optimizer step")
+            self._outbox.put(self._number, self._facts)
+        elif self.passes.count > 0:
+            self.note("backward passes after the last optimizer step")
+        self._send_notes()
+        self._outbox.deliver(must_wait=True)
+
+    def _send_notes(self) -> None:
+        for text in [text for text, is_sent in self._notes.items() if not is_sent]:
+            self.sink.note(text)
+            self._notes[text] = True
+        for warning in self.recorder.take_warnings():
+            print(f"samerun: warning: {warning}", file=sys.stderr)
 
     def _end_step(self) -> None:
-        for model in self.models.trained:
-            for path, buffer in model.buffers():
-                self._record(model.name(path), "buffers", "buffer", buffer)
+        models = self.models.trained
+        if buffers := [(model.name(path), buffer) for model in models for path, buffer in model.buffers()]:
+            self._lists.buffers(buffers)
         if self.passes.count == 0:
             self.note("forward passes and their gradients, in steps without a call of backward()")
         elif not self.models.called:
@@ -306,21 +358,22 @@ class Tracker:
         milliseconds = round((time.perf_counter() - self._started) * 1e3, 3)
         is_first = self._number is None
         number = self._start() if self._number is None else self._number
-        for text in [text for text, is_sent in self._notes.items() if not is_sent]:
-            self.sink.note(text)
-            self._notes[text] = True
+        self._send_notes()
         if self.probes is not None:
             self.probes.end_step(number)
-        self.reader.collect()
-        # First, or a signal handler that exits during the push would have this step ended twice.
+        facts = self._facts
+        # First, or a signal handler that exits during the delivery would have this step ended twice.
         self._number = number + 1
         self.models.end_step()
         self.passes.end_step()
         self._begin_step()
         # A resume has no step 0.
-        goes_on = not (is_first and number == 1) or self.sink.push(self.recorder, 0, None)
-        goes_on = goes_on and self.sink.push(self.recorder, number, milliseconds)
-        if not goes_on:
+        if is_first and number == 1:
+            self._outbox.put(0, LateFacts())
+        self._outbox.put(number, facts, milliseconds)
+        self._steps_that_cannot_stop -= 1
+        # A run that is to stop must do so before the script can save this step's weights.
+        if not self._outbox.deliver(must_wait=self._steps_that_cannot_stop < 0):
             self._halt()
         if self.probes is not None:
             self.probes.begin_step(number + 1)
@@ -329,15 +382,16 @@ class Tracker:
         """Opens the sink, and returns the number of this process's first step."""
         # A model whose turn comes in step 2, as a GAN's generator's does, is still as it started.
         for optimizer in list(self.optimizers.values()):
-            for parameter in _optimizers.parameters(optimizer):
-                found = self.models.find(parameter)
-                if found and found[1] in self.models.called and self._name(parameter) not in self._initial:
-                    self._add_initial(self._name(parameter), "parameter", self.reader.observe(parameter))
+            owned = ((each, self.models.find(each)) for each in _optimizers.parameters(optimizer))
+            self._add_initial_parameters(
+                [each for each, found in owned if found and found[1] in self.models.called]
+            )
         parameters = [each for optimizer in self._stepped for each in _optimizers.parameters(optimizer)]
-        process = _environment.describe(parameters, self._compute_dtypes)
+        arithmetic, self.arithmetic = self.arithmetic or Arithmetic(), None
+        process = _environment.describe(parameters) | {"arithmetic": arithmetic.describe(parameters)}
         if self.config["health"]:
             process["config"]["shuffled_data"] = _health.is_data_shuffled()
-        taken_earlier = self.sink.start(
+        taken_earlier, self._steps_that_cannot_stop = self.sink.start(
             json.dumps(process | {"has_kinks": self._has_kinks}), json.dumps(self.config)
         )
         self.on_start()
@@ -348,13 +402,6 @@ class Tracker:
                 "the step that this run resumed from: its optimizer keeps no count, so pass --first-step"
             )
         return (self._steps_before or taken_earlier) + 1
-
-    def _record(self, name: str, phase: str, role: str, tensor: Tensor) -> None:
-        # Two optimizers may hold the same parameter, or give the same name to loose ones.
-        while (name, role) in self._recorded:
-            name += "'"
-        self._recorded.add((name, role))
-        self.reader.record(name, phase, role, tensor)
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:

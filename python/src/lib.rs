@@ -1,11 +1,15 @@
 //! `samerun._native`: the recorder, the log and the comparator, for the hooks in `python/samerun`.
 
-mod device;
+mod entry;
+mod hooks;
 mod memory;
 mod recorder;
 mod request;
 mod sink;
+mod tape;
 mod tensor;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 
@@ -18,6 +22,10 @@ pyo3::create_exception!(
 
 fn to_python(error: anyhow::Error) -> PyErr {
     Error::new_err(format!("{error:#}"))
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A report's exit code, its JSON and its text.
@@ -39,16 +47,17 @@ mod _native {
     use samerun::report::Report;
 
     #[pymodule_export]
-    use super::{Error, recorder::Recorder, sink::Sink, tensor::Observation};
+    use super::{
+        Error,
+        entry::Entry,
+        hooks::ParameterHook,
+        recorder::{EndedStep, Recorder},
+        sink::Sink,
+        tape::Tape,
+        tensor::{Observation, Places},
+    };
     use super::{Rendered, render, request::Comparing, to_python};
 
-    #[pymodule_export]
-    use super::device::{bin_ends, column_keys, row_keys, test_device, uses_operators};
-
-    #[pymodule_export]
-    const CHUNK_VALUES: usize = samerun::record::device::CHUNK_VALUES;
-    #[pymodule_export]
-    const TEST_CHUNK_VALUES: usize = samerun::record::device::TEST_CHUNK_VALUES;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -63,8 +72,8 @@ mod _native {
     }
 
     #[pyfunction]
-    fn use_threads(count: usize) {
-        samerun::record::use_threads(count);
+    fn compile_kernel(py: Python, capability: u32) -> PyResult<Vec<u8>> {
+        py.detach(|| samerun::record::compile_kernel(capability)).map_err(to_python)
     }
 
     #[pyfunction]

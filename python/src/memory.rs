@@ -1,19 +1,17 @@
-//! Finds the bytes of a contiguous CPU tensor. It runs for every tensor of every step, so it asks torch little.
+//! Finds where a tensor's elements lie. It runs for every tensor of every step, so it asks torch little.
 
 use anyhow::Result;
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 use samerun::Dtype;
 use samerun::log::element_count;
-use samerun::record::TensorView;
+use samerun::record::{Followed, LiveTensor, Location, Observation, Reader, Reading};
 
 use crate::tensor::from_name;
 use crate::to_python;
-
-/// Fewer bytes are read sooner than the GIL may come back.
-const WORTH_DETACHING: usize = 1 << 16;
 
 static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
 
@@ -21,76 +19,133 @@ struct Torch {
     /// Subclasses may keep their data elsewhere.
     plain_types: [Py<PyAny>; 2],
     dtypes: Vec<(Py<PyAny>, Dtype)>,
+    /// From a GPU's index to the handle of this thread's current stream. Only a build for CUDA has it.
+    current_stream: Option<Py<PyAny>>,
 }
 
 impl Torch {
-    fn import(py: Python) -> PyResult<Self> {
-        let torch = py.import("torch")?;
-        let plain_types = [torch.getattr("Tensor")?, torch.getattr("nn")?.getattr("Parameter")?];
-        let mut dtypes = Vec::new();
-        for entry in py.import("samerun._tensors")?.getattr("DTYPES")?.call_method0("items")?.try_iter()? {
-            let (dtype, name): (Py<PyAny>, String) = entry?.extract()?;
-            dtypes.push((dtype, from_name(&name).map_err(to_python)?));
+    fn get(py: Python<'_>) -> PyResult<&Self> {
+        TORCH.get_or_try_init(py, || {
+            let (torch, own) = (py.import("torch")?, py.import("samerun._tensors")?);
+            let plain_types = [torch.getattr("Tensor")?, torch.getattr("nn")?.getattr("Parameter")?];
+            let mut dtypes = Vec::new();
+            for entry in own.getattr("DTYPES")?.call_method0("items")?.try_iter()? {
+                let (dtype, name): (Py<PyAny>, String) = entry?.extract()?;
+                dtypes.push((dtype, from_name(&name).map_err(to_python)?));
+            }
+            let current_stream = own.getattr("current_cuda_stream")?.extract()?;
+            Ok(Self { plain_types: plain_types.map(Bound::unbind), dtypes, current_stream })
+        })
+    }
+}
+
+pub fn is_plain(tensor: &Bound<PyAny>) -> PyResult<bool> {
+    let own_type = tensor.get_type_ptr().cast();
+    Ok(Torch::get(tensor.py())?.plain_types.iter().any(|plain| plain.as_ptr() == own_type))
+}
+
+/// A tensor whose memory holds its values as they are.
+pub struct Found {
+    /// It keeps the memory alive.
+    _tensor: Py<PyAny>,
+    dtype: Dtype,
+    shape: Vec<u64>,
+    strides: Option<Vec<u64>>,
+    address: usize,
+    location: Location,
+}
+
+impl Found {
+    /// `None` for a tensor that needs `_tensors.plain` or `_tensors.on_host` first.
+    pub fn of(tensor: &Bound<PyAny>) -> PyResult<Option<Self>> {
+        match Self::ask(tensor) {
+            // Sparse, nested and other tensors without plain memory refuse one of the questions.
+            Err(error) if error.is_instance_of::<PyRuntimeError>(tensor.py()) => Ok(None),
+            found => found,
         }
-        Ok(Self { plain_types: plain_types.map(Bound::unbind), dtypes })
+    }
+
+    fn ask(tensor: &Bound<PyAny>) -> PyResult<Option<Self>> {
+        let py = tensor.py();
+        let torch = Torch::get(py)?;
+        if !is_plain(tensor)? {
+            return Ok(None);
+        }
+        let location = match &torch.current_stream {
+            _ if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? => Location::Cpu,
+            Some(current_stream) if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? => {
+                let index = tensor.call_method0(intern!(py, "get_device"))?.extract()?;
+                Location::Cuda { index, stream: current_stream.bind(py).call1((index,))?.extract()? }
+            }
+            _ => return Ok(None),
+        };
+        let own_dtype = tensor.getattr(intern!(py, "dtype"))?;
+        let Some(&(_, dtype)) = torch.dtypes.iter().find(|(known, _)| known.is(&own_dtype)) else {
+            return Ok(None);
+        };
+        let is_complex = matches!(dtype, Dtype::Complex32 | Dtype::Complex64 | Dtype::Complex128);
+        if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
+            || (is_complex && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?)
+        {
+            return Ok(None);
+        }
+        let shape = numbers(&tensor.getattr(intern!(py, "shape"))?)?;
+        let strides = match tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()? {
+            true => None,
+            false => Some(numbers(&tensor.call_method0(intern!(py, "stride"))?)?),
+        };
+        let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
+        // The address of a view whose storage was freed is just its offset.
+        let has_memory = address > offset * dtype.size() || shape.contains(&0);
+        Ok(has_memory.then(|| Self {
+            _tensor: tensor.clone().unbind(),
+            dtype,
+            shape,
+            strides,
+            address,
+            location,
+        }))
+    }
+
+    /// Fewer bytes are read sooner than the GIL may come back. A launch can block while a GPU's queue is full.
+    pub fn is_worth_detaching(&self) -> bool {
+        self.location != Location::Cpu || element_count(&self.shape) * self.dtype.size() as u64 >= 1 << 16
+    }
+
+    /// Reads a contiguous CPU tensor at once, and no other.
+    pub fn read_in_place(&self) -> Result<Option<Observation>> {
+        self.live().view().map(Observation::of).transpose()
+    }
+
+    /// Only for the two functions that read, since each has done with the tensor before it returns.
+    #[allow(unsafe_code)]
+    fn live(&self) -> LiveTensor<'_> {
+        // SAFETY: torch has described its own tensor, which `self` keeps alive. That its storage is large enough
+        // is taken on trust, as by torch's own operators: a reference to the storage can keep autograd from
+        // adding gradients in place.
+        unsafe {
+            LiveTensor::new(self.dtype, &self.shape, self.strides.as_deref(), self.address, self.location)
+        }
     }
 }
 
-/// Gives `read` the tensor's own bytes. `None` for a tensor that needs `_tensors.on_host` first.
-#[allow(unsafe_code)]
-pub fn in_place<T: Send>(
-    tensor: &Bound<PyAny>,
-    read: impl FnOnce(TensorView) -> Result<T> + Send,
-) -> PyResult<Option<T>> {
-    let py = tensor.py();
-    let torch = TORCH.get_or_try_init(py, || Torch::import(py))?;
-    let (dtype, shape, address) = match locate(torch, tensor) {
-        Ok(Some(found)) => found,
-        // Sparse, nested and other tensors without plain memory refuse one of the questions.
-        Err(error) if !error.is_instance_of::<pyo3::exceptions::PyRuntimeError>(py) => return Err(error),
-        _ => return Ok(None),
+/// Those on a GPU share their launches. A tensor that was not read has `None`.
+pub fn read_all<'a>(
+    reader: &mut Reader,
+    tensors: impl Iterator<Item = Option<(&'a Found, Option<Followed<'a>>)>>,
+) -> Result<Vec<Option<Observation>>> {
+    let read = |tensor: Option<(&Found, Option<Followed>)>| {
+        Ok(match tensor.map(|(found, followed)| reader.read(found.live(), followed)).transpose()? {
+            Some(Reading::Started(observation)) => Some(observation),
+            None | Some(Reading::NeedsCopy | Reading::InCapture) => None,
+        })
     };
-    let bytes = match element_count(&shape) as usize * dtype.size() {
-        0 => &[][..],
-        // SAFETY: the caller holds the tensor, which is contiguous, on the CPU and not freed. That its storage
-        // is large enough is taken on trust, as by torch's own operators: a reference to the storage can
-        // keep autograd from adding gradients in place.
-        length => unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), length) },
-    };
-    let view = TensorView { dtype, shape: &shape, bytes };
-    if bytes.len() < WORTH_DETACHING { read(view) } else { py.detach(|| read(view)) }
-        .map(Some)
-        .map_err(to_python)
+    let observations = tensors.map(read).collect();
+    // Also after an error, since the tensors may be freed once this returns.
+    reader.launch().and(observations)
 }
 
-fn locate(torch: &Torch, tensor: &Bound<PyAny>) -> PyResult<Option<(Dtype, Vec<u64>, usize)>> {
-    let py = tensor.py();
-    let own_type = tensor.get_type();
-    if !torch.plain_types.iter().any(|plain| plain.is(&own_type))
-        || !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
-    {
-        return Ok(None);
-    }
-    let own_dtype = tensor.getattr(intern!(py, "dtype"))?;
-    let Some(&(_, dtype)) = torch.dtypes.iter().find(|(known, _)| known.is(&own_dtype)) else {
-        return Ok(None);
-    };
-    let is_complex = matches!(dtype, Dtype::Complex32 | Dtype::Complex64 | Dtype::Complex128);
-    if !tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?
-        || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
-        || (is_complex && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?)
-    {
-        return Ok(None);
-    }
-    let sizes = tensor.getattr(intern!(py, "shape"))?;
-    let shape = sizes
-        .cast::<PyTuple>()?
-        .iter_borrowed()
-        .map(|size| size.extract())
-        .collect::<PyResult<Vec<u64>>>()?;
-    let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-    let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
-    // The address of a view whose storage was freed is just its offset.
-    let has_memory = address > offset * dtype.size() || shape.contains(&0);
-    Ok(has_memory.then_some((dtype, shape, address)))
+fn numbers(tuple: &Bound<PyAny>) -> PyResult<Vec<u64>> {
+    tuple.cast::<PyTuple>()?.iter_borrowed().map(|number| number.extract()).collect()
 }

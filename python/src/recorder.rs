@@ -1,111 +1,274 @@
 //! The library's recorder, as a Python class.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use samerun::launch::Config;
-use samerun::log::{Microbatch, Number, Role, Step};
-use samerun::record::{self, Place, TensorView};
+use samerun::log::{Microbatch, Number, Step};
+use samerun::record::{self, Facts, KernelUse, Place, Reader, Subject};
 
-use crate::memory::in_place;
-use crate::tensor::{Observation, from_name};
-use crate::to_python;
+use crate::memory::{self, Found};
+use crate::tensor::{Observation, Places, phase_and_role};
+use crate::{locked, to_python};
 
-/// Locked, since autograd calls hooks from threads of its own.
+/// The name of a tensor that the metrics describe, and what they make of it.
+type Measured<'a> = (&'a str, Option<Subject>);
+
+/// No lock is held while Python code runs, so threads with and without the GIL cannot block each other for good.
 #[pyclass(frozen)]
-pub struct Recorder(Mutex<record::Recorder>);
-
-impl Recorder {
-    fn lock(&self) -> MutexGuard<'_, record::Recorder> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn finish_step(&self, number: u64) -> Result<Step> {
-        self.lock().finish_step(number)
-    }
+pub struct Recorder {
+    /// Locked, since autograd calls hooks from threads of its own.
+    pub inner: Mutex<record::Recorder>,
+    /// A `_detour.Detour`, for the tensors that cannot be read as they are.
+    detour: Mutex<Option<Py<PyAny>>>,
+    /// Whether even the others must take it.
+    always_detours: AtomicBool,
 }
 
-fn place<'a>(name: &'a str, phase: &str, role: &str, microbatch: Option<u32>) -> Result<Place<'a>> {
-    let role = match role.strip_prefix("state:") {
-        Some(state) => Role::State { state: state.into() },
-        None => from_name(role)?,
-    };
-    Ok(Place { name, phase: from_name(phase)?, role, microbatch })
+impl Recorder {
+    /// `None` for a tensor that cannot be read, which the detour has then noted.
+    pub fn observe_one(&self, tensor: &Bound<PyAny>) -> PyResult<Option<record::Observation>> {
+        Ok(self.observe_unmeasured(std::slice::from_ref(tensor))?.pop().flatten())
+    }
+
+    pub fn observe_unmeasured(&self, tensors: &[Bound<PyAny>]) -> PyResult<Vec<Option<record::Observation>>> {
+        self.observe_many(tensors, |_| ("", None))
+    }
+
+    fn observe_many<'a>(
+        &self,
+        tensors: &[Bound<PyAny>],
+        measured: impl Fn(usize) -> Measured<'a> + Sync,
+    ) -> PyResult<Vec<Option<record::Observation>>> {
+        let Some(py) = tensors.first().map(Bound::py) else { return Ok(Vec::new()) };
+        let mut observations = match self.always_detours.load(Ordering::Relaxed) {
+            true => vec![None; tensors.len()],
+            false => self.read(py, &self.find(py, tensors)?, &measured)?,
+        };
+        for (index, observation) in observations.iter_mut().enumerate().filter(|(_, seen)| seen.is_none()) {
+            let (name, subject) = measured(index);
+            let is_update = subject.map(|subject| subject == Subject::Update);
+            let seen =
+                self.detour(py)?.call_method1(intern!(py, "read"), (&tensors[index], name, is_update))?;
+            *observation = seen.extract::<Option<Bound<Observation>>>()?.map(|seen| seen.get().0.clone());
+        }
+        Ok(observations)
+    }
+
+    /// Wrappers such as DTensor are opened all at once, so that their shards still share launches.
+    fn find(&self, py: Python, tensors: &[Bound<PyAny>]) -> PyResult<Vec<Option<Found>>> {
+        if tensors.iter().try_fold(true, |all, tensor| memory::is_plain(tensor).map(|plain| all && plain))? {
+            return tensors.iter().map(Found::of).collect();
+        }
+        let opened = self.detour(py)?.call_method1(intern!(py, "unwrap"), (tensors,))?;
+        opened.cast::<PyList>()?.iter().map(|tensor| Found::of(&tensor)).collect()
+    }
+
+    fn read<'a>(
+        &self,
+        py: Python,
+        tensors: &[Option<Found>],
+        measured: &(impl Fn(usize) -> Measured<'a> + Sync),
+    ) -> PyResult<Vec<Option<record::Observation>>> {
+        let read = || {
+            let mut recorder = locked(&self.inner);
+            let followed = |index| {
+                let (name, subject) = measured(index);
+                recorder.followed(name, subject)
+            };
+            let tensors = tensors.iter().enumerate();
+            let tensors: Vec<_> =
+                tensors.map(|(index, found)| Some((found.as_ref()?, followed(index)))).collect();
+            memory::read_all(&mut recorder.reader, tensors.into_iter())
+        };
+        let is_slow = tensors.iter().flatten().any(Found::is_worth_detaching);
+        if is_slow { py.detach(read) } else { read() }.map_err(to_python)
+    }
+
+    fn detour<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let detour = locked(&self.detour).as_ref().map(|detour| detour.bind(py).clone());
+        detour.context("the recording has ended").map_err(to_python)
+    }
+
+    fn detached<T: Send>(
+        &self,
+        py: Python,
+        action: impl FnOnce(&mut record::Recorder) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        py.detach(|| action(&mut locked(&self.inner))).map_err(to_python)
+    }
+
+    pub fn complete(&self, step: &EndedStep, facts: LateFacts) -> Result<Step> {
+        let mut step =
+            locked(&step.0).take().context("internal error, please report it: a step ended twice")?;
+        step.facts = facts.into();
+        locked(&self.inner).complete(step)
+    }
 }
 
 #[pymethods]
 impl Recorder {
     #[new]
-    fn new(config: &str) -> PyResult<Self> {
+    fn new(config: &str, detour: Py<PyAny>) -> PyResult<Self> {
         let config: Config = serde_json::from_str(config).map_err(|error| to_python(error.into()))?;
-        Ok(Self(Mutex::new(record::Recorder::new(config.recording.groups, config.health))))
+        let mut recorder = record::Recorder::new(config.recording.groups, config.health);
+        recorder.reader = Reader::new(KernelUse::from_environment().map_err(to_python)?);
+        Ok(Self {
+            inner: Mutex::new(recorder),
+            detour: Mutex::new(Some(detour)),
+            always_detours: false.into(),
+        })
+    }
+
+    /// Frees what it has on GPUs, and lets go of the detour, which the garbage collector cannot see in here.
+    fn close(&self, py: Python) {
+        let detour = locked(&self.detour).take();
+        drop(detour);
+        py.detach(|| locked(&self.inner).reader = Reader::new(KernelUse::Never));
+    }
+
+    fn always_detour(&self) {
+        self.always_detours.store(true, Ordering::Relaxed);
+    }
+
+    fn use_threads(&self, count: usize) {
+        locked(&self.inner).reader.threads = count;
     }
 
     fn suggest_group(&self, path: &str, group: &str) {
-        self.lock().suggest_group(path, group);
+        locked(&self.inner).suggest_group(path, group);
     }
 
-    #[pyo3(signature = (name, phase, role, microbatch, observation, is_measured=false))]
-    fn add(
+    fn observe(&self, tensor: &Bound<PyAny>) -> PyResult<Option<Observation>> {
+        Ok(self.observe_one(tensor)?.map(Observation))
+    }
+
+    fn observe_all(&self, tensors: Vec<Bound<PyAny>>) -> PyResult<Vec<Option<Observation>>> {
+        let observations = self.observe_unmeasured(&tensors)?;
+        Ok(observations.into_iter().map(|seen| seen.map(Observation)).collect())
+    }
+
+    /// For the detour: `None` unless the tensor can be read as it is.
+    #[pyo3(signature = (tensor, name="", is_update=None))]
+    fn try_read(
         &self,
+        tensor: &Bound<PyAny>,
         name: &str,
-        phase: &str,
-        role: &str,
-        microbatch: Option<u32>,
-        observation: &Observation,
-        is_measured: bool,
-    ) -> PyResult<()> {
-        let add = if is_measured { record::Recorder::add_measured } else { record::Recorder::add };
-        add(
-            &mut self.lock(),
-            place(name, phase, role, microbatch).map_err(to_python)?,
+        is_update: Option<bool>,
+    ) -> PyResult<Option<Observation>> {
+        let subject = is_update.map(|is_update| if is_update { Subject::Update } else { Subject::Gradient });
+        let mut observations = self.read(tensor.py(), &[Found::of(tensor)?], &|_| (name, subject))?;
+        Ok(observations.pop().flatten().map(Observation))
+    }
+
+    /// Keeps parameters as the start of their first update, without adding them to the step.
+    fn remember(&self, names: Vec<String>, parameters: Vec<Bound<PyAny>>) -> PyResult<()> {
+        self.observe_many(&parameters, |index| (&names[index], Some(Subject::Update))).map(drop)
+    }
+
+    /// For what belongs to no microbatch.
+    fn add(&self, name: &str, phase: &str, role: &str, observation: &Observation) -> PyResult<()> {
+        let (phase, role) = phase_and_role(phase, role)?;
+        locked(&self.inner).add(
+            Place { name, phase, role: &role, microbatch: None },
             observation.0.clone(),
+            None,
         );
         Ok(())
     }
 
-    /// For what belongs to no microbatch. False, and nothing is recorded, unless it is a contiguous CPU tensor.
-    fn observe(&self, name: &str, phase: &str, role: &str, tensor: &Bound<PyAny>) -> PyResult<bool> {
-        let observed = in_place(tensor, |view| match place(name, phase, role, None)? {
-            place if place.role == Role::ReceivedGradient => self.lock().observe_final_gradient(place, view),
-            place => self.lock().observe(place, view),
-        });
-        Ok(observed?.is_some())
-    }
-
-    /// For a parameter's initial state, which `add` cannot copy for the first update.
-    fn remember(&self, name: &str, tensor: &Bound<PyAny>) -> PyResult<bool> {
-        let remember = |view: TensorView| {
-            self.lock().remember_parameter(name, view);
-            Ok(())
+    /// Reads and adds a whole list of such tensors.
+    fn record(&self, places: &Places, tensors: Vec<Bound<PyAny>>) -> PyResult<()> {
+        if places.0.len() != tensors.len() {
+            return Err(to_python(anyhow::anyhow!(
+                "internal error, please report it: a tensor has no place"
+            )));
+        }
+        let measured = |index: usize| {
+            let (name, _, role) = &places.0[index];
+            (name.as_str(), record::Recorder::subject_of(role))
         };
-        Ok(in_place(tensor, remember)?.is_some())
+        let observations = self.observe_many(&tensors, measured)?;
+        let mut recorder = locked(&self.inner);
+        for ((name, phase, role), observation) in places.0.iter().zip(observations) {
+            if let Some(observation) = observation {
+                let place = Place { name, phase: *phase, role, microbatch: None };
+                recorder.add(place, observation, record::Recorder::subject_of(role));
+            }
+        }
+        Ok(())
     }
 
-    fn metric(&self, name: &str, value: f64) {
-        self.lock().metric(name, value);
+    fn end_step(&self, py: Python, number: u64) -> PyResult<EndedStep> {
+        let step = self.detached(py, |recorder| recorder.end_step(number))?;
+        Ok(EndedStep(Mutex::new(Some(step))))
     }
 
-    fn setting(&self, name: &str, value: String) {
-        self.lock().setting(name, value);
+    /// With `must_wait`, the answer is always yes.
+    fn has_arrived(&self, py: Python, step: &EndedStep, must_wait: bool) -> PyResult<bool> {
+        let Some(round) = locked(&step.0).as_ref().map(record::EndedStep::round) else { return Ok(true) };
+        self.detached(py, |recorder| {
+            if must_wait {
+                recorder.reader.wait_for(round)?;
+            }
+            recorder.reader.has_arrived(round)
+        })
     }
 
-    #[pyo3(signature = (loss, samples=None, tokens=None, loss_tokens=None, weight=None))]
-    fn microbatch(
-        &self,
-        loss: Option<f64>,
-        samples: Option<u64>,
-        tokens: Option<u64>,
-        loss_tokens: Option<u64>,
-        weight: Option<f64>,
-    ) {
-        self.lock().microbatch(Microbatch {
+    /// Waits for all that has been read so far, in the middle of a step.
+    fn catch_up(&self, py: Python) -> PyResult<()> {
+        self.detached(py, |recorder| recorder.reader.send().and_then(|round| recorder.reader.wait_for(round)))
+    }
+
+    fn take_warnings(&self) -> Vec<String> {
+        locked(&self.inner).reader.take_warnings()
+    }
+
+    /// The launches, the transfers and the waits so far.
+    fn traffic(&self) -> (u64, u64, u64) {
+        let traffic = locked(&self.inner).reader.traffic();
+        (traffic.launches, traffic.transfers, traffic.waits)
+    }
+}
+
+#[pyclass(frozen)]
+pub struct EndedStep(Mutex<Option<record::EndedStep>>);
+
+/// An `_outbox.Facts`, whose numbers have all arrived.
+#[derive(FromPyObject)]
+pub struct LateFacts {
+    settings: Vec<(String, String)>,
+    microbatches: Vec<LateMicrobatch>,
+    metrics: Vec<(String, f64)>,
+}
+
+#[derive(FromPyObject)]
+struct LateMicrobatch {
+    loss: Option<f64>,
+    samples: Option<u64>,
+    tokens: Option<u64>,
+    loss_tokens: Option<u64>,
+    weight: Option<f64>,
+}
+
+impl From<LateFacts> for Facts {
+    fn from(LateFacts { settings, microbatches, metrics }: LateFacts) -> Self {
+        let convert = |LateMicrobatch { loss, samples, tokens, loss_tokens, weight }| Microbatch {
             loss: loss.map(Number),
             samples,
             tokens,
             loss_tokens,
             weight: weight.map(Number),
-        });
+        };
+        Self {
+            settings,
+            microbatches: microbatches.into_iter().map(convert).collect(),
+            metrics,
+            gradient_scale: None,
+        }
     }
 }

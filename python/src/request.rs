@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use samerun::compare::{MetricPair, Options, Tolerance};
 use samerun::log::{Header, Settings};
+use samerun::record::precision::Arithmetic;
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -50,15 +51,18 @@ pub struct Process {
     shard: Option<String>,
     repeatable: bool,
     has_kinks: bool,
+    arithmetic: Arithmetic,
     config: Settings,
     environment: Settings,
 }
 
 impl Process {
     pub fn parse(json: &str) -> Result<Header> {
-        let Self { rank, world_size, shard, repeatable, has_kinks, config, mut environment } =
+        let Self { rank, world_size, shard, repeatable, has_kinks, arithmetic, config, mut environment } =
             serde_json::from_str(json)?;
         environment.extend(samerun::machine::describe());
+        let compute_dtype = arithmetic.compute_dtype(&environment).into();
+        environment.insert("compute_dtype".into(), compute_dtype);
         Ok(Header {
             rank,
             world_size,

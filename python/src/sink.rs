@@ -1,19 +1,19 @@
 //! Where a script's steps go: to `samerun record`, or to a log and a comparison in this process.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use anyhow::{Result, anyhow, bail};
 use pyo3::prelude::*;
 use samerun::launch::Config;
-use samerun::launch::link::Link;
+use samerun::launch::link::{Link, Welcome};
 use samerun::log::{Ending, Step, to_settings};
 use samerun::report::Report;
 use samerun::session::{Plan, Session};
 
-use crate::recorder::Recorder;
+use crate::recorder::{EndedStep, LateFacts, Recorder};
 use crate::request::{Comparing, Process};
-use crate::{Rendered, render, to_python};
+use crate::{Rendered, locked, render, to_python};
 
 #[pyclass(frozen)]
 pub struct Sink(Mutex<State>);
@@ -28,7 +28,7 @@ enum State {
 
 impl Sink {
     fn with<T: Send>(&self, py: Python, action: impl FnOnce(&mut State) -> Result<T> + Send) -> PyResult<T> {
-        py.detach(|| action(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))).map_err(to_python)
+        py.detach(|| action(&mut locked(&self.0))).map_err(to_python)
     }
 }
 
@@ -60,36 +60,38 @@ impl Sink {
         Ok((Self(Mutex::new(State::Planned(plan))), config))
     }
 
-    /// Returns the last step that an earlier process of this run took, or 0.
-    fn start(&self, py: Python, process: &str, config: &str) -> PyResult<u64> {
+    /// Returns the two numbers of a [`Welcome`].
+    fn start(&self, py: Python, process: &str, config: &str) -> PyResult<(u64, u64)> {
         self.with(py, |state| {
             let mut header = Process::parse(process)?;
-            let (started, last_step) = match state {
-                State::Invited(folder) => {
-                    Link::connect(folder, &header).map(|(link, last)| (State::Linked(link.into()), last))?
-                }
+            let (started, welcome) = match state {
+                State::Invited(folder) => Link::connect(folder, &header)
+                    .map(|(link, welcome)| (State::Linked(link.into()), welcome))?,
                 State::Planned(plan) => {
                     let config: Config = serde_json::from_str(config)?;
                     header.config = to_settings(&config)?;
-                    (State::Local(plan.start(&header, &config.recording)?.into()), 0)
+                    let session = plan.start(&header, &config.recording)?;
+                    let steps_that_cannot_stop = if session.may_stop() { 0 } else { u64::MAX };
+                    (State::Local(session.into()), Welcome { last_step: 0, steps_that_cannot_stop })
                 }
                 _ => bail!("the recording has started already"),
             };
             *state = started;
-            Ok(last_step)
+            Ok((welcome.last_step, welcome.steps_that_cannot_stop))
         })
     }
 
-    /// Takes the recorder's finished step, and returns whether the run should go on.
+    /// Takes a step that has arrived, and returns whether the run should go on.
     fn push(
         &self,
         py: Python,
         recorder: &Recorder,
-        number: u64,
+        step: &EndedStep,
+        facts: LateFacts,
         milliseconds: Option<f32>,
     ) -> PyResult<bool> {
         self.with(py, |state| {
-            let step = Step { milliseconds, ..recorder.finish_step(number)? };
+            let step = Step { milliseconds, ..recorder.complete(step, facts)? };
             match state {
                 State::Linked(link) => link.push(&step),
                 State::Local(session) => session.push(&step),

@@ -1,17 +1,27 @@
-//! What is kept of a tensor, as a Python class.
+//! What is kept of a tensor, and its place in a step, as Python classes.
 
 use anyhow::Result;
 use pyo3::prelude::*;
+use samerun::log::{Phase, Role};
 use samerun::record;
 use serde::Deserialize;
 use serde::de::value::{Error as NameError, StrDeserializer};
 
-use crate::memory::in_place;
+use crate::memory::Found;
 use crate::to_python;
 
 /// An enum's variant, by the name that logs give it.
 pub fn from_name<'a, Enum: Deserialize<'a>>(name: &'a str) -> Result<Enum> {
     Ok(Enum::deserialize(StrDeserializer::<NameError>::new(name))?)
+}
+
+/// A kind of optimizer state is written like `state:exp_avg`.
+pub fn phase_and_role(phase: &str, role: &str) -> PyResult<(Phase, Role)> {
+    let role = match role.strip_prefix("state:") {
+        Some(state) => Role::State { state: state.into() },
+        None => from_name(role).map_err(to_python)?,
+    };
+    Ok((from_name(phase).map_err(to_python)?, role))
 }
 
 /// What is kept of a tensor until it is known whether it belongs to a step.
@@ -23,16 +33,12 @@ impl Observation {
     /// `None` unless it is a contiguous CPU tensor.
     #[staticmethod]
     fn in_place(tensor: &Bound<PyAny>) -> PyResult<Option<Self>> {
-        in_place(tensor, |view| record::Observation::of(view).map(Self))
+        let Some(found) = Found::of(tensor)? else { return Ok(None) };
+        Ok(found.read_in_place().map_err(to_python)?.map(Self))
     }
 
-    #[staticmethod]
-    fn awaited(dtype: &str, shape: Vec<u64>) -> PyResult<Self> {
-        Ok(Self(record::Observation::awaited(from_name(dtype).map_err(to_python)?, shape)))
-    }
-
-    fn arrive(&self, sums: Vec<i64>, has_change: bool) -> PyResult<()> {
-        self.0.arrive(&sums, has_change).map_err(to_python)
+    fn has_arrived(&self) -> bool {
+        self.0.has_arrived()
     }
 
     fn summary(&self) -> PyResult<(String, u64, u64)> {
@@ -42,5 +48,24 @@ impl Observation {
 
     fn same_bits(&self, other: &Self) -> PyResult<bool> {
         self.0.same_bits(&other.0).map_err(to_python)
+    }
+
+    fn number(&self) -> PyResult<f64> {
+        self.0.number().map_err(to_python)
+    }
+}
+
+/// The names and roles of a list of tensors that comes again in every step, and so is worded only once.
+#[pyclass(frozen)]
+pub struct Places(pub Vec<(String, Phase, Role)>);
+
+#[pymethods]
+impl Places {
+    #[new]
+    fn new(phase: &str, names_and_roles: Vec<(String, String)>) -> PyResult<Self> {
+        let parse = |(name, role): (String, String)| {
+            phase_and_role(phase, &role).map(|(phase, role)| (name, phase, role))
+        };
+        names_and_roles.into_iter().map(parse).collect::<PyResult<_>>().map(Self)
     }
 }

@@ -1,19 +1,29 @@
 //! Bytes in, fingerprint out. `docs/fingerprint.md` is the specification.
 
+mod change;
+mod cpu;
+mod cuda;
 mod distance;
 mod dtype;
-mod fast;
 pub(crate) mod keys;
 mod locate;
+mod observation;
+mod reader;
 mod reference;
+mod tensor;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use change::Change;
+pub use change::{Followed, Subject};
+pub use cuda::compiler::compile as compile_kernel;
 pub(crate) use distance::Distance;
 pub use dtype::Dtype;
-pub(crate) use fast::decode::to_f32;
-pub(crate) use fast::lookahead::Lookahead;
 pub(crate) use locate::{ChangedWord, locate};
+pub use observation::Observation;
+pub(crate) use observation::Outcome;
+pub use reader::{KernelUse, Reader, Reading, Round};
+pub use tensor::{LiveTensor, Location, Shape, TensorView, element_count};
 
 /// The number of sums in a sketch.
 pub(crate) const BUCKETS: usize = 16;
@@ -74,7 +84,7 @@ impl Fingerprint {
 
     /// The same in every bit, from up to this many threads.
     pub fn in_threads(dtype: Dtype, bytes: &[u8], threads: usize) -> Self {
-        fast::fingerprint(fearless_simd::Level::new(), dtype, bytes, threads)
+        cpu::fingerprint(fearless_simd::Level::new(), dtype, bytes, threads)
     }
 
     /// Adds another part of the same tensor.

@@ -11,7 +11,7 @@ use crate::record::{Place, Recorder};
 fn as_step(checkpoint: &Checkpoint) -> Result<Step> {
     let mut recorder = Recorder::new(Vec::new(), false);
     for name in checkpoint.names() {
-        let place = Place { name, phase: Phase::Init, role: Role::Parameter, microbatch: None };
+        let place = Place { name, phase: Phase::Init, role: &Role::Parameter, microbatch: None };
         checkpoint.with_tensor(name, |view| recorder.observe(place, view))?;
     }
     let step = recorder.finish_step(0)?;

@@ -10,7 +10,7 @@ use anyhow::{Error, Result, anyhow, bail, ensure};
 
 use super::Config;
 use super::child::Ended;
-use super::link::{GO_ON, RUN_AHEAD, STOP};
+use super::link::{GO_ON, RUN_AHEAD, STOP, Welcome};
 use crate::compare::merge;
 use crate::log::{Header, Reader, Step, to_settings};
 use crate::session::{Plan, RunSummary, Session};
@@ -85,10 +85,10 @@ impl Hub {
     fn converse(&self, mut stream: &UnixStream, joined: &mut Option<u32>) -> Result<()> {
         let mut reader = Reader::new(BufReader::new(stream.try_clone()?), "the script's stream".into())?;
         let number = reader.header().rank;
-        let last_step = self.join(reader.header())?;
+        let welcome = self.join(reader.header())?;
         *joined = Some(number);
         // A process that has died shows in the next read, and in the command's exit code.
-        _ = stream.write_all(&last_step.to_le_bytes());
+        _ = stream.write_all(&welcome.to_bytes());
         loop {
             let next = reader.next_step();
             let mut state = self.state();
@@ -107,8 +107,8 @@ impl Hub {
         }
     }
 
-    /// Starts the rank's session, or takes it over from an earlier process. Returns its last step.
-    fn join(&self, header: &Header) -> Result<u64> {
+    /// Starts the rank's session, or takes it over from an earlier process.
+    fn join(&self, header: &Header) -> Result<Welcome> {
         let is_taken =
             |state: &mut State| state.ranks.get(&header.rank).is_some_and(|rank| rank.is_connected);
         let mut state = self.wait_while(self.state(), is_taken);
@@ -119,7 +119,7 @@ impl Hub {
         );
         if let Some(rank) = state.ranks.get_mut(&header.rank) {
             rank.is_connected = true;
-            return Ok(rank.last_step.unwrap_or(0));
+            return Ok(self.welcome(rank));
         }
 
         let mut header = header.clone();
@@ -131,11 +131,21 @@ impl Hub {
         state.expected = Some([local_ranks.min(header.world_size), header.world_size]);
         header.config.extend(to_settings(&self.config)?);
         let session = self.plan.start(&header, &self.config.recording)?;
-        state.ranks.insert(
-            header.rank,
-            Rank { session, is_connected: true, last_step: None, taken: BTreeMap::new(), failure: None },
-        );
-        Ok(0)
+        let rank =
+            Rank { session, is_connected: true, last_step: None, taken: BTreeMap::new(), failure: None };
+        Ok(self.welcome(state.ranks.entry(header.rank).or_insert(rank)))
+    }
+
+    fn welcome(&self, rank: &Rank) -> Welcome {
+        let before_last = self.steps_to_go(rank).unwrap_or(u64::MAX).saturating_sub(1);
+        Welcome {
+            last_step: rank.last_step.unwrap_or(0),
+            steps_that_cannot_stop: if rank.session.may_stop() { 0 } else { before_last },
+        }
+    }
+
+    fn steps_to_go(&self, rank: &Rank) -> Option<u64> {
+        self.config.num_steps.map(|wanted| wanted.get().saturating_sub(rank.taken.len() as u64))
     }
 
     fn accept(&self, mut state: MutexGuard<State>, number: u32, step: &Step) -> Result<u8> {
@@ -163,7 +173,7 @@ impl Hub {
         }
         rank.last_step = Some(step.number);
         rank.taken.extend((step.number > 0).then(|| (step.number, step.digest())));
-        let to_go = self.config.num_steps.map(|wanted| wanted.get().saturating_sub(rank.taken.len() as u64));
+        let to_go = self.steps_to_go(rank);
         let may_stop = rank.session.may_stop();
         if !rank.session.push(step)? || to_go == Some(0) {
             state.stop_after = Some(step.number);

@@ -39,6 +39,26 @@ impl Invitation {
     }
 }
 
+/// What a process is told when it joins a run.
+#[derive(Clone, Copy)]
+pub struct Welcome {
+    /// The last step that an earlier process of this rank took, or 0.
+    pub last_step: u64,
+    /// So many of this process's training steps cannot stop it, and so need not be waited for.
+    pub steps_that_cannot_stop: u64,
+}
+
+impl Welcome {
+    pub(super) fn to_bytes(self) -> [u8; 16] {
+        bytemuck::cast([self.last_step, self.steps_that_cannot_stop])
+    }
+
+    fn from_bytes(bytes: [u8; 16]) -> Self {
+        let [last_step, steps_that_cannot_stop] = bytemuck::cast(bytes);
+        Self { last_step, steps_that_cannot_stop }
+    }
+}
+
 /// A connection to `samerun record`.
 pub struct Link {
     writer: Writer,
@@ -49,13 +69,12 @@ pub struct Link {
 }
 
 impl Link {
-    /// Connects, and returns the last step that an earlier process of this rank took, or 0.
-    pub fn connect(folder: &Path, header: &Header) -> Result<(Self, u64)> {
+    pub fn connect(folder: &Path, header: &Header) -> Result<(Self, Welcome)> {
         let mut replies = UnixStream::connect(folder.join(SOCKET)).context("cannot reach samerun record")?;
         let writer = Writer::to_stream(replies.try_clone()?.into(), "to samerun record", header)?;
-        let mut last_step = [0; 8];
-        replies.read_exact(&mut last_step).ok().context(HUNG_UP)?;
-        Ok((Self { writer, replies, is_ahead: false, last_reply: GO_ON }, u64::from_le_bytes(last_step)))
+        let mut welcome = [0; 16];
+        replies.read_exact(&mut welcome).ok().context(HUNG_UP)?;
+        Ok((Self { writer, replies, is_ahead: false, last_reply: GO_ON }, Welcome::from_bytes(welcome)))
     }
 
     /// Sends a step, and returns whether the run should go on.

@@ -6,18 +6,10 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::fingerprint::Dtype;
+use crate::fingerprint::{Dtype, element_count};
 
 const MOST_TENSORS: usize = 1 << 20;
 const MOST_DIMENSIONS: usize = 64;
-
-/// A tensor's dimensions.
-pub type Shape = Vec<u64>;
-
-/// The number of elements in a tensor of this shape.
-pub fn element_count(shape: &[u64]) -> u64 {
-    shape.iter().fold(1, |count, &size| count.saturating_mul(size))
-}
 
 pub(super) fn check_rank(shape: &[u64]) -> Result<()> {
     ensure!(

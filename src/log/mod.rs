@@ -20,9 +20,10 @@ mod tests;
 mod wire;
 mod writer;
 
+pub use crate::fingerprint::{Shape, element_count};
 pub use any::Log;
 pub use header::{Header, Settings, host_name, to_settings};
-pub use layout::{Layout, Phase, Role, Shape, Slot, element_count};
+pub use layout::{Layout, Phase, Role, Slot};
 pub use number::Number;
 pub use reader::Reader;
 pub use step::{Ending, Microbatch, Outcome, RoleSummary, Step};

@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::history::Sums;
-use super::observation::{Observation, Outcome};
-use crate::fingerprint::Values;
+use crate::fingerprint::{Change, Observation, Outcome, Values};
 use crate::log::{Number, Role, Slot};
 
 const QUANTILES: usize = 8;
@@ -15,8 +13,6 @@ pub struct Metrics {
     has_history: bool,
     /// What the gradients still carry of a loss scale.
     pub gradient_scale: f64,
-    /// What the training loop itself has measured in this step.
-    pub given: Vec<(String, f64)>,
     groups: BTreeMap<String, Totals>,
     gradient_norms: Vec<f64>,
     largest_update_norm: f64,
@@ -28,9 +24,9 @@ pub struct Metrics {
 struct Totals {
     gradient: Values,
     gradient_count: u64,
-    gradient_sums: Sums,
+    gradient_sums: Change,
     parameter: Values,
-    update: Sums,
+    update: Change,
 }
 
 impl Metrics {
@@ -38,7 +34,6 @@ impl Metrics {
         Self {
             has_history,
             gradient_scale: 1.0,
-            given: Vec::new(),
             groups: BTreeMap::new(),
             gradient_norms: Vec::new(),
             largest_update_norm: 0.0,
@@ -63,7 +58,7 @@ impl Metrics {
         Ok(())
     }
 
-    pub fn finish_step(&mut self, loss: Option<f64>) -> Vec<(String, Number)> {
+    pub fn finish_step(&mut self, loss: Option<f64>, given: Vec<(String, f64)>) -> Vec<(String, Number)> {
         let groups = std::mem::take(&mut self.groups);
         let mut all = Totals::default();
         groups.values().for_each(|totals| all.add(totals));
@@ -75,7 +70,7 @@ impl Metrics {
             let own = totals.metrics(self.gradient_scale).into_iter().take(if has_history { 8 } else { 5 });
             metrics.extend(own.map(|(metric, value)| (format!("group:{group}:{metric}"), value)));
         }
-        metrics.append(&mut self.given);
+        metrics.extend(given);
         self.gradient_norms.clear();
         (self.largest_update_norm, self.previous_loss, self.previous_gradient_norm) =
             (0.0, loss, all.gradient.norm());

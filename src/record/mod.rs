@@ -1,101 +1,74 @@
 //! Tensors in, step records out: the one recorder behind `train` and `record`.
 
-pub mod device;
+mod ended;
 mod groups;
-mod history;
 mod metrics;
-mod observation;
+pub mod precision;
 mod schedule;
 #[cfg(test)]
 pub(crate) mod tests;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
+pub use crate::fingerprint::{
+    Followed, KernelUse, LiveTensor, Location, Observation, Reader, Reading, Subject, TensorView,
+    compile_kernel,
+};
+pub use ended::{EndedStep, Facts};
 pub use groups::GroupRule;
-pub use history::Subject;
-pub use observation::{Observation, use_threads};
 pub use schedule::{CheckSchedule, Recording};
 
-use crate::fingerprint::{Dtype, Fingerprint};
-use crate::log::{Layout, Microbatch, Number, Phase, Role, RoleSummary, Shape, Slot, Step, element_count};
+use crate::log::{Phase, Role, Slot, Step};
+use ended::Completion;
 use groups::Groups;
-use history::History;
-use metrics::Metrics;
-
-/// As many as a log holds at once.
-const RECENT_LAYOUTS: usize = 8;
-
-/// A tensor's elements, little-endian and in row-major order.
-#[derive(Clone, Copy)]
-pub struct TensorView<'a> {
-    pub dtype: Dtype,
-    pub shape: &'a [u64],
-    pub bytes: &'a [u8],
-}
-
-impl TensorView<'_> {
-    /// Refuses bytes that do not fit the dtype and the shape.
-    pub fn check(&self) -> Result<()> {
-        let Self { dtype, shape, bytes } = self;
-        let expected = element_count(shape).checked_mul(dtype.size() as u64);
-        ensure!(expected == Some(bytes.len() as u64), "{} bytes do not fit {dtype}{shape:?}", bytes.len());
-        Ok(())
-    }
-}
 
 /// Where in a step a tensor was seen.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub struct Place<'a> {
     pub name: &'a str,
     pub phase: Phase,
-    pub role: Role,
+    pub role: &'a Role,
     pub microbatch: Option<u32>,
 }
 
 /// Collects one step at a time, in the order of execution.
+///
+/// A tensor is first given to the `reader`, and its observation then added under its place. Once a step has
+/// ended, and the reader says that its round has arrived, it can be completed.
 pub struct Recorder {
+    pub reader: Reader,
+    /// Those of the step in progress.
+    pub facts: Facts,
+    keeps_history: bool,
     groups: Groups,
-    metrics: Metrics,
-    history: Option<History>,
-    recent_layouts: VecDeque<Arc<Layout>>,
-    /// Of the previous step.
-    shapes: Arc<Vec<Shape>>,
     /// Apart from `current`, since a script may bring out a second model halfway through step 1.
     initial: Unfinished,
     current: Unfinished,
+    completion: Completion,
 }
 
 #[derive(Default)]
 struct Unfinished {
     /// Those beyond the observations are the previous step's, which usually come again.
-    slots: Vec<Slot>,
+    slots: Arc<Vec<Slot>>,
     observations: Vec<Observation>,
-    /// The slots that the metrics describe.
     measured: Vec<usize>,
-    settings: Vec<(String, String)>,
-    microbatches: Vec<Microbatch>,
 }
 
 impl Recorder {
-    /// With `keep_history`, metrics include those that need a copy of the previous step.
-    pub fn new(group_rules: Vec<GroupRule>, keep_history: bool) -> Self {
+    /// With `keeps_history`, metrics include those that need a copy of the previous step.
+    pub fn new(group_rules: Vec<GroupRule>, keeps_history: bool) -> Self {
         Self {
+            reader: Reader::default(),
+            facts: Facts::default(),
+            keeps_history,
             groups: Groups::new(group_rules),
-            metrics: Metrics::new(keep_history),
-            history: keep_history.then(History::default),
-            recent_layouts: VecDeque::new(),
-            shapes: Arc::default(),
             initial: Unfinished::default(),
             current: Unfinished::default(),
+            completion: Completion::new(keeps_history),
         }
-    }
-
-    /// Whether the metrics compare each step with the one before.
-    pub fn keeps_history(&self) -> bool {
-        self.history.is_some()
     }
 
     /// Suggests a group for the tensors at and under `path`. Only a user's rule outranks it.
@@ -103,148 +76,75 @@ impl Recorder {
         self.groups.suggest(path, group);
     }
 
-    /// Adds a tensor that was observed earlier.
-    pub fn add(&mut self, place: Place, observation: Observation) {
+    /// What the reader needs to know of a tensor that the metrics describe.
+    pub fn followed<'a>(&self, name: &'a str, subject: Option<Subject>) -> Option<Followed<'a>> {
+        subject.filter(|_| self.keeps_history).map(|subject| Followed { name, subject })
+    }
+
+    /// `subject` is given for a parameter, and for its one gradient that the metrics describe.
+    pub fn add(&mut self, place: Place, observation: Observation, subject: Option<Subject>) {
         let Place { name, phase, role, microbatch } = place;
         let step = if phase == Phase::Init { &mut self.initial } else { &mut self.current };
         let (index, dtype) = (step.observations.len(), observation.dtype());
         // A name's group never changes.
-        let is_same =
-            |slot: &Slot| (slot.identity(), slot.dtype) == ((phase, microbatch, &role, name), dtype);
+        let is_same = |slot: &Slot| (slot.identity(), slot.dtype) == ((phase, microbatch, role, name), dtype);
         if !step.slots.get(index).is_some_and(is_same) {
-            let group = self.groups.of(name, &role).to_owned();
-            step.slots.truncate(index);
-            step.slots.push(Slot { name: name.into(), phase, role, microbatch, group, dtype });
+            let group = self.groups.of(name, role).to_owned();
+            let slots = Arc::make_mut(&mut step.slots);
+            slots.truncate(index);
+            slots.push(Slot { name: name.into(), phase, role: role.clone(), microbatch, group, dtype });
         }
+        step.measured.extend(subject.map(|_| index));
         step.observations.push(observation);
     }
 
-    /// The same for a parameter, or for its one gradient that the metrics describe.
-    pub fn add_measured(&mut self, place: Place, observation: Observation) {
-        self.current.measured.extend((place.phase != Phase::Init).then_some(self.current.observations.len()));
-        self.add(place, observation);
-    }
-
-    /// Fingerprints a tensor and adds it.
+    /// Reads bytes that are at hand, and adds them.
     pub fn observe(&mut self, place: Place, tensor: TensorView) -> Result<()> {
-        if place.role == Role::Parameter {
-            return self.observe_measured(place, tensor, Subject::Update);
+        let subject = Self::subject_of(place.role);
+        let observation = self.reader.read_on_host(tensor, self.followed(place.name, subject))?;
+        self.add(place, observation, subject);
+        Ok(())
+    }
+
+    /// The metrics describe the parameters, and the gradients as the optimizer receives them.
+    pub fn subject_of(role: &Role) -> Option<Subject> {
+        match role {
+            Role::Parameter => Some(Subject::Update),
+            Role::ReceivedGradient => Some(Subject::Gradient),
+            _ => None,
         }
-        self.add(place, Observation::of(tensor)?);
-        Ok(())
-    }
-
-    /// As [`Recorder::observe`], for the one gradient of each parameter that the metrics describe.
-    pub fn observe_final_gradient(&mut self, place: Place, tensor: TensorView) -> Result<()> {
-        self.observe_measured(place, tensor, Subject::Gradient)
-    }
-
-    fn observe_measured(&mut self, place: Place, tensor: TensorView, subject: Subject) -> Result<()> {
-        let history = self.history.as_mut();
-        let change =
-            || history.map(|history| history.replace(place.name, tensor, subject)).unwrap_or_default();
-        let observation = Observation::with_change(tensor, change)?;
-        self.add_measured(place, observation);
-        Ok(())
-    }
-
-    /// Says that the gradients behind the metrics are multiplied by this loss scale.
-    pub fn set_gradient_scale(&mut self, scale: f64) {
-        self.metrics.gradient_scale = scale;
-    }
-
-    /// Keeps a parameter as the start of its first update, without adding it to the step.
-    pub fn remember_parameter(&mut self, name: &str, tensor: TensorView) {
-        self.history.iter_mut().for_each(|history| _ = history.replace(name, tensor, Subject::Update));
-    }
-
-    /// Adds a metric that the training loop has measured itself.
-    pub fn metric(&mut self, name: &str, value: f64) {
-        self.metrics.given.push((name.into(), value));
     }
 
     /// Notes a hyperparameter, which must match exactly.
     pub fn setting(&mut self, name: &str, value: String) {
-        self.current.settings.push((name.into(), value));
+        self.facts.settings.push((name.into(), value));
     }
 
-    /// Notes a finished forward and backward pass.
-    pub fn microbatch(&mut self, microbatch: Microbatch) {
-        self.current.microbatches.push(microbatch);
-    }
-
-    /// Hands over the `init` phase if `number` is 0, and else everything else since the last call.
-    pub fn finish_step(&mut self, number: u64) -> Result<Step> {
-        let losses = self.current.microbatches.iter().filter_map(|microbatch| microbatch.loss);
-        let loss = losses.reduce(|total, loss| Number(total.0 + loss.0)).filter(|_| number > 0);
-        let step = if number == 0 { &mut self.initial } else { &mut self.current };
-        let Unfinished { mut slots, observations, measured, settings, microbatches } = std::mem::take(step);
-        slots.truncate(observations.len());
-        for index in measured {
-            self.metrics.add(&slots[index], &observations[index])?;
-        }
-        let metrics =
-            if number == 0 { Vec::new() } else { self.metrics.finish_step(loss.map(|loss| loss.0)) };
-        let mut fingerprints = Vec::with_capacity(observations.len());
-        for seen in &observations {
-            fingerprints.push(seen.outcome()?.fingerprint);
-        }
-        if self.shapes.iter().ne(observations.iter().map(Observation::shape)) {
-            self.shapes = Arc::new(observations.iter().map(|seen| seen.shape().clone()).collect());
-        }
-        let (setting_names, settings) = settings.into_iter().unzip();
-        let (metric_names, metrics) = metrics.into_iter().unzip();
-        let layout = self.share_layout(&slots, setting_names, metric_names)?;
-        if number > 0 {
-            self.current.slots = slots;
-        }
-        Ok(Step {
-            number,
-            shapes: self.shapes.clone(),
-            tags: fingerprints.iter().map(Fingerprint::tag).collect(),
-            roles: layout.roles.iter().map(|members| summarise(&layout, members, &fingerprints)).collect(),
-            settings,
-            metrics,
-            loss,
-            microbatches,
-            detail: Some(fingerprints),
-            milliseconds: None,
-            layout,
-        })
-    }
-
-    fn share_layout(
-        &mut self,
-        slots: &[Slot],
-        settings: Vec<String>,
-        metrics: Vec<String>,
-    ) -> Result<Arc<Layout>> {
-        let is_same = |known: &&Arc<Layout>| {
-            known.slots == slots && known.settings == settings && known.metrics == metrics
+    /// Takes the `init` phase if `number` is 0, and else everything else since the last call. It does not wait.
+    pub fn end_step(&mut self, number: u64) -> Result<EndedStep> {
+        let round = self.reader.send()?;
+        let (step, facts) = match number {
+            0 => (&mut self.initial, Facts::default()),
+            _ => (&mut self.current, std::mem::take(&mut self.facts)),
         };
-        if let Some(known) = self.recent_layouts.iter().find(is_same) {
-            return Ok(known.clone());
+        let count = step.observations.len();
+        if step.slots.len() > count {
+            Arc::make_mut(&mut step.slots).truncate(count);
         }
-        let layout = Arc::new(Layout::new(slots.into(), settings, metrics)?);
-        self.recent_layouts.push_front(layout.clone());
-        self.recent_layouts.truncate(RECENT_LAYOUTS);
-        Ok(layout)
+        let observations = std::mem::replace(&mut step.observations, Vec::with_capacity(count));
+        let measured = std::mem::take(&mut step.measured);
+        Ok(EndedStep { number, round, slots: step.slots.clone(), observations, measured, facts })
     }
-}
 
-fn summarise(layout: &Layout, members: &[usize], fingerprints: &[Fingerprint]) -> RoleSummary {
-    let height = |slot: usize| match &fingerprints[slot].values {
-        values if values.non_finite() > 0 => f64::INFINITY,
-        values => values.max_abs(),
-    };
-    let mut total = Fingerprint::default();
-    let mut peak = members[0];
-    for &slot in members {
-        total.absorb(&layout.slots[slot].name, &fingerprints[slot]);
-        if height(slot) > height(peak) {
-            peak = slot;
-        }
+    /// The steps must come in their order, each after its round has arrived.
+    pub fn complete(&mut self, step: EndedStep) -> Result<Step> {
+        self.completion.complete(step)
     }
-    let needs_f64 = members.iter().any(|&slot| layout.slots[slot].dtype.needs_f64());
-    RoleSummary { fingerprint: if needs_f64 { total } else { total.rounded_to_f32() }, peak }
+
+    /// Ends the step, waits for it and completes it.
+    pub fn finish_step(&mut self, number: u64) -> Result<Step> {
+        let step = self.end_step(number)?;
+        self.reader.wait_for(step.round())?;
+        self.complete(step)
+    }
 }

@@ -1,6 +1,7 @@
 use approx::assert_relative_eq;
 
 use super::*;
+use crate::Dtype;
 
 pub fn observe(
     recorder: &mut Recorder,
@@ -10,15 +11,13 @@ pub fn observe(
     microbatch: Option<u32>,
     values: &[f32],
 ) {
-    let is_gradient = role == Role::ReceivedGradient;
-    let place = Place { name, phase, role, microbatch };
+    let place = Place { name, phase, role: &role, microbatch };
     let view = TensorView {
         dtype: Dtype::Float32,
         shape: &[values.len() as u64],
         bytes: bytemuck::cast_slice(values),
     };
-    if is_gradient { recorder.observe_final_gradient(place, view) } else { recorder.observe(place, view) }
-        .unwrap();
+    recorder.observe(place, view).unwrap();
 }
 
 fn step_metrics(
@@ -101,49 +100,7 @@ fn names_fall_into_their_groups_and_own_rules_come_first() {
 
 #[test]
 fn bytes_that_do_not_fit_the_shape_are_refused() {
-    let place = Place { name: "x", phase: Phase::Data, role: Role::Input, microbatch: Some(0) };
+    let place = Place { name: "x", phase: Phase::Data, role: &Role::Input, microbatch: Some(0) };
     let view = TensorView { dtype: Dtype::Float32, shape: &[3], bytes: &[0; 8] };
     assert!(Recorder::new(Vec::new(), false).observe(place, view).is_err());
-}
-
-#[test]
-fn a_change_is_measured_alike_in_vectors_and_one_by_one() {
-    use super::history::{BINS, History};
-    let values = |seed: u64| -> Vec<f32> {
-        let value = |index| {
-            let draw = crate::fingerprint::keys::mix(seed + index);
-            ((draw % 7) as f32 - 3.0) * 2f32.powi((draw >> 8) as i32 % 32 - 15)
-        };
-        (0..2100).map(value).collect()
-    };
-    let (old, mut new) = (values(0), values(5000));
-    // The second chunk cannot be summed in vectors.
-    new[1500] = f32::INFINITY;
-    for subject in [Subject::Gradient, Subject::Update] {
-        let mut history = History::default();
-        let [_, found] = [&old, &new].map(|values| {
-            let view = TensorView { dtype: Dtype::Float32, shape: &[], bytes: bytemuck::cast_slice(values) };
-            history.replace("x", view, subject)
-        });
-        let pairs = new.iter().zip(&old);
-        let measured =
-            pairs.clone().map(|(new, old)| if subject == Subject::Update { new - old } else { *new });
-        let magnitudes = measured.filter(|value| value.is_finite()).map(|value| f64::from(value.abs()));
-        let mut histogram = [0; BINS];
-        for magnitude in magnitudes.clone() {
-            histogram[device::bin_ends().partition_point(|&end| end <= magnitude)] += 1;
-        }
-        assert_eq!((found.histogram, found.max_abs), (histogram, magnitudes.clone().fold(0.0, f64::max)));
-        assert_relative_eq!(found.magnitudes, magnitudes.clone().sum(), max_relative = 1e-5);
-        assert_relative_eq!(found.squares, magnitudes.map(|value| value * value).sum(), max_relative = 1e-5);
-        if subject == Subject::Gradient {
-            let products = pairs.map(|(&new, &old)| f64::from(new) * f64::from(old));
-            assert_eq!(found.sign_flips, products.clone().filter(|&product| product < 0.0).count() as u64);
-            assert_relative_eq!(
-                found.dot,
-                products.filter(|product| product.is_finite()).sum(),
-                max_relative = 1e-4
-            );
-        }
-    }
 }

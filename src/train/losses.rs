@@ -1,7 +1,7 @@
 //! The losses of single samples and tokens, in which a few bad ones do not drown.
 
 use anyhow::Result;
-use tch::{Reduction, Tensor};
+use tch::{Device, Reduction, Tensor};
 
 use super::data::IGNORED_LABEL;
 
@@ -9,8 +9,8 @@ const TOP_TOKENS: usize = 16;
 
 #[derive(Default)]
 pub struct WorstLosses {
-    row: f64,
-    tokens: Vec<f32>,
+    /// For each microbatch: the loss of every label, and how many labels count in each sample.
+    microbatches: Vec<(Tensor, Vec<u64>)>,
 }
 
 impl WorstLosses {
@@ -22,20 +22,31 @@ impl WorstLosses {
             Reduction::None,
             IGNORED_LABEL,
         )?;
-        let each = Vec::<f32>::try_from(each.f_to_device(tch::Device::Cpu)?)?;
-        for (row, &count) in each.chunks(each.len() / loss_tokens.len()).zip(loss_tokens) {
-            self.row = self.row.max(row.iter().copied().map(f64::from).sum::<f64>() / count.max(1) as f64);
-        }
-        self.tokens.extend(each.into_iter().filter(|&loss| loss != 0.0));
+        self.microbatches.push((send_to_host(&each)?, loss_tokens.into()));
         Ok(())
     }
 
-    pub fn metrics(mut self) -> [(&'static str, f64); 2] {
-        if self.tokens.len() > TOP_TOKENS {
-            self.tokens.select_nth_unstable_by(TOP_TOKENS, |a, b| b.total_cmp(a));
-            self.tokens.truncate(TOP_TOKENS);
+    /// Must not be called before the step has arrived.
+    pub fn metrics(self) -> Result<[(&'static str, f64); 2]> {
+        let (mut worst_row, mut tokens) = (0.0f64, Vec::new());
+        for (each, loss_tokens) in self.microbatches {
+            let each = Vec::<f32>::try_from(each)?;
+            for (row, count) in each.chunks(each.len() / loss_tokens.len()).zip(loss_tokens) {
+                worst_row =
+                    worst_row.max(row.iter().copied().map(f64::from).sum::<f64>() / count.max(1) as f64);
+            }
+            tokens.extend(each.into_iter().filter(|&loss| loss != 0.0));
         }
-        let top = self.tokens.iter().copied().map(f64::from).sum::<f64>() / self.tokens.len().max(1) as f64;
-        [("loss_worst_row", self.row), ("loss_top_tokens", top)]
+        if tokens.len() > TOP_TOKENS {
+            tokens.select_nth_unstable_by(TOP_TOKENS, |a, b| b.total_cmp(a));
+            tokens.truncate(TOP_TOKENS);
+        }
+        let top = tokens.iter().copied().map(f64::from).sum::<f64>() / tokens.len().max(1) as f64;
+        Ok([("loss_worst_row", worst_row), ("loss_top_tokens", top)])
     }
+}
+
+/// It does not wait, so the copy is whole only once a tensor that is observed after this call has arrived.
+pub fn send_to_host(tensor: &Tensor) -> Result<Tensor> {
+    Ok(tensor.f_detach()?.f_to_device_(Device::Cpu, tensor.f_kind()?, true, false)?)
 }

@@ -10,9 +10,9 @@ use super::optimizer::moment_kinds;
 
 /// Roughly how many bytes a run needs.
 pub struct Estimate {
-    /// For parameters, gradients, optimizer state and activations.
+    /// For parameters, gradients, optimizer state, activations, and the previous step behind the metrics.
     pub device: f64,
-    /// For the copies of the previous step behind the metrics.
+    /// For the batch.
     pub host: f64,
 }
 
@@ -27,8 +27,8 @@ impl Estimate {
         let batch = f64::from(config.batch_size.get()) * config.length() as f64 * 40.0;
         Ok(match config.model_action {
             Action::Train => {
-                let per_parameter = 8.0 + cast_size + 4.0 * moment_kinds(config).len() as f64;
-                Self { device: parameters * per_parameter + kept, host: parameters * 8.0 + batch }
+                let per_parameter = 16.0 + cast_size + 4.0 * moment_kinds(config).len() as f64;
+                Self { device: parameters * per_parameter + kept, host: batch }
             }
             Action::Inference => Self { device: parameters * 4.0 + kept / 8.0, host: batch },
         })

@@ -2,7 +2,6 @@
 
 mod config;
 mod data;
-mod device;
 mod faults;
 mod libtorch;
 mod losses;
@@ -13,6 +12,7 @@ mod probe;
 mod random;
 mod resume;
 mod runtime;
+mod steps;
 mod trainer;
 
 use anyhow::{Result, anyhow, ensure};
@@ -60,7 +60,7 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
     );
     let architecture;
     (architecture, config.model_config) = models::architecture(&config.model_config)?;
-    let (environment, gpu) = runtime::start(&config)?;
+    let (environment, gpu) = runtime::start(&config, architecture.operators())?;
     Estimate::new(&config, &*architecture)?.require(&config.model, gpu.as_ref())?;
 
     let injected = faults.iter().map(Fault::to_string).collect();
@@ -68,8 +68,7 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
     let started = Trainer::new(config, &*architecture, resume.as_ref(), faults, last_compared, records);
     let (mut trainer, initial) = started.map_err(without_backtrace)?;
     // The log is created only once a step has worked, so that a failed start leaves nothing behind.
-    let mut ready = vec![trainer.step(first, true).map_err(without_backtrace)?];
-    ready.extend(resume.is_none().then_some(initial));
+    let first_step = trainer.first_step(first).map_err(without_backtrace)?;
 
     let config = &trainer.config;
     let mut header = Header::new("train", to_settings(config)?, environment);
@@ -78,24 +77,41 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
     header.host.take_if(|_| anonymous);
     let mut session = plan.start(&header, &config.recording)?;
 
-    let mut run = || {
-        for number in if resume.is_some() { first } else { 0 }..=last {
-            let mut step =
-                ready.pop().map_or_else(|| trainer.step(number, false).map_err(without_backtrace), Ok)?;
-            let milliseconds = step.milliseconds;
-            step.milliseconds.take_if(|_| anonymous);
-            let goes_on = session.push(&step)?;
-            // A state that has diverged must not replace a good checkpoint.
-            if let Some(Saving { path, every }) =
-                saving.as_ref().filter(|_| number > 0 && !session.has_diverged())
-                && (number == last || !goes_on || every.is_some_and(|every| number % every == 0))
-            {
-                trainer.save(path, number)?;
+    let may_stop = session.may_stop();
+    let is_saved = |number: u64| {
+        let is_due =
+            |saving: &Saving| number == last || saving.every.is_some_and(|every| number % every == 0);
+        saving.as_ref().is_some_and(is_due)
+    };
+    let mut hand_over = |trainer: &Trainer, mut step: Step| -> Result<bool> {
+        let (number, milliseconds) = (step.number, step.milliseconds);
+        step.milliseconds.take_if(|_| anonymous);
+        let goes_on = session.push(&step)?;
+        // A state that has diverged must not replace a good checkpoint.
+        if let Some(Saving { path, .. }) = saving.as_ref().filter(|_| number > 0 && !session.has_diverged())
+            && (is_saved(number) || !goes_on)
+        {
+            trainer.save(path, number)?;
+        }
+        after_step(&Step { milliseconds, ..step })?;
+        Ok(goes_on)
+    };
+    let run = || {
+        for step in resume.is_none().then_some(initial).into_iter().chain([first_step]) {
+            if !hand_over(&trainer, step)? {
+                return Ok(());
             }
-            after_step(&Step { milliseconds, ..step })?;
-            if !goes_on {
-                break;
+        }
+        for number in (first..=last).skip(1) {
+            let taken = trainer.step(number);
+            // Otherwise the next step begins while a GPU is still working on this one.
+            let must_wait = may_stop || number == last || is_saved(number) || taken.is_err();
+            while let Some(step) = trainer.next_arrived(must_wait).map_err(without_backtrace)? {
+                if !hand_over(&trainer, step)? {
+                    return Ok(());
+                }
             }
+            taken.map_err(without_backtrace)?;
         }
         Ok(())
     };

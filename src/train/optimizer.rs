@@ -78,7 +78,7 @@ impl Optimizer {
         self.counters.updates += u64::from(!is_skipped);
         let update = Update { config, lr, weight_decay, count: self.counters.updates };
         for ((Named { name, tensor }, gradient), moments) in
-            parameters.iter_mut().zip(&mut gradients).zip(&mut self.moments)
+            parameters.iter_mut().zip(&gradients).zip(&mut self.moments)
         {
             probe.observe(&format!("{name}.grad"), Phase::Optimizer, Role::ReceivedGradient, gradient)?;
             if !is_skipped {
@@ -129,12 +129,17 @@ struct Update<'a> {
 }
 
 impl Update<'_> {
-    fn apply(&self, parameter: &mut Tensor, gradient: &mut Tensor, moments: &mut [Tensor]) -> Result<()> {
+    fn apply(&self, parameter: &mut Tensor, gradient: &Tensor, moments: &mut [Tensor]) -> Result<()> {
         if let [exp_avg, exp_avg_sq] = moments {
             return self.adamw(parameter, gradient, exp_avg, exp_avg_sq);
         }
+        let mut decayed;
+        let mut gradient = gradient;
         if self.weight_decay != 0.0 {
-            add(gradient, parameter, self.weight_decay)?;
+            // A GPU has yet to read the gradient as it was received.
+            decayed = gradient.f_mul_scalar(1)?;
+            add(&mut decayed, parameter, self.weight_decay)?;
+            gradient = &decayed;
         }
         match moments {
             [buffer] if self.count == 1 => buffer.f_copy_(gradient)?,

@@ -6,12 +6,11 @@ use anyhow::{Error, Result, anyhow};
 use fearless_simd::{Level, dispatch};
 use tch::{Kind, Tensor};
 
-use super::device::DeviceReader;
 use super::faults::Faults;
-use super::libtorch::{self, with_view};
+use super::libtorch;
 use super::random::Stream;
-use crate::log::{Phase, Role, Step};
-use crate::record::{Place, Recorder, Subject};
+use crate::log::{Phase, Role};
+use crate::record::{EndedStep, Place, Recorder, Subject};
 
 /// Shared with the gradient hooks, which autograd may call from threads of its own.
 #[derive(Clone)]
@@ -20,8 +19,8 @@ pub struct Probe(Arc<Mutex<State>>);
 pub struct State {
     pub recorder: Recorder,
     pub records: bool,
-    /// For the tensors that are not to be copied to the host.
-    pub device: Option<DeviceReader>,
+    /// The tensors that wait to share a launch. Nothing may write to them until [`State::launch`].
+    held: Vec<Tensor>,
     pub faults: Faults,
     pub step: u64,
     pub microbatch: u32,
@@ -36,7 +35,7 @@ impl Probe {
         Self(Arc::new(Mutex::new(State {
             recorder,
             records,
-            device: None,
+            held: Vec::new(),
             faults,
             step: 0,
             microbatch: 0,
@@ -51,7 +50,7 @@ impl Probe {
 
     pub fn observe(&self, name: &str, phase: Phase, role: Role, tensor: &Tensor) -> Result<()> {
         let mut state = self.state();
-        let place = state.place(name, phase, role);
+        let place = state.place(name, phase, &role);
         state.observe(place, tensor)
     }
 
@@ -63,8 +62,7 @@ impl Probe {
         let (probe, name) = (self.clone(), format!("{name}.grad"));
         libtorch::on_gradient(tensor, move |gradient| {
             let mut state = probe.state();
-            let observe =
-                std::panic::AssertUnwindSafe(|| state.observe_gradient(&name, role.clone(), gradient));
+            let observe = std::panic::AssertUnwindSafe(|| state.observe_gradient(&name, &role, gradient));
             // A panic must not unwind into C++.
             let outcome = std::panic::catch_unwind(observe)
                 .unwrap_or_else(|_| Err(anyhow!("internal error while recording {name}")));
@@ -77,17 +75,25 @@ impl Probe {
 
     pub fn backward(&self, loss: &Tensor) -> Result<()> {
         loss.f_backward()?;
-        self.state().hook_error.take().map_or(Ok(()), Err)
+        let mut state = self.state();
+        state.hook_error.take().map_or(Ok(()), Err)?;
+        state.launch()
     }
 }
 
 impl State {
-    pub fn finish_step(&mut self, number: u64) -> Result<Step> {
-        self.device.iter_mut().try_for_each(DeviceReader::collect)?;
-        self.recorder.finish_step(number)
+    pub fn end_step(&mut self, number: u64) -> Result<EndedStep> {
+        self.launch()?;
+        self.recorder.end_step(number)
     }
 
-    fn place<'a>(&self, name: &'a str, phase: Phase, role: Role) -> Place<'a> {
+    fn launch(&mut self) -> Result<()> {
+        self.recorder.reader.launch()?;
+        self.held.clear();
+        Ok(())
+    }
+
+    fn place<'a>(&self, name: &'a str, phase: Phase, role: &'a Role) -> Place<'a> {
         let microbatch = (Phase::Data..=Phase::Backward).contains(&phase).then_some(self.microbatch);
         Place { name, phase, role, microbatch }
     }
@@ -102,29 +108,21 @@ impl State {
             Role::Parameter => Some(Subject::Update),
             _ => None,
         };
-        if let Some(device) = &mut self.device
-            && device.takes(tensor)?
-        {
-            let followed =
-                subject.filter(|_| self.recorder.keeps_history()).map(|subject| (place.name, subject));
-            let observation = device.observe(tensor, followed)?;
-            let add = if subject.is_some() { Recorder::add_measured } else { Recorder::add };
-            add(&mut self.recorder, place, observation);
-            return Ok(());
-        }
-        with_view(tensor, |view| match subject {
-            Some(Subject::Gradient) => self.recorder.observe_final_gradient(place, view),
-            _ => self.recorder.observe(place, view),
-        })
+        let followed = self.recorder.followed(place.name, subject);
+        let observation = libtorch::read(&mut self.recorder.reader, tensor, followed, &mut self.held)?;
+        self.recorder.add(place, observation, subject);
+        // A parameter's gradient stays as it is until backward ends, and these phases' tensors until the step does.
+        let can_wait = *place.role == Role::Gradient || place.microbatch.is_none();
+        if can_wait { Ok(()) } else { self.launch() }
     }
 
-    fn observe_gradient(&mut self, name: &str, role: Role, gradient: &Tensor) -> Result<Option<Tensor>> {
+    fn observe_gradient(&mut self, name: &str, role: &Role, gradient: &Tensor) -> Result<Option<Tensor>> {
         if !gradient.defined() {
             return Ok(None);
         }
         let place = self.place(name, Phase::Backward, role);
         // An activation's gradient may be shared with another branch, which a fault must spare.
-        let needs_copy = place.role == Role::ActivationGradient && self.faults.is_due(self.step, &place);
+        let needs_copy = *role == Role::ActivationGradient && self.faults.is_due(self.step, &place);
         let copy = needs_copy.then(|| gradient.f_mul_scalar(1)).transpose()?;
         self.observe(place, copy.as_ref().unwrap_or(gradient))?;
         Ok(copy)

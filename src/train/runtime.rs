@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use tch::Device;
 
 use super::Config;
-use super::config::Precision;
 use super::libtorch::{self, cuda};
 use crate::log::Settings;
 use crate::machine::CUBLAS_WORKSPACE;
+use crate::record::precision::{Arithmetic, Operator};
 
 /// Variables that lower precision or vary the thread count behind libtorch's flags, and their harmless values.
 const OVERRIDES: [(&str, &str); 5] = [
@@ -88,7 +88,7 @@ pub fn can_be_portable() -> bool {
 }
 
 /// Must be the process's first use of libtorch. Returns the header's environment, and the GPU.
-pub fn start(config: &Config) -> Result<(Settings, Option<cuda::Gpu>)> {
+pub fn start(config: &Config, operators: Vec<Operator>) -> Result<(Settings, Option<cuda::Gpu>)> {
     let is_portable = config.portable && can_be_portable();
     let variables =
         PORTABLE.into_iter().filter(|_| is_portable).chain(config.determinism.then_some(CUBLAS_WORKSPACE));
@@ -111,7 +111,7 @@ pub fn start(config: &Config) -> Result<(Settings, Option<cuda::Gpu>)> {
         libtorch::avoid_tuned_kernels()?;
     }
 
-    let mut environment = describe(config, gpu.as_ref())?;
+    let mut environment = describe(config, gpu.as_ref(), operators)?;
     if config.determinism {
         require_strict(&environment, config.threads.get())?;
     }
@@ -126,7 +126,7 @@ pub fn start(config: &Config) -> Result<(Settings, Option<cuda::Gpu>)> {
     Ok((environment, gpu))
 }
 
-fn describe(config: &Config, gpu: Option<&cuda::Gpu>) -> Result<Settings> {
+fn describe(config: &Config, gpu: Option<&cuda::Gpu>, operators: Vec<Operator>) -> Result<Settings> {
     let mut environment = Settings::new();
     environment.insert("device".into(), if gpu.is_some() { "cuda" } else { "cpu" }.into());
     if let Some(gpu) = gpu {
@@ -140,11 +140,13 @@ fn describe(config: &Config, gpu: Option<&cuda::Gpu>) -> Result<Settings> {
     if tch::utils::has_mkl() {
         environment.shift_remove("OPENBLAS_CORETYPE");
     }
-    let uses_tf32 = gpu.is_some()
-        && config.precision == Precision::Float32
-        && environment.values().any(|value| value == "tf32");
-    environment
-        .insert("compute_dtype".into(), if uses_tf32 { "tf32".into() } else { json!(config.precision) });
+    let arithmetic = Arithmetic {
+        lowest_dtype: serde_json::from_value(json!(config.precision))?,
+        operators,
+        gpu_generation: gpu.map(|gpu| gpu.generation),
+    };
+    let compute_dtype = arithmetic.compute_dtype(&environment).into();
+    environment.insert("compute_dtype".into(), compute_dtype);
     Ok(environment)
 }
 

@@ -1,5 +1,6 @@
 //! One training step, phase by phase.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::path::Path;
 use std::time::Instant;
@@ -9,18 +10,18 @@ use tch::{Device, Kind, Reduction, Tensor};
 
 use super::config::{Action, Precision, Weighting};
 use super::data::{Batch, Data, IGNORED_LABEL};
-use super::device::DeviceReader;
 use super::faults::{Fault, Faults};
-use super::losses::WorstLosses;
+use super::losses::send_to_host;
 use super::models::{Architecture, Model, Named, Store};
 use super::optimizer::{Optimizer, moment_kinds};
 use super::probe::{Pass, Probe};
 use super::random::Stream;
 use super::resume::{self, Resume};
+use super::steps::{AwaitedStep, Losses};
 use super::{Config, libtorch};
 use crate::checkpoint::Checkpoint;
 use crate::log::{Microbatch, Number, Phase, Role, Step};
-use crate::record::{Recorder, device, use_threads};
+use crate::record::{KernelUse, Reader, Recorder};
 
 pub struct Trainer {
     pub config: Config,
@@ -31,6 +32,8 @@ pub struct Trainer {
     /// None for inference.
     optimizer: Option<Optimizer>,
     probe: Probe,
+    /// The steps whose results a GPU has yet to send, oldest first.
+    awaited: VecDeque<AwaitedStep>,
 }
 
 impl Trainer {
@@ -60,15 +63,10 @@ impl Trainer {
         let weights: Vec<_> = parameters.iter().filter(|parameter| parameter.tensor.dim() > 1).collect();
         let middle = &weights.get(weights.len() / 2).context("the model has no weights")?.name;
         let target = if is_training { format!("{middle}.grad") } else { model.head().name.clone() };
-        let probe = Probe::new(
-            Recorder::new(config.recording.groups.clone(), is_training),
-            Faults::new(faults, [middle, &target], last_step)?,
-            records,
-        );
-        use_threads(config.threads.get().into());
-        if device::uses_operators()?[usize::from(config.device.0 == Device::Cpu)] {
-            probe.state().device = Some(DeviceReader::new(config.device.0)?);
-        }
+        let mut recorder = Recorder::new(config.recording.groups.clone(), is_training);
+        recorder.reader = Reader::new(KernelUse::from_environment()?);
+        recorder.reader.threads = config.threads.get().into();
+        let probe = Probe::new(recorder, Faults::new(faults, [middle, &target], last_step)?, records);
         for parameter in &parameters {
             probe.observe(&parameter.name, Phase::Init, Role::Parameter, &parameter.tensor)?;
             probe.watch_gradient(&parameter.name, Role::Gradient, &parameter.tensor)?;
@@ -76,22 +74,18 @@ impl Trainer {
         buffers
             .iter()
             .try_for_each(|buffer| probe.observe(&buffer.name, Phase::Init, Role::Buffer, &buffer.tensor))?;
-        let initial = probe.state().finish_step(0)?;
+        let initial = probe.state().recorder.finish_step(0)?;
 
         let optimizer = is_training.then(|| Optimizer::new(&config, &parameters)).transpose()?;
-        let mut trainer = Self { config, model, parameters, buffers, data, optimizer, probe };
+        let mut trainer =
+            Self { config, model, parameters, buffers, data, optimizer, probe, awaited: VecDeque::new() };
         resume.map(|resume| trainer.restore_optimizer(resume)).transpose()?;
         Ok((trainer, initial))
     }
 
     /// Doubts about the data and the device.
     pub fn warnings(&self) -> Vec<String> {
-        let state = self.probe.state();
-        self.data
-            .warning()
-            .into_iter()
-            .chain(state.device.iter().flat_map(|device| device.warnings.clone()))
-            .collect()
+        self.data.warning().into_iter().chain(self.probe.state().recorder.reader.take_warnings()).collect()
     }
 
     fn moments(&self) -> impl Iterator<Item = (String, &Tensor)> {
@@ -129,19 +123,46 @@ impl Trainer {
         resume::save(path, step, &self.config, counters, &own.chain(self.moments()).collect::<Vec<_>>())
     }
 
-    pub fn step(&mut self, number: u64, is_first: bool) -> Result<Step> {
+    /// Takes the first step and waits for it, since it shows whether the faults have their targets.
+    pub fn first_step(&mut self, number: u64) -> Result<Step> {
+        self.take_step(number)?;
+        let step = self.next_arrived(true)?.context("the first step was lost")?;
+        let faults = &self.probe.state().faults;
+        faults.check_targets(&step)?;
+        faults.check_struck(number)?;
+        Ok(step)
+    }
+
+    /// Takes a later step. Its record comes from [`Trainer::next_arrived`].
+    pub fn step(&mut self, number: u64) -> Result<()> {
+        self.take_step(number)?;
+        let struck = self.probe.state().faults.check_struck(number);
+        struck.inspect_err(|_| drop(self.awaited.pop_back()))
+    }
+
+    /// The oldest step that has not been handed out, if its results have come or if it `must_wait` for them.
+    pub fn next_arrived(&mut self, must_wait: bool) -> Result<Option<Step>> {
+        let recorder = &mut self.probe.state().recorder;
+        let Some(oldest) = self.awaited.front_mut() else { return Ok(None) };
+        if !oldest.has_arrived(recorder, must_wait)? {
+            return Ok(None);
+        }
+        self.awaited.pop_front().map(|step| step.complete(recorder)).transpose()
+    }
+
+    fn take_step(&mut self, number: u64) -> Result<()> {
         let started = Instant::now();
         let _no_grad = self.optimizer.is_none().then(tch::no_grad_guard);
         self.probe.state().step = number;
         let poison = self.probe.state().faults.poison(number);
         let batch = self.data.batch(&self.config, number, poison)?;
-        let mut worst = WorstLosses::default();
+        let mut losses = Losses::default();
         let (samples, size) = (batch.tokens.len(), self.config.samples_per_microbatch());
         for (microbatch, start) in (0..).zip((0..samples).step_by(size)) {
             let mut state = self.probe.state();
             (state.microbatch, state.is_last_microbatch) = (microbatch, start + size >= samples);
             drop(state);
-            self.microbatch(number, &batch, start..samples.min(start + size), &mut worst)?;
+            self.microbatch(number, &batch, start..samples.min(start + size), &mut losses)?;
         }
         if let Some(optimizer) = &mut self.optimizer {
             let lr = self.config.lr_at(number) * self.probe.state().faults.lr_factor(number);
@@ -151,23 +172,12 @@ impl Trainer {
             self.probe.observe(&buffer.name, Phase::Buffers, Role::Buffer, &buffer.tensor)
         })?;
 
-        let mut state = self.probe.state();
-        worst.metrics().into_iter().for_each(|(name, value)| state.recorder.metric(name, value));
-        let step = state.finish_step(number)?;
-        if is_first {
-            state.faults.check_targets(&step)?;
-        }
-        state.faults.check_struck(number)?;
-        Ok(Step { milliseconds: Some(started.elapsed().as_micros() as f32 / 1e3), ..step })
+        let ended = self.probe.state().end_step(number)?;
+        self.awaited.push_back(AwaitedStep { ended, losses, duration: started.elapsed() });
+        Ok(())
     }
 
-    fn microbatch(
-        &self,
-        step: u64,
-        batch: &Batch,
-        rows: Range<usize>,
-        worst: &mut WorstLosses,
-    ) -> Result<()> {
+    fn microbatch(&self, step: u64, batch: &Batch, rows: Range<usize>, losses: &mut Losses) -> Result<()> {
         let (config, probe, device) = (&self.config, &self.probe, self.config.device.0);
         let to_device = |whole: &Tensor| {
             let part = whole.f_narrow(0, rows.start as i64, rows.len() as i64)?;
@@ -207,8 +217,9 @@ impl Trainer {
             Reduction::Sum,
             IGNORED_LABEL,
         )?;
-        if probe.state().records {
-            worst.add(&log_probabilities, &labels, &batch.loss_tokens[rows.clone()])?;
+        let records = probe.state().records;
+        if records {
+            losses.worst.add(&log_probabilities, &labels, &batch.loss_tokens[rows.clone()])?;
         }
         let (weight, divisor) = weigh(config.loss_weighting, batch, &rows);
         let mut loss = summed.f_div_scalar(divisor)?;
@@ -216,23 +227,24 @@ impl Trainer {
             probe.observe("auxiliary_loss", Phase::Loss, Role::Loss, &auxiliary)?;
             loss = loss.f_add(&auxiliary.f_mul_scalar(weight)?)?;
         }
+        let sent_loss = records.then(|| send_to_host(&loss)).transpose()?;
         probe.observe("loss", Phase::Loss, Role::Loss, &loss)?;
 
         if let Some(optimizer) = &self.optimizer {
             let scale = optimizer.counters.loss_scale;
-            probe.state().recorder.set_gradient_scale(scale.unwrap_or(1.0));
+            probe.state().recorder.facts.gradient_scale = scale;
             probe.backward(
                 scale.map(|scale| loss.f_mul_scalar(scale)).transpose()?.as_ref().unwrap_or(&loss),
             )?;
         }
         let microbatch = Microbatch {
-            loss: Some(Number(loss.f_double_value(&[])?)),
+            loss: None,
             samples: Some(rows.len() as u64),
             tokens: Some(batch.tokens[rows.clone()].iter().sum()),
             weight: Some(Number(weight)),
             loss_tokens: Some(batch.loss_tokens[rows].iter().sum()),
         };
-        probe.state().recorder.microbatch(microbatch);
+        losses.microbatches.push((microbatch, sent_loss.unwrap_or(loss)));
         Ok(())
     }
 }

@@ -158,7 +158,7 @@ fn text_trains_the_same_however_it_was_saved_and_the_seed_shuffles_it() {
 }
 
 #[test]
-fn operators_on_the_device_record_what_the_host_does() {
+fn the_kernel_records_what_the_host_does() {
     let folder = Folder::new();
     for workload in ["--model resnet-nano", "--model lstm-nano --precision float16 --microbatch-size 4"] {
         folder.pass(&format!("train {workload} --num-steps 2 --generate-log host --force"));

@@ -99,7 +99,7 @@ impl Run {
             for Tensor { name, phase, role, microbatch, values, dtype } in content.tensors {
                 let shape = [(4 * values.len() / dtype.size() / 20) as u64, 20];
                 let view = TensorView { dtype, shape: &shape, bytes: bytemuck::cast_slice(&values) };
-                recorder.observe(Place { name, phase, role, microbatch }, view).unwrap();
+                recorder.observe(Place { name, phase, role: &role, microbatch }, view).unwrap();
             }
             if number > 0 {
                 recorder.setting("lr", content.lr.to_string());

@@ -1,3 +1,4 @@
+mod change;
 mod digest;
 mod paths;
 mod specification;
@@ -31,16 +32,16 @@ const DTYPES: [&str; 21] = [
     "complex128",
 ];
 
-fn dtypes() -> impl Iterator<Item = Dtype> {
+pub(super) fn dtypes() -> impl Iterator<Item = Dtype> {
     DTYPES.into_iter().map(|name| serde_json::from_value(json!(name)).unwrap())
 }
 
 /// Byte `i` is the low byte of `mix(seed + i)`, ANDed with `mask`.
-fn noise(seed: u64, length: usize, mask: u8) -> Vec<u8> {
+pub(super) fn noise(seed: u64, length: usize, mask: u8) -> Vec<u8> {
     (0..length as u64).map(|index| keys::mix(seed.wrapping_add(index)) as u8 & mask).collect()
 }
 
-fn uniform(seed: u64, count: usize) -> Vec<f32> {
+pub(super) fn uniform(seed: u64, count: usize) -> Vec<f32> {
     let draw = |index| (keys::mix(keys::mix(seed).wrapping_add(index)) >> 40) as f32;
     (0..count as u64).map(|index| draw(index) / 8_388_608.0 - 1.0).collect()
 }

@@ -66,7 +66,7 @@ fn every_path_equals_the_reference_at_boundary_lengths() {
             let reference = Fingerprint::reference(dtype, unaligned);
             for level in levels() {
                 let context = format!("{level:?}, {count} of {dtype}, mask {mask:#x}");
-                for fast in fast::both_ways(level, dtype, unaligned) {
+                for fast in cpu::both_ways(level, dtype, unaligned) {
                     assert_agrees(&fast, &reference, count, &context);
                 }
             }
@@ -82,7 +82,7 @@ fn bfloat16_of_one_sign_has_both_its_extremes() {
         let mut bytes = noise(1, 4096, 0x3f);
         bytes.iter_mut().skip(1).step_by(2).for_each(|high| *high |= sign | 0x20);
         let reference = Fingerprint::reference(Dtype::Bfloat16, &bytes);
-        for fast in fast::both_ways(level, Dtype::Bfloat16, &bytes) {
+        for fast in cpu::both_ways(level, Dtype::Bfloat16, &bytes) {
             assert_agrees(&fast, &reference, 2048, "one sign");
         }
     }
@@ -100,7 +100,7 @@ fn a_lone_odd_value_is_seen_in_every_column() {
                 let mut bytes = ordinary.clone();
                 bytes.splice(index * size..(index + 1) * size, high_bytes(value));
                 let reference = Fingerprint::reference(dtype, &bytes);
-                for fast in levels().into_iter().flat_map(|level| fast::both_ways(level, dtype, &bytes)) {
+                for fast in levels().into_iter().flat_map(|level| cpu::both_ways(level, dtype, &bytes)) {
                     assert_agrees(&fast, &reference, 2048, &format!("{value} at {index} of {dtype}"));
                 }
             }
@@ -120,7 +120,7 @@ fn ordinary_values_are_summed_in_vectors_and_not_by_the_careful_fallback() {
 #[test]
 fn every_float16_widens_exactly() {
     for raw in 0..=u16::MAX {
-        let widened = to_f32(Dtype::Float16, &raw.to_le_bytes(), &mut [0.0]).to_vec()[0];
+        let widened = cpu::decode::to_f32(Dtype::Float16, &raw.to_le_bytes(), &mut [0.0]).to_vec()[0];
         let exact = half::f16::from_bits(raw).to_f32();
         assert!(widened.to_bits() == exact.to_bits() || (widened.is_nan() && exact.is_nan()), "{raw:#x}");
     }

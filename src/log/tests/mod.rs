@@ -19,7 +19,7 @@ fn steps(count: u64) -> Vec<Step> {
         observe(&mut recorder, "m", Phase::Optimizer, Role::State { state: "loss".into() }, None, &[]);
         recorder.setting("lr", format!("{number}"));
         let loss = [0.1 + 0.2, f64::NEG_INFINITY, -0.0][number as usize % 3];
-        recorder.microbatch(Microbatch {
+        recorder.facts.microbatches.push(Microbatch {
             loss: Some(Number(loss)),
             tokens: Some(7),
             ..Microbatch::default()

@@ -60,7 +60,7 @@ fn step_with(role: Role, value: f32, samples: &[u64]) -> Step {
     observe(&mut recorder, "head.weight.grad", Phase::Optimizer, Role::ReceivedGradient, None, &[3.0, 4.0]);
     for (microbatch, &samples) in (0..).zip(samples) {
         observe(&mut recorder, "x", Phase::Forward, role.clone(), Some(microbatch), &[value; 3]);
-        recorder.microbatch(Microbatch { samples: Some(samples), ..Microbatch::default() });
+        recorder.facts.microbatches.push(Microbatch { samples: Some(samples), ..Microbatch::default() });
     }
     recorder.setting("eps", "1".into());
     recorder.setting("lr", "2".into());

@@ -1,9 +1,10 @@
 //! Loads libtorch's CUDA half, and says why when there is no GPU to use.
 
-use std::ffi::{CStr, c_int};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use cudarc::driver::result as driver;
+use cudarc::driver::sys::{self, CUdevice_attribute};
 use libloading::Library;
 
 /// The GPU, as its driver describes it.
@@ -11,6 +12,8 @@ pub struct Gpu {
     pub name: String,
     pub driver: String,
     pub memory: usize,
+    /// The major number of its compute capability.
+    pub generation: u32,
     /// How many GPUs the process sees.
     pub count: usize,
 }
@@ -53,45 +56,31 @@ pub fn load(index: usize) -> Result<Gpu> {
 }
 
 fn ask_driver(index: usize) -> Result<Gpu> {
-    // SAFETY: these are the signatures that cuda.h declares, and each pointer is to a live value
-    // of the size that the call is told.
-    unsafe {
-        let driver = Library::new("libcuda.so.1").ok().context(
-            "no NVIDIA driver was found (libcuda.so.1); install one, or start the container with its GPUs",
-        )?;
-        let driver = &*Box::leak(Box::new(driver));
-        let status = driver.get::<unsafe extern "C" fn(u32) -> c_int>(b"cuInit")?(0);
-        ensure!(
-            status == 0,
-            "the NVIDIA driver has no usable GPU (CUDA error {status}); check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    ensure!(
+        // SAFETY: this only tries to load NVIDIA's driver.
+        unsafe { sys::is_culib_present() },
+        "no NVIDIA driver was found (libcuda.so.1); install one, or start the container with its GPUs"
+    );
+    if let Err(error) = driver::init() {
+        bail!(
+            "the NVIDIA driver has no usable GPU (CUDA error {}); check nvidia-smi and CUDA_VISIBLE_DEVICES",
+            error.0 as u32
         );
-
-        let (mut count, mut version, mut device, mut name) = (0, 0, 0, [0u8; 256]);
-        driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"cuDeviceGetCount")?(&mut count);
-        ensure!(
-            index < count as usize,
-            "there are {count} GPUs, numbered from 0; check CUDA_VISIBLE_DEVICES"
-        );
-        driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"cuDriverGetVersion")?(&mut version);
-        driver.get::<unsafe extern "C" fn(*mut c_int, c_int) -> c_int>(b"cuDeviceGet")?(
-            &mut device,
-            index as c_int,
-        );
-        driver.get::<unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int>(b"cuDeviceGetName")?(
-            name.as_mut_ptr(),
-            255,
-            device,
-        );
-        let mut memory = 0;
-        driver.get::<unsafe extern "C" fn(*mut usize, c_int) -> c_int>(b"cuDeviceTotalMem_v2")?(
-            &mut memory,
-            device,
-        );
-        Ok(Gpu {
-            memory,
-            count: count as usize,
-            name: CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned(),
-            driver: format!("{}.{}", version / 1000, version % 1000 / 10),
-        })
     }
+    let count = driver::device::get_count()? as usize;
+    ensure!(index < count, "there are {count} GPUs, numbered from 0; check CUDA_VISIBLE_DEVICES");
+    let (device, mut version) = (driver::device::get(index as i32)?, 0);
+    let major = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+    // SAFETY: the device is one that the driver gave, and the pointer is to a live integer.
+    let (memory, generation) = unsafe {
+        sys::cuDriverGetVersion(&mut version).result()?;
+        (driver::device::total_mem(device)?, driver::device::get_attribute(device, major)? as u32)
+    };
+    Ok(Gpu {
+        memory,
+        generation,
+        count,
+        name: driver::device::get_name(device)?,
+        driver: format!("{}.{}", version / 1000, version % 1000 / 10),
+    })
 }

@@ -6,13 +6,13 @@ pub mod cuda;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use tch::{Device, Kind, Tensor};
 use torch_sys::C_tensor;
 
 use crate::fingerprint::Dtype;
 use crate::log::Settings;
-use crate::record::TensorView;
+use crate::record::{Followed, LiveTensor, Location, Observation, Reader, Reading, TensorView};
 
 type Failure = *const c_char;
 type Hook = Box<dyn Fn(&Tensor) -> Option<Tensor> + Send + Sync>;
@@ -138,22 +138,47 @@ pub fn addcdiv(target: &mut Tensor, left: &Tensor, right: &Tensor, value: f64) -
 
 /// Lends out a tensor's elements: in place if it is contiguous and on the CPU, else from a copy.
 pub fn with_view<T>(tensor: &Tensor, read: impl FnOnce(TensorView) -> Result<T>) -> Result<T> {
-    let copy;
-    let tensor = if tensor.device() == Device::Cpu && tensor.is_contiguous() {
-        tensor
-    } else {
-        copy = tensor.f_detach()?.f_contiguous()?.f_to_device(Device::Cpu)?;
-        &copy
+    let on_host = tensor.f_detach()?.f_contiguous()?.f_to_device(Device::Cpu)?;
+    // SAFETY: no operator runs during `read`, and the bytes are lent to no reader's launch.
+    unsafe { with_live(&on_host, |live| read(live.view().context("a copy is not on the host")?)) }
+}
+
+/// Gives the tensor to the reader. If its launch is still to come, the tensor is added to `held`.
+///
+/// The caller keeps `held` until it has told the reader to launch, and writes to none of its tensors until then.
+pub fn read(
+    reader: &mut Reader,
+    tensor: &Tensor,
+    followed: Option<Followed>,
+    held: &mut Vec<Tensor>,
+) -> Result<Observation> {
+    // SAFETY: `held` keeps the memory until the launch.
+    match unsafe { with_live(tensor, |live| reader.read(live, followed)) }? {
+        Reading::Started(observation) => {
+            held.extend((!observation.has_arrived()).then(|| tensor.shallow_clone()));
+            Ok(observation)
+        }
+        Reading::NeedsCopy => with_view(tensor, |view| reader.read_on_host(view, followed)),
+        Reading::InCapture => bail!("a CUDA graph is being captured, which train never does"),
+    }
+}
+
+/// # Safety
+///
+/// As for [`LiveTensor::new`].
+unsafe fn with_live<T>(tensor: &Tensor, use_it: impl FnOnce(LiveTensor) -> Result<T>) -> Result<T> {
+    let unsigned = |numbers: Vec<i64>| numbers.into_iter().map(i64::unsigned_abs).collect::<Vec<_>>();
+    let (dtype, shape) = (dtype_of(tensor.f_kind()?)?, unsigned(tensor.size()));
+    let strides = (!tensor.is_contiguous()).then(|| unsigned(tensor.stride()));
+    let location = match tensor.device() {
+        Device::Cpu => Location::Cpu,
+        // `train` never leaves the default stream, whose handle is null.
+        Device::Cuda(index) => Location::Cuda { index: index.try_into()?, stream: 0 },
+        other => bail!("train does not support {other:?}"),
     };
-    let dtype = dtype_of(tensor.f_kind()?)?;
-    let shape: Vec<u64> = tensor.size().into_iter().map(i64::unsigned_abs).collect();
-    let length = crate::log::element_count(&shape) as usize * dtype.size();
-    let bytes = match length {
-        0 => &[][..],
-        // SAFETY: a contiguous CPU tensor has this many bytes, and no operator runs during `read`.
-        _ => unsafe { std::slice::from_raw_parts(tensor.data_ptr().cast::<u8>(), length) },
-    };
-    read(TensorView { dtype, shape: &shape, bytes })
+    let address = tensor.data_ptr().expose_provenance();
+    // SAFETY: libtorch has described its own tensor, and the caller answers for how long it stays.
+    use_it(unsafe { LiveTensor::new(dtype, &shape, strides.as_deref(), address, location) })
 }
 
 const KINDS: [(Kind, Dtype); 10] = [
@@ -169,7 +194,7 @@ const KINDS: [(Kind, Dtype); 10] = [
     (Kind::Bool, Dtype::Bool),
 ];
 
-pub fn dtype_of(kind: Kind) -> Result<Dtype> {
+fn dtype_of(kind: Kind) -> Result<Dtype> {
     let Some(&(_, dtype)) = KINDS.iter().find(|(known, _)| *known == kind) else {
         bail!("train does not support {kind:?}")
     };

@@ -8,6 +8,7 @@ use super::convolution::Convolution;
 use super::layers::Linear;
 use super::store::Store;
 use super::{Architecture, Count, Family, Model, Output, Size, Task};
+use crate::record::precision::Operator;
 use crate::train::probe::Pass;
 
 pub(super) const FAMILY: Family = Family {
@@ -31,6 +32,10 @@ impl Architecture for Options {
 
     fn kept_values(&self, _: f64) -> f64 {
         32.0 * self.image_size.get().pow(2) as f64
+    }
+
+    fn operators(&self) -> Vec<Operator> {
+        vec![Operator::Conv]
     }
 
     fn has_kinks(&self) -> bool {

@@ -7,6 +7,7 @@ use tch::Tensor;
 use super::layers::Linear;
 use super::store::{Init, Store};
 use super::{Architecture, Count, Family, Model, Output, Size, Task};
+use crate::record::precision::Operator;
 use crate::train::probe::Pass;
 
 pub(super) const FAMILY: Family = Family {
@@ -40,6 +41,10 @@ impl Architecture for Options {
     fn kept_values(&self, length: f64) -> f64 {
         let states = (self.num_layers.get() * self.hidden_size.get()) as f64 * self.directions().len() as f64;
         length * (12.0 * states + self.input_size.get() as f64)
+    }
+
+    fn operators(&self) -> Vec<Operator> {
+        vec![Operator::Rnn]
     }
 
     fn has_kinks(&self) -> bool {

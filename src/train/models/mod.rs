@@ -24,6 +24,7 @@ pub use store::{Named, Store};
 
 use super::probe::Pass;
 use crate::log::{Settings, to_settings};
+use crate::record::precision::Operator;
 
 /// A family's typed configuration.
 pub trait Architecture {
@@ -32,6 +33,10 @@ pub trait Architecture {
     fn kept_values(&self, length: f64) -> f64;
     /// Whether the smallest change can flip a ReLU, a maximum or a routing decision.
     fn has_kinks(&self) -> bool;
+    /// Those of its operators that have a float32 precision of their own.
+    fn operators(&self) -> Vec<Operator> {
+        Vec::new()
+    }
     fn build(&self, store: &mut Store) -> Result<Box<dyn Model>>;
 }
 

@@ -8,6 +8,7 @@ use super::convolution::{BatchNorm, Convolution};
 use super::layers::Linear;
 use super::store::Store;
 use super::{Architecture, Count, Family, Model, Output, Size, Task};
+use crate::record::precision::Operator;
 use crate::train::probe::Pass;
 
 pub(super) const FAMILY: Family = Family {
@@ -38,6 +39,10 @@ impl Architecture for Options {
         let blocks: f64 =
             (0..).zip(self.layers).map(|(stage, blocks)| blocks.get() as f64 / f64::from(1 << stage)).sum();
         first_stage * (16.0 + blocks * if self.bottleneck { 18.0 } else { 6.0 })
+    }
+
+    fn operators(&self) -> Vec<Operator> {
+        vec![Operator::Conv]
     }
 
     fn has_kinks(&self) -> bool {

@@ -4,40 +4,12 @@ use std::collections::HashMap;
 
 use fearless_simd::{Level, dispatch, f32x16, prelude::*, u8x64, u32x16};
 
-use super::TensorView;
-use crate::fingerprint::{Lookahead, to_f32};
+use super::decode::to_f32;
+use super::lookahead::Lookahead;
+use crate::fingerprint::change::BINS;
+use crate::fingerprint::{Change, Followed, Subject, TensorView};
 
 const CHUNK: usize = 1024;
-pub const BINS: usize = 16;
-
-/// Sums over a gradient beside the previous one, or over a parameter's update. Non-finite values are left out.
-#[derive(Clone, Copy, Default)]
-pub struct Sums {
-    pub squares: f64,
-    pub magnitudes: f64,
-    pub max_abs: f64,
-    pub histogram: [u64; BINS],
-    /// Of a gradient with the previous one.
-    pub dot: f64,
-    pub sign_flips: u64,
-}
-
-impl Sums {
-    pub fn add(&mut self, other: &Self) {
-        self.squares += other.squares;
-        self.magnitudes += other.magnitudes;
-        self.max_abs = self.max_abs.max(other.max_abs);
-        self.histogram = std::array::from_fn(|bin| self.histogram[bin] + other.histogram[bin]);
-        self.dot += other.dot;
-        self.sign_flips += other.sign_flips;
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Subject {
-    Gradient,
-    Update,
-}
 
 #[derive(Default)]
 pub struct History {
@@ -46,21 +18,21 @@ pub struct History {
 
 impl History {
     /// Remembers the tensor. A first gradient follows zeros, and a first parameter has no update.
-    pub fn replace(&mut self, name: &str, tensor: TensorView, subject: Subject) -> Sums {
+    pub fn replace(&mut self, Followed { name, subject }: Followed, tensor: TensorView) -> Change {
         let count = tensor.bytes.len() / tensor.dtype.real().size();
         let is_first = self.previous.get(name).is_none_or(|previous| previous.len() != count);
         if is_first {
             self.previous.insert(name.into(), vec![0.0; count]);
         }
-        let Some(previous) = self.previous.get_mut(name) else { return Sums::default() };
+        let Some(previous) = self.previous.get_mut(name) else { return Change::default() };
         let sums = dispatch!(Level::new(), simd => compare_and_copy(simd, tensor, previous, subject));
-        if is_first && subject == Subject::Update { Sums::default() } else { sums }
+        if is_first && subject == Subject::Update { Change::default() } else { sums }
     }
 }
 
 #[inline(always)]
-fn compare_and_copy<S: Simd>(simd: S, tensor: TensorView, previous: &mut [f32], subject: Subject) -> Sums {
-    let mut total = Sums::default();
+fn compare_and_copy<S: Simd>(simd: S, tensor: TensorView, previous: &mut [f32], subject: Subject) -> Change {
+    let mut total = Change::default();
     let (mut scratch, mut values) = ([0.0; CHUNK], [0.0; CHUNK]);
     for (bytes, old) in
         tensor.bytes.chunks(CHUNK * tensor.dtype.real().size()).zip(previous.chunks_mut(CHUNK))
@@ -84,7 +56,7 @@ fn compare_and_copy<S: Simd>(simd: S, tensor: TensorView, previous: &mut [f32], 
 #[inline(always)]
 fn add_vectors<S: Simd, const IS_GRADIENT: bool>(
     simd: S,
-    total: &mut Sums,
+    total: &mut Change,
     [new, old]: [&[f32]; 2],
     values: &mut [f32; CHUNK],
     ahead: [Lookahead; 2],
@@ -120,7 +92,7 @@ fn add_vectors<S: Simd, const IS_GRADIENT: bool>(
 }
 
 /// Returns the gradient, or the update.
-fn add_carefully(total: &mut Sums, new: f32, old: f32, subject: Subject) -> f32 {
+fn add_carefully(total: &mut Change, new: f32, old: f32, subject: Subject) -> f32 {
     let value = if subject == Subject::Gradient { new } else { new - old };
     if subject == Subject::Gradient {
         let product = f64::from(new) * f64::from(old);
@@ -136,7 +108,6 @@ fn add_carefully(total: &mut Sums, new: f32, old: f32, subject: Subject) -> f32 
     value
 }
 
-/// Bin `k` starts at a magnitude of 2^(3k − 39). The first and the last have no outer end.
 #[inline(always)]
 fn add_histogram<S: Simd>(simd: S, histogram: &mut [u64; BINS], values: &[f32]) {
     // That of NaN and infinity, which are in no bin.

@@ -1,4 +1,4 @@
-//! The fast paths: written once, compiled for each instruction set and chosen at run time.
+//! The fast paths on a CPU: written once, compiled for each instruction set and chosen at run time.
 
 /// The compiler keeps an array in registers only if every index is a constant, and will not unroll this much.
 macro_rules! unrolled {
@@ -11,9 +11,10 @@ macro_rules! unrolled {
 }
 
 mod by_turns;
-pub(crate) mod decode;
+pub(super) mod decode;
 mod fused;
-pub(crate) mod lookahead;
+pub(super) mod history;
+mod lookahead;
 mod values;
 mod words;
 

@@ -1,0 +1,32 @@
+"""CUDA graphs. While one is captured nothing is computed, and when it is replayed no Python runs."""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.optim import Optimizer
+
+UNSEEN = "the tensors inside CUDA graphs"
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+class CapturedSteps:
+    """Remembers which optimizers step in each graph, so that a replay counts as their step."""
+
+    def __init__(self) -> None:
+        self._in_open_capture: list[Optimizer] = []
+        self._of_graph: WeakKeyDictionary[object, list[Optimizer]] = WeakKeyDictionary()
+
+    def add(self, optimizer: Optimizer) -> None:
+        if all(optimizer is not known for known in self._in_open_capture):
+            self._in_open_capture.append(optimizer)
+
+    def end_capture(self, graph: object) -> None:
+        self._of_graph[graph], self._in_open_capture = self._in_open_capture, []
+
+    def of(self, graph: object) -> list[Optimizer]:
+        return self._of_graph.get(graph, [])

@@ -1,0 +1,87 @@
+//! A tensor of a forward pass, until backward shows that the pass belongs to a step.
+
+use std::collections::HashMap;
+use std::sync::OnceLock;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use samerun::log::{Phase, Role};
+use samerun::record;
+
+use crate::tensor::{Observation, phase_and_role};
+
+#[pyclass(frozen)]
+pub struct Entry {
+    path: PyBackedStr,
+    /// The `_models.Model` whose prefix the path still needs.
+    model: Option<Py<PyAny>>,
+    pub phase: Phase,
+    pub role: Role,
+    pub observation: record::Observation,
+    name: OnceLock<String>,
+}
+
+#[pymethods]
+impl Entry {
+    #[new]
+    fn new(name: PyBackedStr, phase: &str, role: &str, observation: &Observation) -> PyResult<Self> {
+        let (phase, role) = phase_and_role(phase, role)?;
+        Ok(Self {
+            path: name,
+            model: None,
+            phase,
+            role,
+            observation: observation.0.clone(),
+            name: OnceLock::new(),
+        })
+    }
+
+    #[getter]
+    fn observation(&self) -> Observation {
+        Observation(self.observation.clone())
+    }
+}
+
+impl Entry {
+    pub fn activation(path: PyBackedStr, model: Py<PyAny>, observation: record::Observation) -> Self {
+        let (phase, role) = (Phase::Forward, Role::Activation);
+        Self { path, model: Some(model), phase, role, observation, name: OnceLock::new() }
+    }
+
+    /// It is settled when the entry joins a step, and stays for the gradients of later backward passes.
+    pub fn settle_name(&self, py: Python, calls: &mut Calls) -> PyResult<&str> {
+        let prefix =
+            self.model.as_ref().map(|model| model.bind(py).getattr(intern!(py, "prefix"))).transpose()?;
+        let prefix = prefix.map(|prefix| prefix.extract::<Option<PyBackedStr>>()).transpose()?.flatten();
+        let name = match prefix.filter(|prefix| !prefix.is_empty()) {
+            Some(prefix) => [&*prefix, ".", &*self.path].concat(),
+            None => self.path.to_string(),
+        };
+        let name = calls.numbered(name, &self.role);
+        Ok(self.name.get_or_init(|| name))
+    }
+
+    pub fn name(&self) -> &str {
+        self.name.get().map_or(&self.path, String::as_str)
+    }
+}
+
+/// How often each name has come in one microbatch.
+pub struct Calls(HashMap<(String, Role), u32>);
+
+impl Calls {
+    pub fn with_capacity(names: usize) -> Self {
+        Self(HashMap::with_capacity(names))
+    }
+
+    /// `act`, and then `act#2` for a module that is called twice.
+    pub fn numbered(&mut self, name: String, role: &Role) -> String {
+        let count = self.0.entry((name.clone(), role.clone())).or_default();
+        *count += 1;
+        match *count {
+            1 => name,
+            count => self.numbered(format!("{name}#{count}"), role),
+        }
+    }
+}

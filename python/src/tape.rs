@@ -1,0 +1,279 @@
+//! The part of `_passes.py` that runs for every tensor: it takes outputs and gradients, and names them at the end.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Mutex;
+
+use pyo3::exceptions::{PyException, PyRuntimeError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::{PyList, PyWeakrefReference};
+use samerun::log::{Phase, Role};
+use samerun::record::{Observation, Place};
+
+use crate::entry::{Calls, Entry};
+use crate::hooks::OutputHook;
+use crate::locked;
+use crate::recorder::Recorder;
+
+#[pyclass(frozen)]
+pub struct Tape {
+    recorder: Py<Recorder>,
+    latest: Mutex<Option<Output>>,
+    backward: Mutex<Option<Backward>>,
+}
+
+/// The last output that was read. A container usually returns its last child's, which need not be read again.
+struct Output {
+    tensor: Py<PyWeakrefReference>,
+    /// Its version, and whether it requires a gradient.
+    state: (Option<u64>, bool),
+    forward_pass: Py<PyAny>,
+    entries: Py<PyList>,
+    observation: Observation,
+}
+
+/// What the backward pass in progress has come by, in its order.
+struct Backward {
+    /// It is given a hook's exception, and may raise another.
+    fail: Py<PyAny>,
+    reached: HashMap<usize, Py<PyAny>>,
+    gradients: Vec<(Source, Observation)>,
+    /// The parameters that had a gradient, each with whether it could be read.
+    parameters: HashMap<usize, (Py<PyAny>, bool)>,
+}
+
+enum Source {
+    Output(Py<Entry>),
+    Parameter(Py<PyAny>),
+}
+
+impl Source {
+    fn identity(&self) -> usize {
+        match self {
+            Self::Output(entry) => entry.as_ptr().addr(),
+            Self::Parameter(parameter) => parameter.as_ptr().addr(),
+        }
+    }
+}
+
+impl Tape {
+    /// `autograd.grad` fires the same hooks, and is no part of a step.
+    pub fn during_backward(&self, py: Python, hook: impl FnOnce() -> PyResult<()>) -> PyResult<()> {
+        let fail = locked(&self.backward).as_ref().map(|backward| backward.fail.clone_ref(py));
+        let Some(fail) = fail else { return Ok(()) };
+        match hook() {
+            Err(error) if error.is_instance_of::<PyException>(py) => fail.call1(py, (error,)).map(drop),
+            outcome => outcome,
+        }
+    }
+
+    pub fn output_gradient(
+        &self,
+        forward_pass: &Bound<PyAny>,
+        entries: &Bound<PyList>,
+        gradient: &Bound<PyAny>,
+    ) -> PyResult<()> {
+        let is_wanted = !entries.is_empty() && !gradient.is_none();
+        let seen = if is_wanted { self.recorder.get().observe_one(gradient)? } else { None };
+        if let Some(backward) = &mut *locked(&self.backward) {
+            backward
+                .reached
+                .entry(forward_pass.as_ptr().addr())
+                .or_insert_with(|| forward_pass.clone().unbind());
+            if let Some(seen) = seen {
+                for entry in entries.iter().rev() {
+                    backward.gradients.push((Source::Output(entry.cast_into()?.unbind()), seen.clone()));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn repeated_output<'py>(
+        &self,
+        tensor: &Bound<'py, PyAny>,
+        state: (Option<u64>, bool),
+        forward_pass: &Bound<PyAny>,
+    ) -> Option<(Bound<'py, PyList>, Observation)> {
+        let (py, latest) = (tensor.py(), locked(&self.latest));
+        let latest =
+            latest.as_ref().filter(|latest| latest.state == state && latest.forward_pass.is(forward_pass))?;
+        let is_same = latest.tensor.bind(py).upgrade().is_some_and(|alive| alive.is(tensor));
+        is_same.then(|| (latest.entries.bind(py).clone(), latest.observation.clone()))
+    }
+
+    fn take_backward(&self) -> Option<Backward> {
+        locked(&self.backward).take()
+    }
+}
+
+#[pymethods]
+impl Tape {
+    #[new]
+    fn new(recorder: Py<Recorder>) -> Self {
+        Self { recorder, latest: Mutex::default(), backward: Mutex::default() }
+    }
+
+    /// Reads a module's output and hooks its gradient. `None` if it cannot be read.
+    fn output<'py>(
+        this: &Bound<'py, Self>,
+        forward_pass: &Bound<'py, PyAny>,
+        path: PyBackedStr,
+        model: Py<PyAny>,
+        tensor: &Bound<'py, PyAny>,
+    ) -> PyResult<Option<Bound<'py, Entry>>> {
+        let (py, tape) = (this.py(), this.get());
+        let version = match tensor.getattr(intern!(py, "_version")) {
+            // A tensor from inference mode has none.
+            Err(error) if error.is_instance_of::<PyRuntimeError>(py) => None,
+            version => Some(version?.extract()?),
+        };
+        let state = (version, tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?);
+        let (entries, observation) = match tape.repeated_output(tensor, state, forward_pass) {
+            Some(repeated) => repeated,
+            None => {
+                let Some(observation) = tape.recorder.get().observe_one(tensor)? else { return Ok(None) };
+                let entries = PyList::empty(py);
+                OutputHook::attach(this, tensor, forward_pass, &entries)?;
+                let output = Output {
+                    tensor: PyWeakrefReference::new(tensor)?.unbind(),
+                    state,
+                    forward_pass: forward_pass.clone().unbind(),
+                    entries: entries.clone().unbind(),
+                    observation: observation.clone(),
+                };
+                // The old one is dropped after the lock, since that may run Python code.
+                let _earlier = locked(&tape.latest).replace(output);
+                (entries, observation)
+            }
+        };
+        let entry = Bound::new(py, Entry::activation(path, model, observation))?;
+        entries.append(&entry)?;
+        Ok(Some(entry))
+    }
+
+    /// Has the tensor's gradient recorded for these entries, and the pass counted as reached.
+    fn hook(
+        this: &Bound<Self>,
+        tensor: &Bound<PyAny>,
+        forward_pass: &Bound<PyAny>,
+        entries: &Bound<PyList>,
+    ) -> PyResult<()> {
+        OutputHook::attach(this, tensor, forward_pass, entries)
+    }
+
+    fn begin_backward(&self, fail: Py<PyAny>) {
+        let backward =
+            Backward { fail, reached: HashMap::new(), gradients: Vec::new(), parameters: HashMap::new() };
+        let _abandoned = locked(&self.backward).replace(backward);
+    }
+
+    fn abandon_backward(&self) {
+        drop(self.take_backward());
+    }
+
+    /// Reads the gradients of those that have one.
+    pub fn parameter_gradients(&self, py: Python, mut parameters: Vec<Bound<PyAny>>) -> PyResult<()> {
+        let gradients = parameters.iter().map(|parameter| parameter.getattr(intern!(py, "grad")));
+        let mut gradients = gradients.collect::<PyResult<Vec<_>>>()?;
+        let mut are_present = gradients.iter().map(|gradient| !gradient.is_none());
+        parameters.retain(|_| are_present.next() == Some(true));
+        gradients.retain(|gradient| !gradient.is_none());
+        let observations = self.recorder.get().observe_unmeasured(&gradients)?;
+        if let Some(backward) = &mut *locked(&self.backward) {
+            for (parameter, seen) in parameters.iter().zip(observations) {
+                let known = backward.parameters.entry(parameter.as_ptr().addr());
+                known.or_insert_with(|| (parameter.clone().unbind(), false)).1 |= seen.is_some();
+                backward
+                    .gradients
+                    .extend(seen.map(|seen| (Source::Parameter(parameter.clone().unbind()), seen)));
+            }
+        }
+        Ok(())
+    }
+
+    /// By their ids: the parameters that have had a gradient in this pass, or only those whose was read.
+    fn parameters(&self, py: Python, only_read: bool) -> HashMap<usize, Py<PyAny>> {
+        let backward = locked(&self.backward);
+        let all = backward.iter().flat_map(|backward| &backward.parameters);
+        let wanted = all.filter(|(_, (_, is_read))| *is_read || !only_read);
+        wanted.map(|(&id, (parameter, _))| (id, parameter.clone_ref(py))).collect()
+    }
+
+    /// The forward passes that this backward pass has gone through, in no order.
+    fn reached(&self, py: Python) -> Vec<Py<PyAny>> {
+        let backward = locked(&self.backward);
+        backward
+            .iter()
+            .flat_map(|backward| backward.reached.values())
+            .map(|pass| pass.clone_ref(py))
+            .collect()
+    }
+
+    /// Ends the backward pass, and hands the recorder one microbatch: these entries, and then the gradients.
+    fn commit(
+        &self,
+        entries: Vec<Bound<Entry>>,
+        microbatch: u32,
+        name_of_parameter: &Bound<PyAny>,
+    ) -> PyResult<()> {
+        let py = name_of_parameter.py();
+        let gradients =
+            once_each(self.take_backward().map(|backward| backward.gradients).unwrap_or_default());
+        let (mut calls, microbatch) =
+            (Calls::with_capacity(entries.len() + gradients.len()), Some(microbatch));
+        let add = |place: Place, seen| locked(&self.recorder.get().inner).add(place, seen, None);
+        for entry in entries.iter().map(Bound::get) {
+            let name = entry.settle_name(py, &mut calls)?;
+            add(Place { name, phase: entry.phase, role: &entry.role, microbatch }, entry.observation.clone());
+        }
+        for (source, seen) in gradients {
+            let (name, role) = match source {
+                Source::Output(entry) => ([entry.get().name(), ".grad"].concat(), Role::ActivationGradient),
+                Source::Parameter(parameter) => {
+                    let name: PyBackedStr = name_of_parameter.call1((parameter,))?.extract()?;
+                    ([&*name, ".grad"].concat(), Role::Gradient)
+                }
+            };
+            let name = &calls.numbered(name, &role);
+            add(Place { name, phase: Phase::Backward, role: &role, microbatch }, seen);
+        }
+        Ok(())
+    }
+
+    /// Hands the recorder entries that belong to no microbatch, as part of the optimizer's phase.
+    fn commit_apart(&self, py: Python, entries: Vec<Bound<Entry>>) -> PyResult<()> {
+        let mut calls = Calls::with_capacity(entries.len());
+        for entry in entries.iter().map(Bound::get) {
+            let name = entry.settle_name(py, &mut calls)?;
+            let place = Place { name, phase: Phase::Optimizer, role: &entry.role, microbatch: None };
+            locked(&self.recorder.get().inner).add(place, entry.observation.clone(), None);
+        }
+        Ok(())
+    }
+}
+
+/// Keeps the last gradient of each source. An output's stands where its first did, and a parameter's last.
+///
+/// A parameter that several checkpointed segments share accumulates more than once.
+fn once_each(gradients: Vec<(Source, Observation)>) -> Vec<(Source, Observation)> {
+    let last: HashMap<usize, (usize, Observation)> = gradients
+        .iter()
+        .enumerate()
+        .map(|(at, (source, seen))| (source.identity(), (at, seen.clone())))
+        .collect();
+    if last.len() == gradients.len() {
+        return gradients;
+    }
+    let mut outputs = HashSet::new();
+    let keep = |(at, (source, _)): (usize, (Source, Observation))| {
+        let (last_at, seen) = &last[&source.identity()];
+        let is_kept = match source {
+            Source::Output(_) => outputs.insert(source.identity()),
+            Source::Parameter(_) => at == *last_at,
+        };
+        is_kept.then(|| (source, seen.clone()))
+    };
+    gradients.into_iter().enumerate().filter_map(keep).collect()
+}

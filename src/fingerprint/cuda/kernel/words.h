@@ -1,0 +1,34 @@
+// The digest and the locator. Their sums are integers, so their order does not matter.
+#pragma once
+#include "block.h"
+
+class WordSums {
+  u64 digest = 0, sum = 0, weighted = 0, squares = 0;
+  // These two lack the factors that a whole row shares.
+  u64 row_digest = 0, row_sum = 0;
+
+public:
+  INLINE void add(u32 vector, const Vector<u32> &words, const Vector<u32> &keys) {
+    UNROLLED for (u32 index = 0; index < 4; index++) {
+      u64 word = words.at[index];
+      row_digest += word * keys.at[index];
+      row_sum += word;
+      weighted += word * (first_word_of(vector, 0) + index + 1);
+      squares += word * word;
+    }
+  }
+
+  INLINE void end_row(u64 row) {
+    digest += row_digest * key_of_row(row).digest();
+    weighted += row_sum * (row * ROW);
+    sum += row_sum;
+    row_digest = row_sum = 0;
+  }
+
+  INLINE void report(const Share &share) const {
+    share.report(DIGEST, digest);
+    share.report(WORD_SUM, sum);
+    share.report(WEIGHTED, weighted + sum * first_word_of(0, share.lane()));
+    share.report(WORD_SQUARES, squares);
+  }
+};

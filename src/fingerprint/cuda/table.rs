@@ -1,0 +1,179 @@
+//! The kernel's one argument, and how tensors are cut up to fill it. `kernel/table.h` holds the same layouts.
+
+use super::device::Address;
+use crate::fingerprint::keys::ROW;
+use crate::fingerprint::{LiveTensor, Subject};
+
+/// A kernel's arguments may have 4 KiB. As an argument, the table needs no transfer of its own.
+pub const MOST_PIECES: usize = 56;
+const MOST_DIMENSIONS: usize = 56;
+pub const MOST_TILES: u32 = 4096;
+
+/// Fewer rows would not repay a block's start and end. With more, its float32 sums would lose digits.
+const ROWS_PER_TILE: (u64, u64) = (32, 128);
+/// A large GPU runs about this many blocks at once.
+const TILES_TO_FILL_A_GPU: u64 = 256;
+const WARPS: u64 = 8;
+/// One block adds up a piece's tiles while the others have left, so a piece must not have too many.
+const MOST_ROWS_PER_PIECE: u64 = 1024 * ROWS_PER_TILE.1;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Dimension {
+    size: u64,
+    stride_in_bytes: u64,
+}
+
+#[repr(u8)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Following {
+    #[default]
+    NotFollowed,
+    FirstStep,
+    Gradient,
+    Update,
+}
+
+impl From<Subject> for Following {
+    fn from(subject: Subject) -> Self {
+        match subject {
+            Subject::Gradient => Self::Gradient,
+            Subject::Update => Self::Update,
+        }
+    }
+}
+
+/// Consecutive rows of one tensor's words. Keyed by their place in the whole tensor, its pieces add up to it.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Piece {
+    tensor: Address,
+    value_count: u64,
+    pub previous: Address,
+    pub record: Address,
+    first_row: u64,
+    rows: u32,
+    pub stamp: u32,
+    first_tile: u16,
+    rows_per_tile: u8,
+    format: u8,
+    value_size: u8,
+    pub following: Following,
+    first_dimension: u8,
+    dimension_count: u8,
+}
+
+impl Piece {
+    pub fn all_of(tensor: &LiveTensor) -> impl ExactSizeIterator<Item = Self> + use<> {
+        let (value, value_count) = (tensor.dtype.real(), tensor.value_count());
+        let rows = value_count.div_ceil((4 * ROW / value.size()) as u64);
+        let rows_per_tile = rows
+            .div_ceil(TILES_TO_FILL_A_GPU)
+            .next_multiple_of(WARPS)
+            .clamp(ROWS_PER_TILE.0, ROWS_PER_TILE.1);
+        let whole = Self {
+            tensor: tensor.address as Address,
+            value_count,
+            rows_per_tile: rows_per_tile as u8,
+            format: value as u8,
+            value_size: value.size() as u8,
+            ..Self::default()
+        };
+        (0..rows as usize).step_by(MOST_ROWS_PER_PIECE as usize).map(move |first_row| Self {
+            first_row: first_row as u64,
+            rows: (rows - first_row as u64).min(MOST_ROWS_PER_PIECE) as u32,
+            ..whole
+        })
+    }
+
+    pub fn tiles(&self) -> u32 {
+        self.rows.div_ceil(self.rows_per_tile.into())
+    }
+}
+
+/// The fewest dimensions that reach the tensor's values in order, innermost first. Contiguous ones need none.
+///
+/// `None` if a table cannot hold them.
+pub fn dimensions_of(tensor: &LiveTensor) -> Option<Vec<Dimension>> {
+    let Some(strides) = tensor.strides else { return Some(Vec::new()) };
+    let (element_size, value_size) = (tensor.dtype.size() as u64, tensor.dtype.real().size() as u64);
+    let within_element = Dimension { size: element_size / value_size, stride_in_bytes: value_size };
+    let of_elements = tensor.shape.iter().zip(strides).rev();
+    let of_elements = of_elements
+        .map(|(&size, stride)| Dimension { size, stride_in_bytes: stride.wrapping_mul(element_size) });
+
+    let mut merged: Vec<Dimension> = Vec::new();
+    for outer in [within_element].into_iter().chain(of_elements).filter(|dimension| dimension.size > 1) {
+        match merged.last_mut() {
+            Some(inner) if inner.size * inner.stride_in_bytes == outer.stride_in_bytes => {
+                inner.size *= outer.size;
+            }
+            _ => merged.push(outer),
+        }
+    }
+    if matches!(merged[..], [only] if only.stride_in_bytes == value_size) {
+        merged.clear();
+    }
+    (merged.len() <= MOST_DIMENSIONS).then_some(merged)
+}
+
+#[repr(C)]
+#[derive(Clone)]
+pub struct Table {
+    pub tile_records: Address,
+    pub finished_tiles: Address,
+    piece_count: u32,
+    tile_count: u32,
+    pieces: [Piece; MOST_PIECES],
+    dimensions: [Dimension; MOST_DIMENSIONS],
+}
+
+const _: () = assert!(size_of::<Table>() == 4056, "kernel/table.h asserts the same size");
+
+impl Default for Table {
+    fn default() -> Self {
+        Self {
+            tile_records: 0,
+            finished_tiles: 0,
+            piece_count: 0,
+            tile_count: 0,
+            pieces: [Piece::default(); MOST_PIECES],
+            dimensions: [Dimension::default(); MOST_DIMENSIONS],
+        }
+    }
+}
+
+impl Table {
+    /// A launch has a block for each.
+    pub fn tiles(&self) -> u32 {
+        self.tile_count
+    }
+
+    pub fn has_room_for(&self, piece: &Piece, dimensions: &[Dimension]) -> bool {
+        (self.piece_count as usize) < MOST_PIECES
+            && self.tile_count + piece.tiles() <= MOST_TILES
+            && self.dimensions_in_use() + dimensions.len() <= MOST_DIMENSIONS
+    }
+
+    pub fn push(&mut self, piece: Piece, dimensions: &[Dimension]) {
+        let first_dimension = self.dimensions_in_use();
+        self.dimensions[first_dimension..][..dimensions.len()].copy_from_slice(dimensions);
+        self.pieces[self.piece_count as usize] = Piece {
+            first_tile: self.tile_count as u16,
+            first_dimension: first_dimension as u8,
+            dimension_count: dimensions.len() as u8,
+            ..piece
+        };
+        self.piece_count += 1;
+        self.tile_count += piece.tiles();
+    }
+
+    pub fn clear(&mut self) {
+        (self.piece_count, self.tile_count) = (0, 0);
+    }
+
+    fn dimensions_in_use(&self) -> usize {
+        let last = self.pieces[..self.piece_count as usize].last();
+        last.map_or(0, |last| usize::from(last.first_dimension + last.dimension_count))
+    }
+}

@@ -1,0 +1,82 @@
+//! What is kept of a tensor. That of a GPU's tensor arrives only after its step has ended.
+
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Change, Dtype, Fingerprint, Shape, TensorView, element_count};
+
+#[derive(Clone)]
+pub struct Observation(Arc<Inner>);
+
+struct Inner {
+    dtype: Dtype,
+    shape: Shape,
+    outcome: OnceLock<Outcome>,
+}
+
+pub(crate) struct Outcome {
+    pub fingerprint: Fingerprint,
+    /// All zeros unless the tensor was followed.
+    pub change: Change,
+}
+
+impl Observation {
+    /// Reads the tensor at once, on this thread.
+    pub fn of(tensor: TensorView) -> Result<Self> {
+        tensor.check()?;
+        let observation = Self::awaited(tensor.dtype, tensor.shape);
+        observation.settle(Fingerprint::of(tensor.dtype, tensor.bytes), Change::default());
+        Ok(observation)
+    }
+
+    pub(super) fn awaited(dtype: Dtype, shape: &[u64]) -> Self {
+        Self(Arc::new(Inner { dtype, shape: shape.into(), outcome: OnceLock::new() }))
+    }
+
+    pub(super) fn settle(&self, exact: Fingerprint, change: Change) {
+        let fingerprint = if self.dtype().needs_f64() { exact } else { exact.rounded_to_f32() };
+        _ = self.0.outcome.set(Outcome { fingerprint, change });
+    }
+
+    pub(crate) fn dtype(&self) -> Dtype {
+        self.0.dtype
+    }
+
+    pub(crate) fn shape(&self) -> &Shape {
+        &self.0.shape
+    }
+
+    pub fn has_arrived(&self) -> bool {
+        self.0.outcome.get().is_some()
+    }
+
+    pub(crate) fn outcome(&self) -> Result<&Outcome> {
+        self.0.outcome.get().context("internal error, please report it: a device's fingerprint never arrived")
+    }
+
+    /// The digest, and how many values are NaN and how many infinite.
+    pub fn summary(&self) -> Result<(u64, u64, u64)> {
+        let Fingerprint { bits, values } = &self.outcome()?.fingerprint;
+        Ok((bits.digest, values.nan, values.infinite))
+    }
+
+    /// Whether the two tensors were the same.
+    pub fn same_bits(&self, other: &Self) -> Result<bool> {
+        Ok(self.outcome()?.fingerprint.same_bits(&other.outcome()?.fingerprint))
+    }
+
+    /// The value of a tensor that has just one. So a loss leaves its GPU with the step's other results.
+    pub fn number(&self) -> Result<f64> {
+        let dtype = self.dtype();
+        ensure!(
+            element_count(self.shape()) == 1 && dtype == dtype.real(),
+            "internal error, please report it: {dtype}{:?} is no single real number",
+            self.shape()
+        );
+        // The value has at most two words, and the second counts twice in the weighted sum.
+        let bits = self.outcome()?.fingerprint.bits;
+        let high = bits.weighted.wrapping_sub(bits.sum);
+        Ok(dtype.decode(high << 32 | bits.sum.wrapping_sub(high)))
+    }
+}

@@ -1,0 +1,128 @@
+//! A step that has ended, and how it becomes a record once its fingerprints have arrived.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::metrics::Metrics;
+use crate::fingerprint::{Fingerprint, Observation, Round};
+use crate::log::{Layout, Microbatch, Number, RoleSummary, Shape, Slot, Step};
+
+/// As many as a log holds at once.
+const RECENT_LAYOUTS: usize = 8;
+
+/// What a step holds beside its tensors. Some of it comes from a GPU, and so is filled in late.
+#[derive(Default)]
+pub struct Facts {
+    /// The hyperparameters, which must match exactly.
+    pub settings: Vec<(String, String)>,
+    pub microbatches: Vec<Microbatch>,
+    /// What the training loop has measured itself.
+    pub metrics: Vec<(String, f64)>,
+    /// What the gradients behind the metrics still carry of a loss scale.
+    pub gradient_scale: Option<f64>,
+}
+
+pub struct EndedStep {
+    pub(super) number: u64,
+    pub(super) round: Round,
+    pub(super) slots: Arc<Vec<Slot>>,
+    pub(super) observations: Vec<Observation>,
+    /// The slots that the metrics describe.
+    pub(super) measured: Vec<usize>,
+    pub facts: Facts,
+}
+
+impl EndedStep {
+    /// What to ask the reader about, to learn whether the step's fingerprints have arrived.
+    pub fn round(&self) -> Round {
+        self.round
+    }
+}
+
+/// Must see the steps in order. Consecutive ones share their layout and their shapes where they can.
+pub(super) struct Completion {
+    metrics: Metrics,
+    recent_layouts: VecDeque<(Arc<Vec<Slot>>, Arc<Layout>)>,
+    shapes: Arc<Vec<Shape>>,
+}
+
+impl Completion {
+    pub fn new(has_history: bool) -> Self {
+        Self { metrics: Metrics::new(has_history), recent_layouts: VecDeque::new(), shapes: Arc::default() }
+    }
+
+    pub fn complete(&mut self, step: EndedStep) -> Result<Step> {
+        let EndedStep { number, slots, observations, measured, facts, .. } = step;
+        let losses = facts.microbatches.iter().filter_map(|microbatch| microbatch.loss);
+        let loss = losses.reduce(|total, loss| Number(total.0 + loss.0));
+        let mut metrics = Vec::new();
+        if number > 0 {
+            self.metrics.gradient_scale = facts.gradient_scale.unwrap_or(1.0);
+            for index in measured {
+                self.metrics.add(&slots[index], &observations[index])?;
+            }
+            metrics = self.metrics.finish_step(loss.map(|loss| loss.0), facts.metrics);
+        }
+        let mut fingerprints = Vec::with_capacity(observations.len());
+        for seen in &observations {
+            fingerprints.push(seen.outcome()?.fingerprint);
+        }
+        if self.shapes.iter().ne(observations.iter().map(Observation::shape)) {
+            self.shapes = Arc::new(observations.iter().map(|seen| seen.shape().clone()).collect());
+        }
+        let (setting_names, settings) = facts.settings.into_iter().unzip();
+        let (metric_names, metrics) = metrics.into_iter().unzip();
+        let layout = self.share_layout(slots, setting_names, metric_names)?;
+        Ok(Step {
+            number,
+            shapes: self.shapes.clone(),
+            tags: fingerprints.iter().map(Fingerprint::tag).collect(),
+            roles: layout.roles.iter().map(|members| summarise(&layout, members, &fingerprints)).collect(),
+            settings,
+            metrics,
+            loss,
+            microbatches: facts.microbatches,
+            detail: Some(fingerprints),
+            milliseconds: None,
+            layout,
+        })
+    }
+
+    fn share_layout(
+        &mut self,
+        slots: Arc<Vec<Slot>>,
+        settings: Vec<String>,
+        metrics: Vec<String>,
+    ) -> Result<Arc<Layout>> {
+        for (known_slots, known) in &mut self.recent_layouts {
+            let has_slots = Arc::ptr_eq(known_slots, &slots) || *known_slots == slots;
+            if has_slots && known.settings == settings && known.metrics == metrics {
+                *known_slots = slots;
+                return Ok(known.clone());
+            }
+        }
+        let layout = Arc::new(Layout::new(slots.to_vec(), settings, metrics)?);
+        self.recent_layouts.push_front((slots, layout.clone()));
+        self.recent_layouts.truncate(RECENT_LAYOUTS);
+        Ok(layout)
+    }
+}
+
+fn summarise(layout: &Layout, members: &[usize], fingerprints: &[Fingerprint]) -> RoleSummary {
+    let height = |slot: usize| match &fingerprints[slot].values {
+        values if values.non_finite() > 0 => f64::INFINITY,
+        values => values.max_abs(),
+    };
+    let mut total = Fingerprint::default();
+    let mut peak = members[0];
+    for &slot in members {
+        total.absorb(&layout.slots[slot].name, &fingerprints[slot]);
+        if height(slot) > height(peak) {
+            peak = slot;
+        }
+    }
+    let needs_f64 = members.iter().any(|&slot| layout.slots[slot].dtype.needs_f64());
+    RoleSummary { fingerprint: if needs_f64 { total } else { total.rounded_to_f32() }, peak }
+}
