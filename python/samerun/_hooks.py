@@ -16,11 +16,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import get_worker_info
 
 from . import _compiled, _cuda_graphs
+from ._native import PlannedPass
 from ._numbers import read_later
 from ._passes import Pass
 from ._tracker import Tracker
@@ -34,6 +36,7 @@ class _Thread(threading.local):
     in_module = False
     current: Pass | None = None
     """None during evaluation."""
+    planned: PlannedPass | None = None
     optimizer_steps = 0
 
 
@@ -90,11 +93,21 @@ def add(name: str, value: object) -> None:
 
 def _wrap_call(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and (planned := _thread.planned) is not None:
+            output = original(module, *args, **kwargs)
+            if not planned.take(module, output):
+                _unplanned_output(module, output)
+            return output
         if torch.compiler.is_compiling() or _compiled.frame_callback() or tracker is None:
             return original(module, *args, **kwargs)
         return _call(tracker, original, module, args, kwargs)
 
     return call
+
+
+def _unplanned_output(module: nn.Module, output: object) -> None:
+    if tracker is not None and not torch.compiler.is_compiling() and "_is_replica" not in module.__dict__:
+        tracker.guard(tracker.output, _thread.current, module, output)
 
 
 def _call(active: Tracker, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -110,11 +123,11 @@ def _call(active: Tracker, original: Callable[..., Any], module: nn.Module, args
         return original(module, *args, **kwargs)
 
     current = active.guard(active.begin_forward, module, args, kwargs) if _may_be_training() else None
-    _thread.in_module, _thread.current = True, current
+    _thread.in_module, _thread.current, _thread.planned = True, current, active.planned(current)
     try:
         output = _run(active, original, module, args, kwargs)
     finally:
-        _thread.in_module, _thread.current = False, None
+        _thread.in_module, _thread.current, _thread.planned = False, None, None
     if current is not None:
         active.guard(active.output, current, module, output)
         active.guard(active.passes.end_forward, current, output)

@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ._native import Plan
+
 # Wrappers, by the attribute that holds what they wrap. They add nothing to a name.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -106,6 +108,8 @@ class Models:
         self._suggest_group = suggest_group
         self._known: list[Model] = []
         self._owners: dict[int, tuple[weakref.ref[Any], str, Model]] = {}
+        self.plan = Plan()
+        """What `find` has said of ordinary modules, for the native hooks."""
         self._has_stepped = False
         self.called: list[Model] = []
         self.trained: list[Model] = []
@@ -176,6 +180,7 @@ class Models:
             # What two models share belongs to the one that trains.
             if found is None or (found[1].prefix is None and found[1] not in self.called):
                 self._owners[id(part)] = (weakref.ref(part), path, model)
+                self.plan.clear()
 
     def _owns_all(self, model: Model) -> bool:
         """The usual case, which needs no paths."""

@@ -2,6 +2,7 @@ from collections.abc import Callable
 from os import PathLike
 
 from torch import Tensor
+from torch.nn import Module
 
 from ._detour import Detour
 from ._models import Model
@@ -65,6 +66,16 @@ class Tape:
         self, entries: list[Entry], microbatch: int, name_of_parameter: Callable[[Tensor], str]
     ) -> None: ...
     def commit_apart(self, entries: list[Entry]) -> None: ...
+
+class Plan:
+    def add(self, module: Module, path: str, model: Model) -> None: ...
+    def clear(self) -> None: ...
+
+class PlannedPass:
+    def __init__(
+        self, tape: Tape, plan: Plan, forward_pass: Pass, fail: Callable[[Exception], None]
+    ) -> None: ...
+    def take(self, module: Module, output: object) -> bool: ...
 
 class ParameterHook:
     def __init__(self, tape: Tape) -> None: ...

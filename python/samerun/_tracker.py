@@ -21,7 +21,7 @@ from ._cuda_graphs import CapturedSteps
 from ._detour import Detour
 from ._lists import Lists
 from ._models import Models, is_compiled, wrapped
-from ._native import Error, Observation, ParameterHook, Sink
+from ._native import Error, Observation, ParameterHook, PlannedPass, Sink
 from ._numbers import Later, number_later
 from ._outbox import LateFacts, Outbox
 from ._passes import Pass, Passes
@@ -140,6 +140,12 @@ class Tracker:
                 (path, role, seen) for path, seen in zip(paths, observations, strict=True) if seen
             ]
 
+    def planned(self, current: Pass | None) -> PlannedPass | None:
+        """The quick way for this pass's outputs, unless something has to see each call of a module."""
+        if current is None or self.arithmetic is not None or self.probes is not None:
+            return None
+        return PlannedPass(self.passes.tape, self.models.plan, current, self._fail)
+
     def output(self, current: Pass | None, module: nn.Module, output: object) -> None:
         """`current` is None for a module that backward recomputes."""
         compiled = is_compiled(module)
@@ -153,6 +159,8 @@ class Tracker:
                 self.passes.recomputed(found[0], output)
             else:
                 self.passes.output(current, *found, output)
+                if inner is None and not compiled:
+                    self.models.plan.add(module, found[0] or "output", found[1])
 
     def add(self, name: str, value: object, current: Pass | None) -> None:
         tensors = list(walk(name, value)) or [(name, _as_tensor(name, value))]

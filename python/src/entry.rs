@@ -1,7 +1,7 @@
 //! A tensor of a forward pass, until backward shows that the pass belongs to a step.
 
 use std::collections::HashMap;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -11,11 +11,18 @@ use samerun::record;
 
 use crate::tensor::{Observation, phase_and_role};
 
+/// A name such as `encoder.attention[0]`, whose model may not have its prefix yet.
+pub struct OutputName {
+    pub path: Arc<str>,
+    /// The tensor's place in the tuple that the module returned.
+    pub index: Option<usize>,
+    /// A `_models.Model`.
+    pub model: Option<Py<PyAny>>,
+}
+
 #[pyclass(frozen)]
 pub struct Entry {
-    path: PyBackedStr,
-    /// The `_models.Model` whose prefix the path still needs.
-    model: Option<Py<PyAny>>,
+    unsettled: OutputName,
     pub phase: Phase,
     pub role: Role,
     pub observation: record::Observation,
@@ -25,16 +32,10 @@ pub struct Entry {
 #[pymethods]
 impl Entry {
     #[new]
-    fn new(name: PyBackedStr, phase: &str, role: &str, observation: &Observation) -> PyResult<Self> {
+    fn new(name: &str, phase: &str, role: &str, observation: &Observation) -> PyResult<Self> {
         let (phase, role) = phase_and_role(phase, role)?;
-        Ok(Self {
-            path: name,
-            model: None,
-            phase,
-            role,
-            observation: observation.0.clone(),
-            name: OnceLock::new(),
-        })
+        let name = OutputName { path: name.into(), index: None, model: None };
+        Ok(Self { phase, role, ..Self::activation(name, observation.0.clone()) })
     }
 
     #[getter]
@@ -44,26 +45,26 @@ impl Entry {
 }
 
 impl Entry {
-    pub fn activation(path: PyBackedStr, model: Py<PyAny>, observation: record::Observation) -> Self {
-        let (phase, role) = (Phase::Forward, Role::Activation);
-        Self { path, model: Some(model), phase, role, observation, name: OnceLock::new() }
+    pub fn activation(unsettled: OutputName, observation: record::Observation) -> Self {
+        Self { unsettled, phase: Phase::Forward, role: Role::Activation, observation, name: OnceLock::new() }
     }
 
     /// It is settled when the entry joins a step, and stays for the gradients of later backward passes.
     pub fn settle_name(&self, py: Python, calls: &mut Calls) -> PyResult<&str> {
-        let prefix =
-            self.model.as_ref().map(|model| model.bind(py).getattr(intern!(py, "prefix"))).transpose()?;
+        let OutputName { path, index, model } = &self.unsettled;
+        let prefix = model.as_ref().map(|model| model.bind(py).getattr(intern!(py, "prefix"))).transpose()?;
         let prefix = prefix.map(|prefix| prefix.extract::<Option<PyBackedStr>>()).transpose()?.flatten();
-        let name = match prefix.filter(|prefix| !prefix.is_empty()) {
-            Some(prefix) => [&*prefix, ".", &*self.path].concat(),
-            None => self.path.to_string(),
+        let mut name = match prefix.filter(|prefix| !prefix.is_empty()) {
+            Some(prefix) => [&*prefix, ".", path].concat(),
+            None => path.to_string(),
         };
+        name.extend(index.map(|index| format!("[{index}]")));
         let name = calls.numbered(name, &self.role);
         Ok(self.name.get_or_init(|| name))
     }
 
     pub fn name(&self) -> &str {
-        self.name.get().map_or(&self.path, String::as_str)
+        self.name.get().map_or(&self.unsettled.path, String::as_str)
     }
 }
 

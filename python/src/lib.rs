@@ -1,6 +1,7 @@
 //! `samerun._native`: the recorder, the log and the comparator, for the hooks in `python/samerun`.
 
 mod entry;
+mod forward;
 mod hooks;
 mod memory;
 mod recorder;
@@ -22,6 +23,14 @@ pyo3::create_exception!(
 
 fn to_python(error: anyhow::Error) -> PyErr {
     Error::new_err(format!("{error:#}"))
+}
+
+/// Does for a native hook what `Tracker.guard` does. `fail` may raise an exception of its own.
+fn report_failure(fail: &Bound<PyAny>, error: PyErr) -> PyResult<()> {
+    match error.is_instance_of::<pyo3::exceptions::PyException>(fail.py()) {
+        true => fail.call1((error,)).map(drop),
+        false => Err(error),
+    }
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -50,6 +59,7 @@ mod _native {
     use super::{
         Error,
         entry::Entry,
+        forward::{Plan, PlannedPass},
         hooks::ParameterHook,
         recorder::{EndedStep, Recorder},
         sink::Sink,

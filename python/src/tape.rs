@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
-use pyo3::exceptions::{PyException, PyRuntimeError};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -11,10 +11,10 @@ use pyo3::types::{PyList, PyWeakrefReference};
 use samerun::log::{Phase, Role};
 use samerun::record::{Observation, Place};
 
-use crate::entry::{Calls, Entry};
+use crate::entry::{Calls, Entry, OutputName};
 use crate::hooks::OutputHook;
-use crate::locked;
 use crate::recorder::Recorder;
+use crate::{locked, report_failure};
 
 #[pyclass(frozen)]
 pub struct Tape {
@@ -62,10 +62,7 @@ impl Tape {
     pub fn during_backward(&self, py: Python, hook: impl FnOnce() -> PyResult<()>) -> PyResult<()> {
         let fail = locked(&self.backward).as_ref().map(|backward| backward.fail.clone_ref(py));
         let Some(fail) = fail else { return Ok(()) };
-        match hook() {
-            Err(error) if error.is_instance_of::<PyException>(py) => fail.call1(py, (error,)).map(drop),
-            outcome => outcome,
-        }
+        hook().or_else(|error| report_failure(fail.bind(py), error))
     }
 
     pub fn output_gradient(
@@ -90,37 +87,11 @@ impl Tape {
         Ok(())
     }
 
-    fn repeated_output<'py>(
-        &self,
-        tensor: &Bound<'py, PyAny>,
-        state: (Option<u64>, bool),
-        forward_pass: &Bound<PyAny>,
-    ) -> Option<(Bound<'py, PyList>, Observation)> {
-        let (py, latest) = (tensor.py(), locked(&self.latest));
-        let latest =
-            latest.as_ref().filter(|latest| latest.state == state && latest.forward_pass.is(forward_pass))?;
-        let is_same = latest.tensor.bind(py).upgrade().is_some_and(|alive| alive.is(tensor));
-        is_same.then(|| (latest.entries.bind(py).clone(), latest.observation.clone()))
-    }
-
-    fn take_backward(&self) -> Option<Backward> {
-        locked(&self.backward).take()
-    }
-}
-
-#[pymethods]
-impl Tape {
-    #[new]
-    fn new(recorder: Py<Recorder>) -> Self {
-        Self { recorder, latest: Mutex::default(), backward: Mutex::default() }
-    }
-
     /// Reads a module's output and hooks its gradient. `None` if it cannot be read.
-    fn output<'py>(
+    pub fn read_output<'py>(
         this: &Bound<'py, Self>,
         forward_pass: &Bound<'py, PyAny>,
-        path: PyBackedStr,
-        model: Py<PyAny>,
+        name: OutputName,
         tensor: &Bound<'py, PyAny>,
     ) -> PyResult<Option<Bound<'py, Entry>>> {
         let (py, tape) = (this.py(), this.get());
@@ -148,9 +119,49 @@ impl Tape {
                 (entries, observation)
             }
         };
-        let entry = Bound::new(py, Entry::activation(path, model, observation))?;
+        let entry = Bound::new(py, Entry::activation(name, observation))?;
         entries.append(&entry)?;
         Ok(Some(entry))
+    }
+
+    fn repeated_output<'py>(
+        &self,
+        tensor: &Bound<'py, PyAny>,
+        state: (Option<u64>, bool),
+        forward_pass: &Bound<PyAny>,
+    ) -> Option<(Bound<'py, PyList>, Observation)> {
+        let (py, latest) = (tensor.py(), locked(&self.latest));
+        let latest =
+            latest.as_ref().filter(|latest| latest.state == state && latest.forward_pass.is(forward_pass))?;
+        let is_same = latest.tensor.bind(py).upgrade().is_some_and(|alive| alive.is(tensor));
+        is_same.then(|| (latest.entries.bind(py).clone(), latest.observation.clone()))
+    }
+
+    fn take_backward(&self) -> Option<Backward> {
+        locked(&self.backward).take()
+    }
+}
+
+#[pymethods]
+impl Tape {
+    #[new]
+    fn new(recorder: Py<Recorder>) -> Self {
+        Self { recorder, latest: Mutex::default(), backward: Mutex::default() }
+    }
+
+    fn output<'py>(
+        this: &Bound<'py, Self>,
+        forward_pass: &Bound<'py, PyAny>,
+        path: &str,
+        model: Py<PyAny>,
+        tensor: &Bound<'py, PyAny>,
+    ) -> PyResult<Option<Bound<'py, Entry>>> {
+        Self::read_output(
+            this,
+            forward_pass,
+            OutputName { path: path.into(), index: None, model: Some(model) },
+            tensor,
+        )
     }
 
     /// Has the tensor's gradient recorded for these entries, and the pass counted as reached.

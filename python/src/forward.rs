@@ -1,0 +1,149 @@
+//! Takes the outputs of a forward pass's inner modules, by a plan that an earlier step has made.
+//!
+//! Between two operators the caches hold nothing of the interpreter, so there each line of Python costs several
+//! times what it usually does. Whatever is not planned for is left to `_hooks.py`.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyList, PyTuple, PyWeakrefReference};
+
+use crate::entry::OutputName;
+use crate::tape::Tape;
+use crate::{locked, memory, report_failure};
+
+static MODES: PyOnceLock<Modes> = PyOnceLock::new();
+
+/// The functions of torch's C side that `_compiled.py` asks as well.
+struct Modes {
+    set_eval_frame: Py<PyAny>,
+    tracing_state: Py<PyAny>,
+    transform: Py<PyAny>,
+    is_grad_enabled: Py<PyAny>,
+}
+
+impl Modes {
+    fn get(py: Python<'_>) -> PyResult<&Self> {
+        MODES.get_or_try_init(py, || {
+            let torch = py.import("torch")?.getattr("_C")?;
+            let find =
+                |path: &str| path.split('.').try_fold(torch.clone(), |owner, name| owner.getattr(name));
+            Ok(Self {
+                set_eval_frame: find("_dynamo.eval_frame.set_eval_frame")?.unbind(),
+                tracing_state: find("_get_tracing_state")?.unbind(),
+                transform: find("_functorch.peek_interpreter_stack")?.unbind(),
+                is_grad_enabled: find("is_grad_enabled")?.unbind(),
+            })
+        })
+    }
+
+    /// True between the graph breaks of a compiled function, and under a tracer or a `torch.func` transform.
+    fn hide_modules(&self, py: Python) -> PyResult<bool> {
+        let set_eval_frame = self.set_eval_frame.bind(py);
+        let callback = set_eval_frame.call1((py.None(),))?;
+        if !callback.is_none() {
+            set_eval_frame.call1((&callback,))?;
+        }
+        Ok(callback.is_truthy()?
+            || !self.tracing_state.bind(py).call0()?.is_none()
+            || !self.transform.bind(py).call0()?.is_none())
+    }
+}
+
+struct PlannedModule {
+    /// Another module may be given its address once it is gone.
+    module: Py<PyWeakrefReference>,
+    path: Arc<str>,
+    model: Py<PyAny>,
+}
+
+/// The modules that wrap no other and are not compiled, by their addresses.
+#[pyclass(frozen)]
+#[derive(Default)]
+pub struct Plan(Mutex<HashMap<usize, PlannedModule>>);
+
+#[pymethods]
+impl Plan {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    fn add(&self, module: &Bound<PyAny>, path: &str, model: Py<PyAny>) -> PyResult<()> {
+        let planned =
+            PlannedModule { module: PyWeakrefReference::new(module)?.unbind(), path: path.into(), model };
+        let _replaced = locked(&self.0).insert(module.as_ptr().addr(), planned);
+        Ok(())
+    }
+
+    fn clear(&self) {
+        let _modules = std::mem::take(&mut *locked(&self.0));
+    }
+}
+
+impl Plan {
+    fn find(&self, module: &Bound<PyAny>) -> Option<(Arc<str>, Py<PyAny>)> {
+        let (py, modules) = (module.py(), locked(&self.0));
+        let planned = modules.get(&module.as_ptr().addr())?;
+        planned.module.bind(py).upgrade().map(|_| (planned.path.clone(), planned.model.clone_ref(py)))
+    }
+}
+
+/// One `_passes.Pass`, while it runs.
+#[pyclass(frozen)]
+pub struct PlannedPass {
+    tape: Py<Tape>,
+    plan: Py<Plan>,
+    forward_pass: Py<PyAny>,
+    entries: Py<PyList>,
+    fail: Py<PyAny>,
+}
+
+#[pymethods]
+impl PlannedPass {
+    #[new]
+    fn new(tape: Py<Tape>, plan: Py<Plan>, forward_pass: &Bound<PyAny>, fail: Py<PyAny>) -> PyResult<Self> {
+        let entries = forward_pass.getattr("entries")?.cast_into()?.unbind();
+        Ok(Self { tape, plan, forward_pass: forward_pass.clone().unbind(), entries, fail })
+    }
+
+    /// False if the output is left to the caller.
+    fn take(&self, module: &Bound<PyAny>, output: &Bound<PyAny>) -> PyResult<bool> {
+        self.try_take(module, output)
+            .or_else(|error| report_failure(self.fail.bind(module.py()), error).map(|()| true))
+    }
+}
+
+impl PlannedPass {
+    fn try_take(&self, module: &Bound<PyAny>, output: &Bound<PyAny>) -> PyResult<bool> {
+        let py = module.py();
+        let modes = Modes::get(py)?;
+        if modes.hide_modules(py)? {
+            return Ok(true);
+        }
+        let Some((path, model)) = self.plan.get().find(module) else { return Ok(false) };
+        let is_as_planned = module.getattr(intern!(py, "_compiled_call_impl"))?.is_none()
+            && modes.is_grad_enabled.bind(py).call0()?.is_truthy()?;
+        let add = |index: Option<usize>, tensor: &Bound<PyAny>| {
+            let name = OutputName { path: path.clone(), index, model: Some(model.clone_ref(py)) };
+            let entry = Tape::read_output(self.tape.bind(py), self.forward_pass.bind(py), name, tensor)?;
+            entry.map_or(Ok(()), |entry| self.entries.bind(py).append(entry))
+        };
+        if is_as_planned && memory::is_plain(output)? {
+            return add(None, output).map(|()| true);
+        }
+        let Some(tuple) = output.cast_exact::<PyTuple>().ok().filter(|_| is_as_planned) else {
+            return Ok(false);
+        };
+        let present = || tuple.iter().enumerate().filter(|(_, item)| !item.is_none());
+        for (_, item) in present() {
+            if !memory::is_plain(&item)? {
+                return Ok(false);
+            }
+        }
+        present().try_for_each(|(index, tensor)| add(Some(index), &tensor)).map(|()| true)
+    }
+}
