@@ -126,6 +126,10 @@ def _call(active: Tracker, original: Callable[..., Any], module: nn.Module, args
     _thread.in_module, _thread.current, _thread.planned = True, current, active.planned(current)
     try:
         output = _run(active, original, module, args, kwargs)
+    except BaseException:
+        # A script that has run out of memory must get this pass's graph back.
+        active.passes.tape.attach_hooks()
+        raise
     finally:
         _thread.in_module, _thread.current, _thread.planned = False, None, None
     if current is not None:

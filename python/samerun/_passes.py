@@ -94,6 +94,7 @@ class Passes:
         start = current.input_count
         current.entries[start:start] = [Entry(name, "rng", "generator", seen) for name, seen in drawn if seen]
         current.generators = {}
+        self.tape.attach_hooks()
         for _, tensor in walk("", output):
             self.tape.hook(tensor, current, [])
 
@@ -124,12 +125,13 @@ class Passes:
 
     def begin_backward(self, losses: Sequence[Tensor], fail: Callable[[Exception], None]) -> None:
         self.in_backward = True
+        self.tape.attach_hooks()
         self.tape.begin_backward(fail)
         self._loss = [Entry("loss", "loss", "loss", seen) for loss in losses if (seen := self.observe(loss))]
 
     def reached(self) -> list[Pass]:
         """The forward passes that this backward pass went through, oldest first."""
-        return sorted(self.tape.reached(), key=lambda reached: reached.serial)
+        return sorted(set(self.tape.reached()), key=lambda reached: reached.serial)
 
     def has_added(self) -> bool:
         return bool(self._added)

@@ -17,11 +17,11 @@ use crate::{locked, memory, report_failure};
 
 static MODES: PyOnceLock<Modes> = PyOnceLock::new();
 
-/// The functions of torch's C side that `_compiled.py` asks as well.
+/// Functions of torch's C side, which answer what those of `_compiled.py` do.
 struct Modes {
     set_eval_frame: Py<PyAny>,
     tracing_state: Py<PyAny>,
-    transform: Py<PyAny>,
+    has_transform: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
 }
 
@@ -34,7 +34,7 @@ impl Modes {
             Ok(Self {
                 set_eval_frame: find("_dynamo.eval_frame.set_eval_frame")?.unbind(),
                 tracing_state: find("_get_tracing_state")?.unbind(),
-                transform: find("_functorch.peek_interpreter_stack")?.unbind(),
+                has_transform: find("_are_functorch_transforms_active")?.unbind(),
                 is_grad_enabled: find("is_grad_enabled")?.unbind(),
             })
         })
@@ -49,7 +49,7 @@ impl Modes {
         }
         Ok(callback.is_truthy()?
             || !self.tracing_state.bind(py).call0()?.is_none()
-            || !self.transform.bind(py).call0()?.is_none())
+            || self.has_transform.bind(py).call0()?.is_truthy()?)
     }
 }
 

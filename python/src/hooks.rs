@@ -18,24 +18,29 @@ pub struct OutputHook {
 }
 
 impl OutputHook {
-    pub fn attach(
+    /// The hook with its node, unless the tensor has none.
+    pub fn of(
         tape: &Bound<Tape>,
         tensor: &Bound<PyAny>,
         forward_pass: &Bound<PyAny>,
         entries: &Bound<PyList>,
-    ) -> PyResult<()> {
+    ) -> PyResult<Option<(Py<PyAny>, Self)>> {
         let py = tape.py();
         let node = tensor.getattr(intern!(py, "grad_fn"))?;
-        if !node.is_none() {
-            let hook = Self {
-                tape: tape.clone().unbind(),
-                forward_pass: forward_pass.clone().unbind(),
-                entries: entries.clone().unbind(),
-                output_index: tensor.getattr(intern!(py, "output_nr"))?.extract()?,
-            };
-            node.call_method1(intern!(py, "register_prehook"), (hook,))?;
+        if node.is_none() {
+            return Ok(None);
         }
-        Ok(())
+        let hook = Self {
+            tape: tape.clone().unbind(),
+            forward_pass: forward_pass.clone().unbind(),
+            entries: entries.clone().unbind(),
+            output_index: tensor.getattr(intern!(py, "output_nr"))?.extract()?,
+        };
+        Ok(Some((node.unbind(), hook)))
+    }
+
+    pub fn attach(self, node: Bound<PyAny>) -> PyResult<()> {
+        node.call_method1(intern!(node.py(), "register_prehook"), (self,)).map(drop)
     }
 }
 
@@ -61,10 +66,8 @@ impl ParameterHook {
         Self(tape)
     }
 
-    fn __call__(&self, parameter: Bound<PyAny>) -> PyResult<()> {
+    fn __call__(&self, parameter: &Bound<PyAny>) -> PyResult<()> {
         let tape = self.0.get();
-        tape.during_backward(parameter.py(), || {
-            tape.parameter_gradients(parameter.py(), vec![parameter.clone()])
-        })
+        tape.during_backward(parameter.py(), || tape.parameter_gradient(parameter))
     }
 }

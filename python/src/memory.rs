@@ -9,9 +9,15 @@ use pyo3::types::PyTuple;
 use samerun::Dtype;
 use samerun::log::element_count;
 use samerun::record::{Followed, LiveTensor, Location, Observation, Reader, Reading};
+use smallvec::SmallVec;
 
 use crate::tensor::from_name;
 use crate::to_python;
+
+/// No tensor is this large, so a higher address cannot be the mere offset of a view.
+const MOST_BYTES: usize = 1 << 42;
+
+type Numbers = SmallVec<[u64; 5]>;
 
 static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
 
@@ -49,8 +55,8 @@ pub struct Found {
     /// It keeps the memory alive.
     _tensor: Py<PyAny>,
     dtype: Dtype,
-    shape: Vec<u64>,
-    strides: Option<Vec<u64>>,
+    shape: Numbers,
+    strides: Option<Numbers>,
     address: usize,
     location: Location,
 }
@@ -95,9 +101,9 @@ impl Found {
             false => Some(numbers(&tensor.call_method0(intern!(py, "stride"))?)?),
         };
         let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-        let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
+        let offset = || tensor.call_method0(intern!(py, "storage_offset"))?.extract::<usize>();
         // The address of a view whose storage was freed is just its offset.
-        let has_memory = address > offset * dtype.size() || shape.contains(&0);
+        let has_memory = address > MOST_BYTES || address > offset()? * dtype.size() || shape.contains(&0);
         Ok(has_memory.then(|| Self {
             _tensor: tensor.clone().unbind(),
             dtype,
@@ -108,9 +114,9 @@ impl Found {
         }))
     }
 
-    /// Fewer bytes are read sooner than the GIL may come back. A launch can block while a GPU's queue is full.
-    pub fn is_worth_detaching(&self) -> bool {
-        self.location != Location::Cpu || element_count(&self.shape) * self.dtype.size() as u64 >= 1 << 16
+    /// Whether it is read sooner than the GIL may come back. A launch can block while a GPU's queue is full.
+    pub fn is_quick(&self) -> bool {
+        self.location == Location::Cpu && element_count(&self.shape) * self.dtype.size() as u64 <= 1 << 20
     }
 
     /// Reads a contiguous CPU tensor at once, and no other.
@@ -130,22 +136,21 @@ impl Found {
     }
 }
 
-/// Those on a GPU share their launches. A tensor that was not read has `None`.
+/// Fills in the observation of each tensor that can be read. Those on a GPU share their launches.
 pub fn read_all<'a>(
     reader: &mut Reader,
-    tensors: impl Iterator<Item = Option<(&'a Found, Option<Followed<'a>>)>>,
-) -> Result<Vec<Option<Observation>>> {
-    let read = |tensor: Option<(&Found, Option<Followed>)>| {
-        Ok(match tensor.map(|(found, followed)| reader.read(found.live(), followed)).transpose()? {
-            Some(Reading::Started(observation)) => Some(observation),
-            None | Some(Reading::NeedsCopy | Reading::InCapture) => None,
-        })
-    };
-    let observations = tensors.map(read).collect();
+    requests: impl IntoIterator<Item = (&'a Found, Option<Followed<'a>>, &'a mut Option<Observation>)>,
+) -> Result<()> {
+    let outcome = requests.into_iter().try_for_each(|(found, followed, observation)| {
+        if let Reading::Started(started) = reader.read(found.live(), followed)? {
+            *observation = Some(started);
+        }
+        Ok(())
+    });
     // Also after an error, since the tensors may be freed once this returns.
-    reader.launch().and(observations)
+    reader.launch().and(outcome)
 }
 
-fn numbers(tuple: &Bound<PyAny>) -> PyResult<Vec<u64>> {
+fn numbers(tuple: &Bound<PyAny>) -> PyResult<Numbers> {
     tuple.cast::<PyTuple>()?.iter_borrowed().map(|number| number.extract()).collect()
 }

@@ -32,7 +32,11 @@ pub struct Recorder {
 impl Recorder {
     /// `None` for a tensor that cannot be read, which the detour has then noted.
     pub fn observe_one(&self, tensor: &Bound<PyAny>) -> PyResult<Option<record::Observation>> {
-        Ok(self.observe_unmeasured(std::slice::from_ref(tensor))?.pop().flatten())
+        let found = if self.always_detours.load(Ordering::Relaxed) { None } else { Found::of(tensor)? };
+        match self.read_one(tensor.py(), found, ("", None))? {
+            Some(observation) => Ok(Some(observation)),
+            None => self.take_detour(tensor, ("", None)),
+        }
     }
 
     pub fn observe_unmeasured(&self, tensors: &[Bound<PyAny>]) -> PyResult<Vec<Option<record::Observation>>> {
@@ -47,16 +51,22 @@ impl Recorder {
         let Some(py) = tensors.first().map(Bound::py) else { return Ok(Vec::new()) };
         let mut observations = match self.always_detours.load(Ordering::Relaxed) {
             true => vec![None; tensors.len()],
-            false => self.read(py, &self.find(py, tensors)?, &measured)?,
+            false => self.read_all(py, &self.find(py, tensors)?, &measured)?,
         };
         for (index, observation) in observations.iter_mut().enumerate().filter(|(_, seen)| seen.is_none()) {
-            let (name, subject) = measured(index);
-            let is_update = subject.map(|subject| subject == Subject::Update);
-            let seen =
-                self.detour(py)?.call_method1(intern!(py, "read"), (&tensors[index], name, is_update))?;
-            *observation = seen.extract::<Option<Bound<Observation>>>()?.map(|seen| seen.get().0.clone());
+            *observation = self.take_detour(&tensors[index], measured(index))?;
         }
         Ok(observations)
+    }
+
+    fn take_detour(
+        &self,
+        tensor: &Bound<PyAny>,
+        (name, subject): Measured,
+    ) -> PyResult<Option<record::Observation>> {
+        let (py, is_update) = (tensor.py(), subject.map(|subject| subject == Subject::Update));
+        let seen = self.detour(py)?.call_method1(intern!(py, "read"), (tensor, name, is_update))?;
+        Ok(seen.extract::<Option<Bound<Observation>>>()?.map(|seen| seen.get().0.clone()))
     }
 
     /// Wrappers such as DTensor are opened all at once, so that their shards still share launches.
@@ -68,25 +78,47 @@ impl Recorder {
         opened.cast::<PyList>()?.iter().map(|tensor| Found::of(&tensor)).collect()
     }
 
-    fn read<'a>(
+    fn read_one(
+        &self,
+        py: Python,
+        tensor: Option<Found>,
+        (name, subject): Measured,
+    ) -> PyResult<Option<record::Observation>> {
+        let Some(tensor) = tensor else { return Ok(None) };
+        let mut observation = None;
+        self.with_gil_if_quick(py, tensor.is_quick(), |recorder| {
+            let followed = recorder.followed(name, subject);
+            memory::read_all(&mut recorder.reader, [(&tensor, followed, &mut observation)])
+        })?;
+        Ok(observation)
+    }
+
+    fn read_all<'a>(
         &self,
         py: Python,
         tensors: &[Option<Found>],
         measured: &(impl Fn(usize) -> Measured<'a> + Sync),
     ) -> PyResult<Vec<Option<record::Observation>>> {
-        let read = || {
-            let mut recorder = locked(&self.inner);
-            let followed = |index| {
+        let mut observations = vec![None; tensors.len()];
+        self.with_gil_if_quick(py, tensors.iter().flatten().all(Found::is_quick), |recorder| {
+            let with_places = tensors.iter().zip(&mut observations).enumerate();
+            let requests = with_places.filter_map(|(index, (found, observation))| {
                 let (name, subject) = measured(index);
-                recorder.followed(name, subject)
-            };
-            let tensors = tensors.iter().enumerate();
-            let tensors: Vec<_> =
-                tensors.map(|(index, found)| Some((found.as_ref()?, followed(index)))).collect();
-            memory::read_all(&mut recorder.reader, tensors.into_iter())
-        };
-        let is_slow = tensors.iter().flatten().any(Found::is_worth_detaching);
-        if is_slow { py.detach(read) } else { read() }.map_err(to_python)
+                Some((found.as_ref()?, recorder.followed(name, subject), observation))
+            });
+            let requests: Vec<_> = requests.collect();
+            memory::read_all(&mut recorder.reader, requests)
+        })?;
+        Ok(observations)
+    }
+
+    fn with_gil_if_quick(
+        &self,
+        py: Python,
+        is_quick: bool,
+        action: impl FnOnce(&mut record::Recorder) -> Result<()> + Send,
+    ) -> PyResult<()> {
+        if is_quick { action(&mut locked(&self.inner)).map_err(to_python) } else { self.detached(py, action) }
     }
 
     fn detour<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
@@ -161,8 +193,7 @@ impl Recorder {
         is_update: Option<bool>,
     ) -> PyResult<Option<Observation>> {
         let subject = is_update.map(|is_update| if is_update { Subject::Update } else { Subject::Gradient });
-        let mut observations = self.read(tensor.py(), &[Found::of(tensor)?], &|_| (name, subject))?;
-        Ok(observations.pop().flatten().map(Observation))
+        Ok(self.read_one(tensor.py(), Found::of(tensor)?, (name, subject))?.map(Observation))
     }
 
     /// Keeps parameters as the start of their first update, without adding them to the step.

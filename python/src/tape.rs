@@ -20,6 +20,8 @@ use crate::{locked, report_failure};
 pub struct Tape {
     recorder: Py<Recorder>,
     latest: Mutex<Option<Output>>,
+    /// Attaching runs Python code, which is several times as fast in one loop as between two operators.
+    unattached: Mutex<Vec<(Py<PyAny>, OutputHook)>>,
     backward: Mutex<Option<Backward>>,
 }
 
@@ -37,10 +39,10 @@ struct Output {
 struct Backward {
     /// It is given a hook's exception, and may raise another.
     fail: Py<PyAny>,
-    reached: HashMap<usize, Py<PyAny>>,
+    reached: Vec<Py<PyAny>>,
     gradients: Vec<(Source, Observation)>,
     /// The parameters that had a gradient, each with whether it could be read.
-    parameters: HashMap<usize, (Py<PyAny>, bool)>,
+    parameters: Vec<(Py<PyAny>, bool)>,
 }
 
 enum Source {
@@ -60,9 +62,13 @@ impl Source {
 impl Tape {
     /// `autograd.grad` fires the same hooks, and is no part of a step.
     pub fn during_backward(&self, py: Python, hook: impl FnOnce() -> PyResult<()>) -> PyResult<()> {
-        let fail = locked(&self.backward).as_ref().map(|backward| backward.fail.clone_ref(py));
-        let Some(fail) = fail else { return Ok(()) };
-        hook().or_else(|error| report_failure(fail.bind(py), error))
+        if locked(&self.backward).is_none() {
+            return Ok(());
+        }
+        hook().or_else(|error| {
+            let fail = locked(&self.backward).as_ref().map(|backward| backward.fail.clone_ref(py));
+            fail.map_or(Ok(()), |fail| report_failure(fail.bind(py), error))
+        })
     }
 
     pub fn output_gradient(
@@ -74,10 +80,9 @@ impl Tape {
         let is_wanted = !entries.is_empty() && !gradient.is_none();
         let seen = if is_wanted { self.recorder.get().observe_one(gradient)? } else { None };
         if let Some(backward) = &mut *locked(&self.backward) {
-            backward
-                .reached
-                .entry(forward_pass.as_ptr().addr())
-                .or_insert_with(|| forward_pass.clone().unbind());
+            if !backward.reached.last().is_some_and(|last| last.is(forward_pass)) {
+                backward.reached.push(forward_pass.clone().unbind());
+            }
             if let Some(seen) = seen {
                 for entry in entries.iter().rev() {
                     backward.gradients.push((Source::Output(entry.cast_into()?.unbind()), seen.clone()));
@@ -87,7 +92,22 @@ impl Tape {
         Ok(())
     }
 
-    /// Reads a module's output and hooks its gradient. `None` if it cannot be read.
+    pub fn parameter_gradient(&self, parameter: &Bound<PyAny>) -> PyResult<()> {
+        let gradient = parameter.getattr(intern!(parameter.py(), "grad"))?;
+        if !gradient.is_none() {
+            self.add_gradient(parameter, self.recorder.get().observe_one(&gradient)?);
+        }
+        Ok(())
+    }
+
+    fn add_gradient(&self, parameter: &Bound<PyAny>, seen: Option<Observation>) {
+        if let Some(backward) = &mut *locked(&self.backward) {
+            backward.parameters.push((parameter.clone().unbind(), seen.is_some()));
+            backward.gradients.extend(seen.map(|seen| (Source::Parameter(parameter.clone().unbind()), seen)));
+        }
+    }
+
+    /// Reads a module's output, and prepares the hook for its gradient. `None` if it cannot be read.
     pub fn read_output<'py>(
         this: &Bound<'py, Self>,
         forward_pass: &Bound<'py, PyAny>,
@@ -106,7 +126,8 @@ impl Tape {
             None => {
                 let Some(observation) = tape.recorder.get().observe_one(tensor)? else { return Ok(None) };
                 let entries = PyList::empty(py);
-                OutputHook::attach(this, tensor, forward_pass, &entries)?;
+                let hook = OutputHook::of(this, tensor, forward_pass, &entries)?;
+                locked(&tape.unattached).extend(hook);
                 let output = Output {
                     tensor: PyWeakrefReference::new(tensor)?.unbind(),
                     state,
@@ -146,7 +167,7 @@ impl Tape {
 impl Tape {
     #[new]
     fn new(recorder: Py<Recorder>) -> Self {
-        Self { recorder, latest: Mutex::default(), backward: Mutex::default() }
+        Self { recorder, latest: Mutex::default(), unattached: Mutex::default(), backward: Mutex::default() }
     }
 
     fn output<'py>(
@@ -171,12 +192,18 @@ impl Tape {
         forward_pass: &Bound<PyAny>,
         entries: &Bound<PyList>,
     ) -> PyResult<()> {
-        OutputHook::attach(this, tensor, forward_pass, entries)
+        let hook = OutputHook::of(this, tensor, forward_pass, entries)?;
+        hook.map_or(Ok(()), |(node, hook)| hook.attach(node.into_bound(this.py())))
+    }
+
+    /// Must come before backward can reach the outputs, and soon, since until then their graph is held.
+    fn attach_hooks(&self, py: Python) -> PyResult<()> {
+        let hooks = std::mem::take(&mut *locked(&self.unattached));
+        hooks.into_iter().try_for_each(|(node, hook)| hook.attach(node.into_bound(py)))
     }
 
     fn begin_backward(&self, fail: Py<PyAny>) {
-        let backward =
-            Backward { fail, reached: HashMap::new(), gradients: Vec::new(), parameters: HashMap::new() };
+        let backward = Backward { fail, reached: Vec::new(), gradients: Vec::new(), parameters: Vec::new() };
         let _abandoned = locked(&self.backward).replace(backward);
     }
 
@@ -184,23 +211,18 @@ impl Tape {
         drop(self.take_backward());
     }
 
-    /// Reads the gradients of those that have one.
-    pub fn parameter_gradients(&self, py: Python, mut parameters: Vec<Bound<PyAny>>) -> PyResult<()> {
-        let gradients = parameters.iter().map(|parameter| parameter.getattr(intern!(py, "grad")));
-        let mut gradients = gradients.collect::<PyResult<Vec<_>>>()?;
-        let mut are_present = gradients.iter().map(|gradient| !gradient.is_none());
-        parameters.retain(|_| are_present.next() == Some(true));
-        gradients.retain(|gradient| !gradient.is_none());
-        let observations = self.recorder.get().observe_unmeasured(&gradients)?;
-        if let Some(backward) = &mut *locked(&self.backward) {
-            for (parameter, seen) in parameters.iter().zip(observations) {
-                let known = backward.parameters.entry(parameter.as_ptr().addr());
-                known.or_insert_with(|| (parameter.clone().unbind(), false)).1 |= seen.is_some();
-                backward
-                    .gradients
-                    .extend(seen.map(|seen| (Source::Parameter(parameter.clone().unbind()), seen)));
+    /// Reads the gradients of those that have one, in shared launches.
+    fn parameter_gradients(&self, py: Python, parameters: Vec<Bound<PyAny>>) -> PyResult<()> {
+        let (mut owners, mut gradients) = (Vec::new(), Vec::new());
+        for parameter in parameters {
+            let gradient = parameter.getattr(intern!(py, "grad"))?;
+            if !gradient.is_none() {
+                owners.push(parameter);
+                gradients.push(gradient);
             }
         }
+        let observations = self.recorder.get().observe_unmeasured(&gradients)?;
+        owners.iter().zip(observations).for_each(|(parameter, seen)| self.add_gradient(parameter, seen));
         Ok(())
     }
 
@@ -208,18 +230,14 @@ impl Tape {
     fn parameters(&self, py: Python, only_read: bool) -> HashMap<usize, Py<PyAny>> {
         let backward = locked(&self.backward);
         let all = backward.iter().flat_map(|backward| &backward.parameters);
-        let wanted = all.filter(|(_, (_, is_read))| *is_read || !only_read);
-        wanted.map(|(&id, (parameter, _))| (id, parameter.clone_ref(py))).collect()
+        let wanted = all.filter(|(_, is_read)| *is_read || !only_read);
+        wanted.map(|(parameter, _)| (parameter.as_ptr().addr(), parameter.clone_ref(py))).collect()
     }
 
-    /// The forward passes that this backward pass has gone through, in no order.
+    /// The forward passes that this backward pass has gone through, in no order and some more than once.
     fn reached(&self, py: Python) -> Vec<Py<PyAny>> {
         let backward = locked(&self.backward);
-        backward
-            .iter()
-            .flat_map(|backward| backward.reached.values())
-            .map(|pass| pass.clone_ref(py))
-            .collect()
+        backward.iter().flat_map(|backward| &backward.reached).map(|pass| pass.clone_ref(py)).collect()
     }
 
     /// Ends the backward pass, and hands the recorder one microbatch: these entries, and then the gradients.

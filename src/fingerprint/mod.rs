@@ -193,7 +193,9 @@ impl Values {
 
 impl Band {
     fn add(&mut self, other: &Self) {
-        self.norm = libm::hypot(self.norm, other.norm);
+        // Most tensors have no large values, and most are read in one part.
+        let is_plain_sum = self.norm == 0.0 || other.norm == 0.0;
+        self.norm = if is_plain_sum { self.norm + other.norm } else { libm::hypot(self.norm, other.norm) };
         for (sum, addend) in self.sketch.iter_mut().zip(other.sketch) {
             *sum += addend;
         }

@@ -3,15 +3,16 @@
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
+use smallvec::SmallVec;
 
-use super::{Change, Dtype, Fingerprint, Shape, TensorView, element_count};
+use super::{Change, Dtype, Fingerprint, TensorView, element_count};
 
 #[derive(Clone)]
 pub struct Observation(Arc<Inner>);
 
 struct Inner {
     dtype: Dtype,
-    shape: Shape,
+    shape: SmallVec<[u64; 5]>,
     outcome: OnceLock<Outcome>,
 }
 
@@ -21,13 +22,22 @@ pub(crate) struct Outcome {
     pub change: Change,
 }
 
+impl Outcome {
+    fn new(dtype: Dtype, exact: Fingerprint, change: Change) -> Self {
+        Self { fingerprint: if dtype.needs_f64() { exact } else { exact.rounded_to_f32() }, change }
+    }
+}
+
 impl Observation {
     /// Reads the tensor at once, on this thread.
     pub fn of(tensor: TensorView) -> Result<Self> {
         tensor.check()?;
-        let observation = Self::awaited(tensor.dtype, tensor.shape);
-        observation.settle(Fingerprint::of(tensor.dtype, tensor.bytes), Change::default());
-        Ok(observation)
+        Ok(Self::known(tensor, Fingerprint::of(tensor.dtype, tensor.bytes), Change::default()))
+    }
+
+    pub(super) fn known(tensor: TensorView, exact: Fingerprint, change: Change) -> Self {
+        let outcome = Outcome::new(tensor.dtype, exact, change).into();
+        Self(Arc::new(Inner { dtype: tensor.dtype, shape: tensor.shape.into(), outcome }))
     }
 
     pub(super) fn awaited(dtype: Dtype, shape: &[u64]) -> Self {
@@ -35,15 +45,14 @@ impl Observation {
     }
 
     pub(super) fn settle(&self, exact: Fingerprint, change: Change) {
-        let fingerprint = if self.dtype().needs_f64() { exact } else { exact.rounded_to_f32() };
-        _ = self.0.outcome.set(Outcome { fingerprint, change });
+        _ = self.0.outcome.set(Outcome::new(self.dtype(), exact, change));
     }
 
     pub(crate) fn dtype(&self) -> Dtype {
         self.0.dtype
     }
 
-    pub(crate) fn shape(&self) -> &Shape {
+    pub(crate) fn shape(&self) -> &[u64] {
         &self.0.shape
     }
 

@@ -78,9 +78,7 @@ impl Reader {
         tensor.check()?;
         let fingerprint = Fingerprint::in_threads(tensor.dtype, tensor.bytes, self.threads);
         let change = followed.map(|followed| self.history.replace(followed, tensor));
-        let observation = Observation::awaited(tensor.dtype, tensor.shape);
-        observation.settle(fingerprint, change.unwrap_or_default());
-        Ok(observation)
+        Ok(Observation::known(tensor, fingerprint, change.unwrap_or_default()))
     }
 
     /// Starts the work on all that has been read. Only after this may those tensors change.

@@ -7,6 +7,7 @@ use base64::Engine;
 use base64::engine::Simd;
 use base64::engine::general_purpose::NO_PAD;
 use fearless_simd::{Level, dispatch};
+use smallvec::SmallVec;
 
 use crate::fingerprint::{BUCKETS, Band, Bits, Fingerprint};
 
@@ -36,32 +37,44 @@ pub fn unpack_tags(text: &str) -> Result<Vec<u32>> {
     Ok(tags)
 }
 
-pub fn pack(Fingerprint { bits, values }: &Fingerprint) -> String {
+pub fn pack(fingerprint: &Fingerprint) -> String {
+    let mut text = String::new();
+    pack_onto(fingerprint, &mut text);
+    text
+}
+
+/// Appends to `text`. A step has hundreds of fingerprints, which can then share one allocation.
+pub fn pack_onto(Fingerprint { bits, values }: &Fingerprint, text: &mut String) {
     let has_large = values.large != Band::default();
     let bands = &[&values.ordinary, &values.large][..1 + usize::from(has_large)];
-    let floats =
-        [values.min, values.max, values.sum].into_iter().chain(bands.iter().flat_map(|band| {
-            [band.norm].into_iter().chain(band.sketch.into_iter().filter(|&sum| sum != 0.0))
-        }));
-    let wide = floats.clone().fold(false, |wide, value| wide | (f64::from(value as f32) != value));
+    let mut floats = SmallVec::<[f64; 64]>::from_slice(&[values.min, values.max, values.sum]);
+    for band in bands {
+        floats.push(band.norm);
+        floats.extend(band.sketch.into_iter().filter(|&sum| sum != 0.0));
+    }
+    let wide = floats.iter().fold(false, |wide, &value| wide | (f64::from(value as f32) != value));
     let has_non_finite = values.non_finite() > 0;
 
+    let (mut bytes, mut length) = ([0; MOST_BYTES], 0);
+    let mut put = |more: &[u8]| {
+        bytes[length..][..more.len()].copy_from_slice(more);
+        length += more.len();
+    };
     let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
-    let mut bytes = Vec::with_capacity(MOST_BYTES);
-    bytes.push(flag(wide, WIDE) | flag(has_non_finite, HAS_NON_FINITE) | flag(has_large, HAS_LARGE));
-    bytes.extend([bits.digest, bits.sum, bits.weighted, bits.squares].map(u64::to_le_bytes).as_flattened());
+    put(&[flag(wide, WIDE) | flag(has_non_finite, HAS_NON_FINITE) | flag(has_large, HAS_LARGE)]);
+    put([bits.digest, bits.sum, bits.weighted, bits.squares].map(u64::to_le_bytes).as_flattened());
     if has_non_finite {
-        bytes.extend([values.nan, values.infinite].map(u64::to_le_bytes).as_flattened());
+        put([values.nan, values.infinite].map(u64::to_le_bytes).as_flattened());
     }
     for band in bands {
-        let mask = band.sketch.iter().rfold(0u16, |mask, &sum| mask << 1 | u16::from(sum != 0.0));
-        bytes.extend(mask.to_le_bytes());
+        put(&band.sketch.iter().rfold(0u16, |mask, &sum| mask << 1 | u16::from(sum != 0.0)).to_le_bytes());
     }
-    floats.for_each(|value| match wide {
-        true => bytes.extend(value.to_le_bytes()),
-        false => bytes.extend((value as f32).to_le_bytes()),
-    });
-    BASE64.encode(bytes)
+    for value in floats {
+        if wide { put(&value.to_le_bytes()) } else { put(&(value as f32).to_le_bytes()) }
+    }
+    let mut encoded = [0; MOST_BYTES.div_ceil(3) * 4];
+    let size = BASE64.encode_slice(&bytes[..length], &mut encoded).unwrap_or_default();
+    text.push_str(str::from_utf8(&encoded[..size]).unwrap_or_default());
 }
 
 /// Fills in a default fingerprint, which is too large to return cheaply.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use super::destination::Destination;
-use super::packed::{pack, pack_tags};
+use super::packed::{pack, pack_onto, pack_tags};
 use super::seal::Chain;
 use super::wire::{
     DetailLine, HeaderLine, LAYOUT_IDS, LayoutLine, Line, NoteLine, ShapesLine, StepLine, Text,
@@ -145,7 +145,12 @@ impl Writer {
     }
 
     fn push_detail(&mut self, step: u64, detail: &[Fingerprint]) -> Result<()> {
-        let tensors = detail.iter().map(|fingerprint| Text(pack(fingerprint).into())).collect();
+        let (mut packed, mut ends) = (String::with_capacity(160 * detail.len()), vec![0]);
+        for fingerprint in detail {
+            pack_onto(fingerprint, &mut packed);
+            ends.push(packed.len());
+        }
+        let tensors = ends.windows(2).map(|pair| Text(packed[pair[0]..pair[1]].into())).collect();
         self.push(&Line::Detail(DetailLine { step, tensors }))
     }
 

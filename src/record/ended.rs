@@ -69,8 +69,8 @@ impl Completion {
         for seen in &observations {
             fingerprints.push(seen.outcome()?.fingerprint);
         }
-        if self.shapes.iter().ne(observations.iter().map(Observation::shape)) {
-            self.shapes = Arc::new(observations.iter().map(|seen| seen.shape().clone()).collect());
+        if self.shapes.iter().map(Vec::as_slice).ne(observations.iter().map(Observation::shape)) {
+            self.shapes = Arc::new(observations.iter().map(|seen| seen.shape().to_vec()).collect());
         }
         let (setting_names, settings) = facts.settings.into_iter().unzip();
         let (metric_names, metrics) = metrics.into_iter().unzip();
