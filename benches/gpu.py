@@ -173,7 +173,8 @@ def main(device: str) -> None:
     ]
     plain, recorded, hashed = map(statistics.median, zip(*rounds, strict=True))
     print(
-        f"  GPT-2 in bfloat16, {1e3 * plain:.1f} ms a step: a full recording takes {recorded / plain:.2f} times that "
+        f"  GPT-2 in bfloat16, {1e3 * plain:.1f} ms a step: "
+        f"a full recording takes {recorded / plain:.2f} times that "
         f"(target {STEP_TARGET}), hash_tensor hooks {hashed / plain:.2f}"
     )
 
