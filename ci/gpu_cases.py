@@ -93,20 +93,36 @@ def side_streams(job: Job) -> None:
             job.step()
 
 
+def loss_on_a_side_stream(job: Job) -> None:
+    """Only backward waits for the stream that made the loss, so a read before it would come too early."""
+    stream = torch.cuda.Stream(job.device)
+    for _ in range(STEPS):
+        torch.cuda.synchronize(job.device)
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+            loss = job.loss()
+        loss.backward()
+        job.optimizer.step()
+
+
 def no_waiting(job: Job) -> None:
+    """torch raises an error if any of its operators waits. A copy to the host has to."""
     job.step()
-    torch.cuda.set_sync_debug_mode("error")
+    if os.environ.get("SAMERUN_FINGERPRINT") != "host":
+        torch.cuda.set_sync_debug_mode("error")
     plain(job)
     torch.cuda.set_sync_debug_mode("default")
 
 
-def captured_graph(job: Job) -> None:
+def captured_graphs(job: Job) -> None:
+    """Each graph has gradients of its own."""
     side_streams(job)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        job.step()
-    for _ in range(STEPS):
-        graph.replay()
+    graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            job.step()
+    for step in range(STEPS):
+        graphs[step % 2].replay()
 
 
 def two_devices(job: Job) -> None:
@@ -118,7 +134,7 @@ def two_devices(job: Job) -> None:
 def cases(device: torch.device) -> dict[str, Callable[[Job], None]]:
     chosen = [plain, every_dtype_and_layout, over_2_to_the_32_values, loss_scaling]
     if device.type == "cuda":
-        chosen += [side_streams, no_waiting, captured_graph]
+        chosen += [side_streams, loss_on_a_side_stream, no_waiting, captured_graphs]
         chosen += [two_devices] if torch.cuda.device_count() > 1 else []
     return {case.__name__: case for case in chosen}
 
@@ -131,6 +147,8 @@ def main(device: torch.device, arguments: list[str]) -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.manual_seed(0)
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
     job = Job(device)
     cases(device)[case](job)
     torch.get_device_module(device).synchronize(device)

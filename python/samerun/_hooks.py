@@ -312,6 +312,6 @@ def _wrap_replay(original: Callable[..., Any]) -> Callable[..., Any]:
 
 @_compiled.run_eagerly
 def _replayed(active: Tracker, graph: torch.cuda.CUDAGraph) -> None:
-    if (optimizers := active.captured_steps.of(graph)) and not _is_captured(active):
+    if (steps := active.captured_steps.of(graph)) and not _is_captured(active):
         active.insist()
-        active.guard(active.replayed, optimizers)
+        active.guard(active.replayed, steps)

@@ -54,7 +54,6 @@ class Passes:
         self.inner_backwards = 0
         """Reentrant checkpointing runs these within the script's own."""
         self._added: list[tuple[int, Entry]] = []
-        self._loss: list[Entry] = []
         self._without_graph = CallsWithoutGraph(recorder)
         self._computed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -123,11 +122,10 @@ class Passes:
         else:
             self._added.append((next(_serials), entry))
 
-    def begin_backward(self, losses: Sequence[Tensor], fail: Callable[[Exception], None]) -> None:
+    def begin_backward(self, fail: Callable[[Exception], None]) -> None:
         self.in_backward = True
         self.tape.attach_hooks()
         self.tape.begin_backward(fail)
-        self._loss = [Entry("loss", "loss", "loss", seen) for loss in losses if (seen := self.observe(loss))]
 
     def reached(self) -> list[Pass]:
         """The forward passes that this backward pass went through, oldest first."""
@@ -151,7 +149,9 @@ class Passes:
         runs = [(reached.serial, reached.entries) for reached in fresh]
         runs += [(at, [entry]) for at, entry in self._added]
         entries = [entry for _, run in sorted(runs, key=lambda run: run[0]) for entry in run]
-        self.tape.commit(entries + self._loss, self.count, parameter_name)
+        # Only backward has waited for the stream that made the loss, so it is not read any sooner.
+        entries += [Entry("loss", "loss", "loss", seen) for loss in losses if (seen := self.observe(loss))]
+        self.tape.commit(entries, self.count, parameter_name)
 
         counts: dict[str, Later] = {}
         for reached in fresh:
@@ -166,7 +166,7 @@ class Passes:
         return functools.partial(_microbatch, scalars, scale, counts, probed)
 
     def abandon_backward(self) -> None:
-        self.in_backward, self._loss = False, []
+        self.in_backward = False
         self.tape.abandon_backward()
 
     def commit_added(self) -> None:

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _environment, _graph, _health, _optimizers, _strict
 from ._arithmetic import Arithmetic
-from ._cuda_graphs import CapturedSteps
+from ._cuda_graphs import CapturedStep, CapturedSteps
 from ._detour import Detour
 from ._lists import Lists
 from ._models import Models, is_compiled, wrapped
@@ -201,7 +201,7 @@ class Tracker:
             self.arithmetic.see_backward(losses)
         if self.probes is not None:
             self.probes.begin_backward(losses)
-        self.passes.begin_backward(losses, self._fail)
+        self.passes.begin_backward(self._fail)
 
     def _candidates(self) -> list[Tensor]:
         optimized = (
@@ -266,7 +266,9 @@ class Tracker:
             self._is_resume_checked = True
             self._steps_before = _optimizers.steps_taken(optimizer)
 
-    def receive(self, optimizer: Optimizer, is_skipped: bool = False) -> None:
+    def receive(
+        self, optimizer: Optimizer, is_skipped: bool = False, gradients: list[Tensor | None] | None = None
+    ) -> None:
         """Records what the optimizer starts from. With a closure, that is after the closure's first call."""
         if any(optimizer is received for received in self._received):
             return
@@ -282,7 +284,10 @@ class Tracker:
             self._add_initial_parameters(parameters)
             if self.config["health"]:
                 self.recorder.remember(list(map(self._name, parameters)), parameters)
-        trained = [(each, gradient) for each in parameters if (gradient := each.grad) is not None]
+        gradients = gradients or [each.grad for each in parameters]
+        trained = [
+            (each, held) for each, held in zip(parameters, gradients, strict=False) if held is not None
+        ]
         self._lists.received_gradients(
             [self._name(each) for each, _ in trained], [each for _, each in trained]
         )
@@ -303,11 +308,11 @@ class Tracker:
         self._record_update(optimizer)
         self._end_step_if_done()
 
-    def replayed(self, optimizers: list[Optimizer]) -> None:
+    def replayed(self, steps: list[CapturedStep]) -> None:
         """A CUDA graph has stepped these, and left its gradients and its results where they can be read."""
-        for optimizer in optimizers:
+        for optimizer, gradients in steps:
             self.before_step(optimizer)
-            self.receive(optimizer)
+            self.receive(optimizer, gradients=gradients)
             self._record_update(optimizer)
         self._end_step_if_done()
 

@@ -214,7 +214,7 @@ def test_a_capture_is_left_alone_and_each_replay_of_its_step_is_compared(twice, 
         def __getattr__(self, name):
             return getattr(torch.cuda.CUDAGraph, name).__get__(self)
 
-    def graphed(fault):
+    def graphed(fault, faulty_gradient=None):
         model, graph = nn.Linear(3, 3), Graph()
         optimizer = torch.optim.SGD(model.parameters())
 
@@ -228,13 +228,17 @@ def test_a_capture_is_left_alone_and_each_replay_of_its_step_is_compared(twice, 
         step()
         graph.capture_end()
         assert _hooks.tracker.recorder.traffic()[0] == before
+        # A second capture would give the parameters other gradients than those that this graph writes.
+        captured, model.bias.grad = model.bias.grad, torch.zeros(3)
         for number in range(2, 6):
+            captured.add_(number == faulty_gradient)
             graph.work = lambda number=number: model.bias.data.add_(1 + (number == fault))
             graph.replay()
 
     with on_device():
         healthy = twice.compare(lambda: graphed(None))
         faulty = twice.compare(lambda: graphed(None), lambda: graphed(4))
+        assert where(twice.compare(lambda: graphed(None), lambda: graphed(None, 3)))[1::2] == (3, "bias.grad")
     assert (where(healthy), healthy.data["steps_compared"]) == (IDENTICAL, 5)
     assert "the tensors inside CUDA graphs" in str(healthy.data["not_compared"])
     assert where(faulty) == ("diverged", 4, "optimizer", "bias")

@@ -19,6 +19,7 @@ enum Fault {
     IllegalAddress,
     OutOfMemory,
     Capture,
+    NearlyFull,
 }
 
 struct Driver {
@@ -164,13 +165,16 @@ fn nothing_is_launched_into_a_capture(driver: &Driver) {
 }
 
 fn a_full_gpu_has_its_followed_tensors_copied(driver: &Driver) {
-    let mut reader = Reader::default();
-    start(&mut reader, 0);
-    driver.set(Fault::OutOfMemory);
-    let followed = Followed { name: "x", subject: Subject::Update };
-    assert!(matches!(read(&mut reader, 0, Some(followed)), Ok(Reading::NeedsCopy)));
-    assert!(reader.take_warnings()[0].starts_with("cuda:0 has no room to keep the previous step"));
-    assert!(reader.take_warnings().is_empty());
+    for fault in [Fault::OutOfMemory, Fault::NearlyFull] {
+        driver.set(Fault::None);
+        let mut reader = Reader::default();
+        start(&mut reader, 0);
+        driver.set(fault);
+        let followed = Followed { name: "x", subject: Subject::Update };
+        assert!(matches!(read(&mut reader, 0, Some(followed)), Ok(Reading::NeedsCopy)));
+        assert!(reader.take_warnings()[0].starts_with("cuda:0 has no room to keep the previous step"));
+        assert!(reader.take_warnings().is_empty());
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@
 
 #include "kernel.cu"
 
-enum Fault { NONE, WRONG_BIT, LOST_LAUNCH, ILLEGAL_ADDRESS, OUT_OF_MEMORY, CAPTURE };
+enum Fault { NONE, WRONG_BIT, LOST_LAUNCH, ILLEGAL_ADDRESS, OUT_OF_MEMORY, CAPTURE, NEARLY_FULL };
 
 struct CUctx_st {};
 struct CUevent_st {
@@ -125,6 +125,12 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
   REQUIRE(flags == CU_STREAM_NON_BLOCKING, INVALID_VALUE);
   return hand_out(stream, 1);
+}
+
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+  *total = size_t{1} << 30;
+  *free = fault == NEARLY_FULL ? 1 << 10 : *total;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {

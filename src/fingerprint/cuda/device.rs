@@ -22,6 +22,7 @@ pub struct Event(pub u64);
 pub trait Device: Send {
     /// A stream that nothing else uses.
     fn own_stream(&self) -> Stream;
+    fn free_bytes(&mut self) -> Result<usize>;
     /// `None` if the device has no room. The memory holds anything, and is aligned for vectors.
     fn allocate(&mut self, bytes: usize) -> Result<Option<Address>>;
     /// Waits until all launches have ended.

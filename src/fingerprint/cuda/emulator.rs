@@ -88,6 +88,10 @@ impl Device for Emulator {
         Stream(u64::MAX)
     }
 
+    fn free_bytes(&mut self) -> Result<usize> {
+        Ok(usize::MAX)
+    }
+
     fn allocate(&mut self, bytes: usize) -> Result<Option<Address>> {
         let mut memory = vec![0u128; bytes.div_ceil(size_of::<u128>())];
         let address = memory.as_mut_ptr().expose_provenance() as Address;

@@ -143,6 +143,13 @@ impl Device for Gpu {
         Stream(self.stream.expose_provenance() as u64)
     }
 
+    fn free_bytes(&mut self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: both pointers are to live values.
+        unsafe { call!(self, cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok(free)
+    }
+
     fn allocate(&mut self, bytes: usize) -> Result<Option<Address>> {
         let mut address = 0;
         // SAFETY: the pointer is to a live value.
