@@ -4,15 +4,16 @@
 //! of a tensor. The hidden modules serve this project's own tests and Python package, and may
 //! change in any release. `docs/architecture.md` says how they fit together.
 
-mod cli;
-mod fingerprint;
-
 #[doc(hidden)]
 pub mod bisect;
 #[doc(hidden)]
 pub mod checkpoint;
+mod cli;
 #[doc(hidden)]
 pub mod compare;
+#[doc(hidden)]
+pub mod failure;
+mod fingerprint;
 #[doc(hidden)]
 pub mod health;
 #[doc(hidden)]
@@ -31,6 +32,7 @@ pub mod report;
 pub mod secret;
 #[doc(hidden)]
 pub mod session;
+mod spelling;
 #[doc(hidden)]
 pub mod text;
 #[doc(hidden)]
@@ -38,6 +40,8 @@ pub mod trace;
 #[cfg(feature = "train")]
 #[doc(hidden)]
 pub mod train;
+#[doc(hidden)]
+pub mod verdict;
 #[doc(hidden)]
 pub mod vote;
 

@@ -1,85 +1,44 @@
-//! Reads text as people save it.
+//! Turns users' files into text.
 
-use anyhow::{Result, bail, ensure};
+use std::path::Path;
 
-/// UTF-8, or UTF-16 with a byte-order mark, without the mark and with `\n` for every line end.
-pub fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (units, rest) = bytes.as_chunks();
-        match String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>()) {
-            Ok(text) if rest.is_empty() => Ok(text),
-            _ => bail!("it starts as UTF-16 but is not; save it as UTF-8"),
+use anyhow::{Context, Result};
+
+/// A byte that is not UTF-8 stands where the exact text matters.
+#[derive(Debug, thiserror::Error)]
+#[error("line {line} is not UTF-8 text; save the file as UTF-8")]
+pub struct NotUtf8 {
+    pub line: usize,
+}
+
+/// A file's text.
+pub struct Decoded {
+    pub text: String,
+    /// Whether any byte could not be decoded, and became U+FFFD.
+    pub has_stray_bytes: bool,
+}
+
+/// Reads UTF-8, or the encoding that a byte-order mark names.
+pub fn decode(bytes: &[u8]) -> Decoded {
+    let (text, _, has_stray_bytes) = encoding_rs::UTF_8.decode(bytes);
+    Decoded { text: text.into_owned(), has_stray_bytes }
+}
+
+/// Reads a file in which every character matters, so that a stray byte is an error.
+pub fn read(path: &Path) -> Result<String> {
+    let read = || {
+        let Decoded { text, has_stray_bytes } = decode(&std::fs::read(path)?);
+        let text = with_unix_line_ends(text);
+        let is_stray = |letter| letter == '\0' || (has_stray_bytes && letter == char::REPLACEMENT_CHARACTER);
+        match text.lines().position(|line| line.contains(is_stray)) {
+            Some(index) => Err(anyhow::Error::new(NotUtf8 { line: index + 1 })),
+            None => Ok(text),
         }
     };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => match std::str::from_utf8(bytes) {
-            Ok(text) => text.trim_start_matches('\u{feff}').to_owned(),
-            Err(error) => {
-                let line = 1 + memchr::memchr_iter(b'\n', &bytes[..error.valid_up_to()]).count();
-                bail!("line {line} is not UTF-8 text; save the file as UTF-8");
-            }
-        },
-    };
-    ensure!(
-        !text.contains('\0'),
-        "it holds NUL bytes, so it is binary or UTF-16 without a mark; save it as UTF-8"
-    );
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+    read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Whether a file that starts so is neither UTF-16 nor text of single bytes.
-pub fn is_binary(start: &[u8]) -> bool {
-    start.contains(&0) && utf16_mark(start).is_none()
-}
-
-/// The byte-order mark that UTF-16 has, or lacks though its first characters are ASCII.
-pub fn utf16_mark(start: &[u8]) -> Option<[u8; 2]> {
-    match *start {
-        [0xff, 0xfe, ..] | [1..128, 0, 1..128, 0, 1..128, 0, ..] => Some([0xff, 0xfe]),
-        [0xfe, 0xff, ..] | [0, 1..128, 0, 1..128, 0, 1..128, ..] => Some([0xfe, 0xff]),
-        _ => None,
-    }
-}
-
-/// Also takes UTF-16 without a mark, and what Excel saves in a Western code page.
-pub fn decode_leniently(bytes: &[u8]) -> Result<String> {
-    match utf16_mark(bytes) {
-        Some(mark) if !bytes.starts_with(&mark) => decode(&[&mark, bytes].concat()),
-        None if std::str::from_utf8(bytes).is_err() => {
-            let mut text = String::new();
-            for chunk in bytes.utf8_chunks() {
-                text.extend(chunk.valid().chars().chain(chunk.invalid().iter().copied().map(char::from)));
-            }
-            decode(text.as_bytes())
-        }
-        _ => decode(bytes),
-    }
-}
-
-/// Reads and [decodes](decode) a whole file.
-pub fn read(path: &std::path::Path) -> Result<String> {
-    let bytes = std::fs::read(path).map_err(anyhow::Error::from);
-    anyhow::Context::with_context(bytes.and_then(|bytes| decode(&bytes)), || {
-        format!("cannot read {}", path.display())
-    })
-}
-
-/// The first few of these names, each once, and how many more there are.
-pub fn listing(mut names: Vec<&str>) -> String {
-    const MOST_LISTED: usize = 6;
-    let mut seen = std::collections::HashSet::new();
-    names.retain(|name| seen.insert(*name));
-    match names.split_at_checked(MOST_LISTED) {
-        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
-        _ => names.join(", "),
-    }
-}
-
-/// `; did you mean …?` if one of `known` is close to `name`, else nothing.
-pub fn suggestion<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    let known: Vec<_> = known.into_iter().collect();
-    let closest = similar::get_close_matches(name, &known, 1, 0.6);
-    closest.first().map(|closest| format!("; did you mean {closest}?")).unwrap_or_default()
+/// The same text with `\n` for every line end.
+pub fn with_unix_line_ends(text: String) -> String {
+    if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text }
 }

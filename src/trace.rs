@@ -1,56 +1,103 @@
 //! What the HTML page draws, in memory that does not grow with the run.
 
-use crate::log::Phase;
+use crate::log::{Phase, Role};
+use crate::verdict::{Form, Side};
 
-/// About one for every two pixels.
+/// The page has about two pixels for each bin.
 const MOST_BINS: usize = 400;
 const MOST_CURVES: usize = 32;
 
 /// The course of a run or a comparison.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Trace {
     pub charts: Vec<Chart>,
-    /// One row per group or metric, of relative differences.
-    pub heat: Chart,
-    /// The step at which it went wrong.
-    pub layers: Layers,
+    /// A map with one row for each group or metric.
+    pub heat: Option<Chart>,
+    /// The step at which the run went wrong, in the order of execution.
+    pub layers: Vec<Layer>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Chart {
-    pub title: String,
-    pub curves: Vec<(String, Curve)>,
-    pub is_logarithmic: bool,
+    pub subject: Subject,
+    pub curves: Vec<(Label, Curve)>,
     pub raised_the_alarm: bool,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Layers {
-    /// The titles of each row's `cells`.
-    pub columns: Vec<&'static str>,
-    pub rows: Vec<Layer>,
+/// What a chart shows.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Subject {
+    Loss,
+    Distance,
+    ChangeOfGradientNorms,
+    Metric(String),
+    DifferenceOfMetric(String),
+    DifferenceOfMetrics,
+    LargestGradient,
+    UpdateSize,
+    LargestParameter,
+    NonFiniteValues,
+    GradientLeaps,
 }
 
+/// What one curve of a chart is of.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Label {
+    Side(Side),
+    Role(Role),
+    /// The name of a group or a metric.
+    Name(String),
+}
+
+/// One tensor or metric of a step.
 #[derive(Clone, Debug)]
 pub struct Layer {
     pub phase: Option<Phase>,
     pub microbatch: Option<u32>,
     pub name: String,
-    pub cells: Vec<String>,
+    pub content: Content,
     pub stands_out: bool,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub enum Content {
+    Tensor {
+        group: String,
+        state: TensorState,
+    },
+    /// The reference's value and the run's.
+    Metric([f64; 2]),
+    /// `finite` holds the least, the mean and the largest value, if any is finite.
+    Statistics {
+        finite: Option<[f64; 3]>,
+        non_finite: u64,
+    },
+}
+
+/// How a tensor stands against the reference's.
+#[derive(Clone, Debug, PartialEq)]
+pub enum TensorState {
+    Same,
+    Missing,
+    OtherForm([Form; 2]),
+    /// The relative distance is known on check steps.
+    Differs(Option<f64>),
+    DiffersInFiniteness,
+}
+
 impl Chart {
-    pub fn new(title: impl Into<String>, is_logarithmic: bool) -> Self {
-        Self { title: title.into(), is_logarithmic, ..Self::default() }
+    pub fn new(subject: Subject) -> Self {
+        Self { subject, curves: Vec::new(), raised_the_alarm: false }
     }
 
-    pub fn push(&mut self, curve: &str, step: u64, value: f64) {
-        let index = self.curves.iter().position(|(name, _)| name == curve).unwrap_or(self.curves.len());
+    pub fn push(&mut self, label: Label, step: u64, value: f64) {
+        let index = self.curves.iter().position(|(known, _)| *known == label).unwrap_or(self.curves.len());
         if index == self.curves.len() && index < MOST_CURVES {
-            self.curves.push((curve.into(), Curve::default()));
+            self.curves.push((label, Curve::default()));
         }
-        self.curves.get_mut(index).into_iter().for_each(|(_, curve)| curve.push(step, value));
+        if let Some((_, curve)) = self.curves.get_mut(index) {
+            curve.push(step, value);
+        }
     }
 }
 
@@ -65,7 +112,7 @@ pub struct Curve {
 #[derive(Clone, Copy, Debug)]
 pub struct Bin {
     pub steps: [u64; 2],
-    /// Of the finite values, and NaN if there are none.
+    /// The least and the largest finite value, or NaN if there are none.
     pub values: [f64; 2],
     pub has_non_finite: bool,
 }

@@ -3,11 +3,11 @@
 use std::io::Cursor;
 
 use samerun::checkpoint::Checkpoint;
-use samerun::compare::{Findings, Options, Verdict, compare_logs, compare_scalars};
-use samerun::health::{Guards, check_checkpoint, check_log, check_scalars};
+use samerun::compare::{Comparison, Options, compare_logs, compare_scalars};
+use samerun::health::{Guards, check_checkpoint, check_log, check_nodes};
 use samerun::log::{Log, Reader};
 use samerun::report::overview::{LogOverview, ScalarsOverview, StepOverview};
-use samerun::report::{Format, Report, html};
+use samerun::report::{Document, Format, Report, html};
 
 const GUARDS: Guards = Guards { max_grad_norm: 100.0, max_loss: 10.0, loss_jump: 4.0, shuffled: true };
 
@@ -15,24 +15,28 @@ fn options() -> Options {
     Options { trace: true, keep_going: true, ..Options::default() }
 }
 
-fn render(findings: Findings) {
-    let document = Report { findings: Some(findings), ..Report::default() }.into_document();
+fn render(report: Report) {
+    let document = Document::from(report);
     html::render(&document, "");
     document.render(Format::Markdown);
 }
 
-fn assert_equals_itself(findings: Findings) {
-    assert!(matches!(findings.verdict, Verdict::Identical | Verdict::Incomplete), "{findings:?}");
+fn render_comparison(comparison: Comparison) {
+    render(Report::of_comparison(&comparison));
+}
+
+fn assert_equals_itself(comparison: Comparison) {
+    assert!(comparison.first_difference().is_none(), "{comparison:?}");
 }
 
 pub fn own_log(bytes: &[u8], reference: &[u8]) -> Option<()> {
     let open = |bytes: &[u8]| Reader::new(Cursor::new(bytes.to_vec()), "log".into()).ok();
     assert_equals_itself(compare_logs(open(bytes)?, open(bytes)?, options()));
-    render(compare_logs(open(reference)?, open(bytes)?, options()));
+    render_comparison(compare_logs(open(reference)?, open(bytes)?, options()));
     let mut helped = open(bytes)?;
     helped.read_ahead();
-    render(compare_logs(helped, open(reference)?, Options::default()));
-    render(check_log(open(bytes)?, GUARDS, true));
+    render_comparison(compare_logs(helped, open(reference)?, Options::default()));
+    render(Report::of_check(&check_log(open(bytes)?, GUARDS, true)));
     LogOverview::read(open(bytes)?).lines();
     StepOverview::read(open(bytes)?, 1).ok().map(|step| drop(step.lines()))
 }
@@ -46,8 +50,8 @@ pub fn foreign_log(bytes: &[u8]) {
     _ = ScalarsOverview::new(&nodes, None).map(|overview| overview.lines());
     for node in nodes.iter().take(2) {
         compare_scalars(node, node, &options()).into_iter().for_each(assert_equals_itself);
-        compare_scalars(node, &other[0], &options()).into_iter().for_each(render);
-        render(check_scalars(node, GUARDS, true));
+        compare_scalars(node, &other[0], &options()).into_iter().for_each(render_comparison);
+        render(Report::of_check(&check_nodes(std::slice::from_ref(node), GUARDS, true)));
     }
 }
 

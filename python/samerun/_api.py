@@ -30,6 +30,18 @@ def _raise_stop(failure: str | None) -> None:
     raise _Stop(failure)
 
 
+def _warn(text: str) -> None:
+    """A Python warning could be set to raise, and a call that works today must keep working."""
+    print(f"samerun: warning: {text}", file=sys.stderr)
+
+
+def _is_clean_exit(error: BaseException) -> bool:
+    """absl ends a program with `sys.exit(0)`. click and typer raise an exception that they turn into one."""
+    if isinstance(error, SystemExit):
+        return error.code in (0, None)
+    return type(error).__name__ == "Exit" and getattr(error, "exit_code", None) == 0
+
+
 def _comparing(
     allow_rounding: bool, steps: str | None, ignore: Sequence[str], keep_going: bool, **more: object
 ) -> str:
@@ -61,7 +73,8 @@ def record(
 ) -> Iterator[Recording]:
     """Records the training inside the block. The arguments are the flags of `samerun record`.
 
-    Raises `CheckFailed` unless the result is a pass. A divergence ends the block at its step.
+    Raises `CheckFailed` unless the result is a pass, even if the block ends with `sys.exit(0)`.
+    A divergence ends the block at its step.
     """
     from . import _hooks
     from ._tracker import Tracker
@@ -71,6 +84,10 @@ def record(
     if check_frequency is not None and check_frequency < 1:
         raise ValueError(f"check_frequency must be at least 1, not {check_frequency}")
     options = _comparing(allow_rounding, steps, ignore, keep_going)
+    if compare_log is None and (allow_rounding or steps or ignore or keep_going):
+        _warn("allow_rounding, steps, ignore and keep_going have no effect without compare_log")
+    if generate_log is None and (force or check_frequency):
+        _warn("force and check_frequency have no effect without generate_log")
     sink, from_reference = _native.Sink.local(generate_log, force, compare_log, options)
     config = json.loads(from_reference) | {
         "num_steps": None,
@@ -82,16 +99,18 @@ def record(
     config["groups"] = list(groups) or config["groups"]
 
     tracker, recording = Tracker(sink, config, _raise_stop), Recording()
-    failure = None
+    failure, clean_exit = None, None
     try:
         with _hooks.tracking(tracker):
             try:
                 yield recording
-            except BaseException:
-                # The steps before the exception belong in the log, and its own message matters more.
-                with suppress(_Stop):
-                    tracker.drain()
-                raise
+            except BaseException as error:
+                if not _is_clean_exit(error):
+                    # The steps before the exception belong in the log, and its own message matters more.
+                    with suppress(_Stop):
+                        tracker.drain()
+                    raise
+                clean_exit = error
             tracker.flush()
     except _Stop as stop:
         failure = stop.args[0]
@@ -103,10 +122,12 @@ def record(
         recording.report = parse(rendered) if rendered else None
     if recording.report is not None and not recording.report.passed:
         raise CheckFailed(recording.report)
+    if clean_exit is not None:
+        raise clean_exit
 
 
 def add(name: str, value: object) -> None:
-    """Adds a tensor, an array or a number of your own to the step in progress.
+    """Adds a tensor, an array or a number of your own to the step in progress, or a dict or list of them.
 
     After `optimizer.step()`, that is the next step, which at the end holds nothing else.
     Outside a recording, and inside a module that runs without gradients, this does nothing.

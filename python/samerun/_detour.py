@@ -7,12 +7,13 @@ from contextlib import suppress
 
 from torch import Tensor
 
+from ._gaps import Gap
 from ._native import Observation, Recorder
 from ._tensors import Unreadable, on_host, plain, read_on_host, unseen, unwrapped
 
 
 class Detour:
-    def __init__(self, config: str, note: Callable[[str], None]) -> None:
+    def __init__(self, config: str, note: Callable[[Gap], None]) -> None:
         self.recorder = Recorder(config, self)
         self._note = note
         self._on_read: Callable[[Tensor], None] | None = None
@@ -44,5 +45,5 @@ class Detour:
                 tensor = plain(tensor)
                 return try_read(tensor) or read_on_host(try_read, on_host(tensor))
         except Unreadable as reason:
-            self._note(str(reason))
+            self._note(reason.gap)
             return None

@@ -13,6 +13,9 @@ import torch.distributed as dist
 
 from ._native import names_a_secret
 
+# A script may set this variable for itself later, but only its launcher knows.
+_LOCAL_WORLD_SIZE = os.environ.get("LOCAL_WORLD_SIZE", "")
+
 
 def describe(parameters: list[torch.Tensor]) -> dict[str, Any]:
     device = next((parameter.device for parameter in parameters), torch.device("cpu"))
@@ -24,7 +27,8 @@ def describe(parameters: list[torch.Tensor]) -> dict[str, Any]:
         "world_size": world_size,
         "shard": _shard(parameters),
         "repeatable": device.type == "cpu" or flags["deterministic_algorithms"],
-        "config": _script() | {"local_world_size": int(os.environ.get("LOCAL_WORLD_SIZE", world_size))},
+        "config": _script()
+        | {"local_world_size": int(_LOCAL_WORLD_SIZE) if _LOCAL_WORLD_SIZE.isdigit() else None},
         "environment": {"device": device.type, **_gpu(device), **flags},
     }
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-# What a compiled or a reentrantly checkpointed region hides may have kinks too.
-_KINK = re.compile(
+# What a compiled or a reentrantly checkpointed region hides may make such choices too.
+_DISCRETE_CHOICE = re.compile(
     "Relu|Threshold|Hardtanh|Hardsigmoid|Hardswish|MaxPool|Topk|Sort|^A?(Max|Min)|^Abs|^L1Loss|^Clamp"
     "|CompiledFunction|CheckpointFunction",
     re.IGNORECASE,
@@ -28,6 +28,6 @@ def nodes(losses: Sequence[Tensor]) -> Iterator[Any]:
                 queue.append(earlier)
 
 
-def has_kinks(losses: Sequence[Tensor]) -> bool:
+def has_discrete_choices(losses: Sequence[Tensor]) -> bool:
     """Whether the smallest change can flip a ReLU, a maximum or a routing decision."""
-    return any(_KINK.search(node.name()) for node in nodes(losses))
+    return any(_DISCRETE_CHOICE.search(node.name()) for node in nodes(losses))

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import get_worker_info
 
-from . import _compiled, _cuda_graphs
+from . import _added, _compiled, _cuda_graphs, _gaps
 from ._native import PlannedPass
 from ._numbers import read_later
 from ._passes import Pass
@@ -35,7 +35,7 @@ _STEP_WRAPPER = Optimizer.profile_hook_step(print).__code__
 class _Thread(threading.local):
     in_module = False
     current: Pass | None = None
-    """None during evaluation."""
+    """It is None during evaluation."""
     planned: PlannedPass | None = None
     optimizer_steps = 0
 
@@ -68,12 +68,12 @@ def tracking(inner: Tracker) -> Iterator[None]:
     global tracker, _installed
     outer, was_installed = tracker, _installed is not None
     if outer is not None:
-        outer.note("the steps inside a samerun.record() block")
+        outer.gaps.note(_gaps.NESTED_RECORDING)
     if not was_installed:
         install()
-    inner.optimizers.update(
-        (id(each), each) for each in gc.get_objects() if issubclass(type(each), Optimizer)
-    )
+    for each in gc.get_objects():
+        if issubclass(type(each), Optimizer):
+            inner.optimizers.add(each)
     tracker = inner
     try:
         yield
@@ -87,8 +87,8 @@ def tracking(inner: Tracker) -> Iterator[None]:
 
 def add(name: str, value: object) -> None:
     is_evaluating = _thread.in_module and _thread.current is None
-    if tracker is not None and not is_evaluating and not tracker.passes.in_backward:
-        tracker.add(name, value, _thread.current)
+    if tracker is not None and not is_evaluating and not tracker.passes.is_recomputing():
+        tracker.guard(tracker.add, _added.split(name, value), _thread.current)
 
 
 def _wrap_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -157,7 +157,7 @@ def _is_captured(active: Tracker) -> bool:
     """Whatever samerun did during a capture would become part of the graph, or spoil it."""
     is_capturing = _cuda_graphs.is_capturing()
     if is_capturing:
-        active.note(_cuda_graphs.UNSEEN)
+        active.gaps.note(_gaps.CUDA_GRAPH)
     return is_capturing
 
 
@@ -174,6 +174,7 @@ def _wrap_backward(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(tensors, *args, **kwargs)
         if tracker.passes.in_backward:
             return _inner_backward(tracker, lambda: original(tensors, *args, **kwargs))
+        tracker.passes.creates_graph = bool(args[2] if len(args) > 2 else kwargs.get("create_graph"))
         return _backward(tracker, lambda: original(tensors, *args, **kwargs), tensors)
 
     return backward
@@ -208,7 +209,7 @@ def _wrap_optimizer_init(original: Callable[..., Any]) -> Callable[..., Any]:
     def init(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         if tracker is not None:
-            tracker.optimizers[id(optimizer)] = optimizer
+            tracker.optimizers.add(optimizer)
 
     return init
 
@@ -217,7 +218,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     active = tracker
     if active is None:
         return None
-    active.insist()
+    active.stop_again_if_stopped()
     if _is_inside_another_step():
         return None
     _thread.optimizer_steps += 1
@@ -246,7 +247,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def _is_inside_another_step() -> bool:
-    """As under `super().step()` or a wrapping optimizer. A counter would miss a step that raised."""
+    """True under `super().step()` or a wrapping optimizer. A counter would miss a step that raised."""
     frame: FrameType | None = sys._getframe()
     steps = 0
     while frame is not None:
@@ -313,5 +314,5 @@ def _wrap_replay(original: Callable[..., Any]) -> Callable[..., Any]:
 @_compiled.run_eagerly
 def _replayed(active: Tracker, graph: torch.cuda.CUDAGraph) -> None:
     if (steps := active.captured_steps.of(graph)) and not _is_captured(active):
-        active.insist()
+        active.stop_again_if_stopped()
         active.guard(active.replayed, steps)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import functools
 import json
-import multiprocessing.util
 import os
 import sys
 from contextlib import suppress
@@ -30,40 +29,43 @@ def attach(invitation_json: str) -> None:
     # A forked child has steps of its own or none, and must not speak on its parent's connection.
     os.register_at_fork(after_in_child=process.begin)
     atexit.register(process.end)
+    process.watch_quick_exit()
 
 
 class _Process:
     def __init__(self, invitation: dict[str, Any]) -> None:
         self.invitation = invitation
+        self.exit_at_once = os._exit
         self.begin()
 
     def begin(self) -> None:
-        self.sink = _native.Sink.launched(self.invitation["folder"])
+        self.sink = _native.Sink.launched(self.invitation["folder"], self.invitation["reference"])
         self.tracker = _hooks.tracker = Tracker(self.sink, self.invitation["config"], self.stop)
-        self.tracker.on_start = self.watch_other_exits
         self.was_stopped = False
         if any(self.invitation["probing"].values()):
             self.tracker.probe(self.invitation["probing"])
 
-    def watch_other_exits(self) -> None:
-        """The children of `multiprocessing` leave without running `atexit`, and so does `os._exit`."""
-        multiprocessing.util.Finalize(None, self.end, exitpriority=0)
-        exit_at_once = os._exit
+    def watch_quick_exit(self) -> None:
+        """`os._exit` runs no `atexit`, and it is how the children of `multiprocessing` leave."""
 
-        @functools.wraps(exit_at_once)
-        def drain_and_exit(status: int) -> NoReturn:
-            with suppress(SystemExit):
-                self.tracker.drain()
-            exit_at_once(status)
+        @functools.wraps(self.exit_at_once)
+        def finish_and_exit(status: int) -> NoReturn:
+            try:
+                # A watchdog that ends a hung job must not be made to wait for its GPU.
+                if status == 0:
+                    self.tracker.flush()
+                self.sink.finish_with_status(status)
+            finally:
+                self.exit_at_once(status)
 
-        os._exit = drain_and_exit
+        os._exit = finish_and_exit
 
     def stop(self, failure: str | None) -> None:
         code = 0 if failure is None else 2
         if self.was_stopped:
             # The script caught the exit and trained on.
             sys.stdout.flush()
-            os._exit(code)
+            self.exit_at_once(code)
         self.was_stopped = True
         if failure is not None:
             print(f"samerun: {failure}", file=sys.stderr)
@@ -74,7 +76,10 @@ class _Process:
         with suppress(SystemExit):
             self.tracker.flush()
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        self.finish(None if uncaught is None else f"the script raised {uncaught!r}")
+        if uncaught is None:
+            self.sink.finish_at_exit()
+        else:
+            self.finish(f"the script raised {uncaught!r}")
 
     def finish(self, failure: str | None) -> None:
         with suppress(_native.Error):

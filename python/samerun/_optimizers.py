@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Number
 
 import torch
@@ -26,6 +27,33 @@ _NOT_HYPERPARAMETERS = frozenset(
 Pieces = tuple[tuple[str, str], ...]
 """The kind and the name of each tensor in a parameter's state."""
 _LateText = Callable[[], str | None]
+
+
+class Optimizers:
+    """The script's optimizers, which are not kept alive."""
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self._has_stepped = False
+        self.steps_before: int | None = 0
+        """How many steps the first optimizer to step had taken before, or None if it does not count them."""
+
+    def add(self, optimizer: Optimizer) -> None:
+        self._known[id(optimizer)] = optimizer
+
+    def add_stepping(self, optimizer: Optimizer) -> None:
+        self.add(optimizer)
+        if not self._has_stepped:
+            self._has_stepped, self.steps_before = True, steps_taken(optimizer)
+
+    def each_parameter_list(self) -> Iterator[list[Tensor]]:
+        return map(parameters, self._known.values())
+
+    def parameter_lists(self) -> list[list[Tensor]]:
+        return list(self.each_parameter_list())
+
+    def parameter_ids(self) -> list[set[int]]:
+        return [set(map(id, listed)) for listed in self.each_parameter_list()]
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -55,7 +83,7 @@ def _late_text(value: object, recorder: Recorder) -> _LateText:
 
 
 def _text(value: object) -> str | None:
-    """Nothing for a string, which is usually a label."""
+    """A string gives None, since it is usually a label."""
     if isinstance(value, bool):
         return str(value)
     if isinstance(value, Number) and hasattr(value, "__float__"):

@@ -51,9 +51,12 @@ class Passes:
         self.count = 0
         """The microbatches of this step so far."""
         self.in_backward = False
+        self.creates_graph = False
+        """Whether the backward pass builds a graph of its own, for a second derivative."""
         self.inner_backwards = 0
         """Reentrant checkpointing runs these within the script's own."""
         self._added: list[tuple[int, Entry]] = []
+        self._added_in_backward: list[Entry] = []
         self._without_graph = CallsWithoutGraph(recorder)
         self._computed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -115,9 +118,15 @@ class Passes:
             if call := self._without_graph.take(name, tensor, is_nested=self.inner_backwards > 0):
                 self.tape.hook(tensor, call.forward_pass, [call.entry])
 
+    def is_recomputing(self) -> bool:
+        """Checkpointing runs forward code again within backward, with gradients on. A hook has them off."""
+        return self.in_backward and torch.is_grad_enabled() and not self.creates_graph
+
     def add(self, name: str, observation: Observation, current: Pass | None) -> None:
-        entry = Entry(name, "forward", "custom", observation)
-        if current is not None:
+        entry = Entry(name, "backward" if self.in_backward else "forward", "custom", observation)
+        if self.in_backward:
+            self._added_in_backward.append(entry)
+        elif current is not None:
             current.entries.append(entry)
         else:
             self._added.append((next(_serials), entry))
@@ -151,7 +160,7 @@ class Passes:
         entries = [entry for _, run in sorted(runs, key=lambda run: run[0]) for entry in run]
         # Only backward has waited for the stream that made the loss, so it is not read any sooner.
         entries += [Entry("loss", "loss", "loss", seen) for loss in losses if (seen := self.observe(loss))]
-        self.tape.commit(entries, self.count, parameter_name)
+        self.tape.commit(entries, self._added_in_backward, self.count, parameter_name)
 
         counts: dict[str, Later] = {}
         for reached in fresh:
@@ -166,11 +175,11 @@ class Passes:
         return functools.partial(_microbatch, scalars, scale, counts, probed)
 
     def abandon_backward(self) -> None:
-        self.in_backward = False
+        self.in_backward, self._added_in_backward = False, []
         self.tape.abandon_backward()
 
     def commit_added(self) -> None:
-        """What the script added after the step's last backward pass."""
+        """Hands the recorder what the script added after the step's last backward pass."""
         self.tape.commit_apart([entry for _, entry in self._added])
         self._added = []
 

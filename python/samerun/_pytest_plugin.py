@@ -12,6 +12,8 @@ import pytest
 
 from ._api import Recording, record
 
+_OF_COMPARISON = {"allow_rounding", "steps", "ignore", "keep_going"}
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
@@ -36,7 +38,9 @@ def samerun_golden(request: pytest.FixtureRequest) -> Callable[..., AbstractCont
         if request.config.getoption("--samerun-update") and log not in used:
             used.add(log)
             log.parent.mkdir(parents=True, exist_ok=True)
-            return record(log, force=True, **options)
+            return record(
+                log, force=True, **{name: options[name] for name in options.keys() - _OF_COMPARISON}
+            )
         if not log.exists():
             pytest.fail(
                 f"there is no golden log {log}; write it with: pytest --samerun-update", pytrace=False

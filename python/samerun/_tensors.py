@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from . import _cuda_graphs
+from . import _cuda_graphs, _gaps
 from ._native import Error
 
 Result = TypeVar("Result")
@@ -26,7 +26,7 @@ DTYPES = {
 }
 # ROCm's tensors call themselves CUDA's too, and are copied to the host.
 current_cuda_stream = None if torch.version.hip else getattr(torch._C, "_cuda_getCurrentRawStream", None)
-_DEEPEST_NESTING = 8
+DEEPEST_NESTING = 8
 # A sparse gradient is made dense, so that an element can be named. An adjacency matrix is too large.
 _LARGEST_DENSE_MATRIX = 1 << 24
 
@@ -34,12 +34,16 @@ _LARGEST_DENSE_MATRIX = 1 << 24
 class Unreadable(Exception):
     """The tensor has no bytes that can be read now."""
 
+    def __init__(self, gap: _gaps.Gap) -> None:
+        super().__init__(gap)
+        self.gap = gap
+
 
 def walk(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
     """Every tensor in `value`, named like `batch.image` or `states[0]`."""
     if isinstance(value, Tensor):
         yield name, value
-    elif depth == _DEEPEST_NESTING:
+    elif depth == DEEPEST_NESTING:
         return
     elif isinstance(value, Mapping):
         for key, item in value.items():
@@ -68,7 +72,7 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def read_on_host(read: Callable[[Tensor], Result | None], tensor: Tensor) -> Result:
-    """For what `on_host` gave. To leave it out could pass a run that differs."""
+    """Reads what `on_host` gave. To leave that out could pass a run that differs, so it is an error."""
     with unseen():
         if result := read(tensor):
             return result
@@ -93,7 +97,7 @@ def unwrapped(tensor: Tensor) -> Tensor:
     if hasattr(tensor, "__tensor_flatten__"):
         return unwrapped(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
-        raise Unreadable(f"tensors of the type {type(tensor).__name__}")
+        raise Unreadable(_gaps.tensor_subclass(type(tensor)))
     return tensor
 
 
@@ -101,11 +105,11 @@ def plain(tensor: Tensor) -> Tensor:
     """Its data as a strided tensor of a known dtype, on its own device unless it is sparse."""
     tensor = unwrapped(tensor)
     if tensor.is_meta:
-        raise Unreadable("tensors on the meta device")
+        raise Unreadable(_gaps.META_TENSOR)
     if tensor.is_cuda:
         with torch.cuda.device(tensor.device):
             if _cuda_graphs.is_capturing():
-                raise Unreadable(_cuda_graphs.UNSEEN)
+                raise Unreadable(_gaps.CUDA_GRAPH)
     tensor = tensor.detach()
     if tensor._is_zerotensor():
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
@@ -118,7 +122,7 @@ def plain(tensor: Tensor) -> Tensor:
     elif tensor.layout is not torch.strided:
         tensor = _from_sparse(tensor.cpu())
     if not _has_memory(tensor):
-        raise Unreadable("tensors whose storage was freed")
+        raise Unreadable(_gaps.FREED_STORAGE)
     if tensor.dtype not in DTYPES:
         tensor = tensor.view(torch.uint8)
     return tensor.resolve_conj().resolve_neg()

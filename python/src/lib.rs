@@ -1,6 +1,7 @@
 //! `samerun._native`: the recorder, the log and the comparator, for the hooks in `python/samerun`.
 
 mod entry;
+mod exit;
 mod forward;
 mod hooks;
 mod memory;
@@ -42,8 +43,8 @@ type Rendered = (u8, String, String);
 
 fn render(report: samerun::report::Report) -> Rendered {
     use samerun::report::Format;
-    let document = report.into_document();
-    (document.exit_code, document.render(Format::Json), document.render(Format::Text))
+    let document = samerun::report::Document::from(report);
+    (document.exit_code(), document.render(Format::Json), document.render(Format::Text))
 }
 
 #[pymodule]
@@ -90,8 +91,8 @@ mod _native {
     fn compare(py: Python, reference: PathBuf, run: PathBuf, options: &str) -> PyResult<Rendered> {
         let options = Comparing::parse(options).map_err(to_python)?;
         Ok(render(match py.detach(|| compare_files(&reference, &run, &options)) {
-            Ok((findings, _)) => Report { findings: Some(findings), ..Report::default() },
-            Err(error) => Report::failed(&error),
+            Ok((comparison, _)) => Report::of_comparison(&comparison),
+            Err(error) => Report::of_error(error),
         }))
     }
 }

@@ -50,7 +50,7 @@ pub struct Process {
     world_size: u32,
     shard: Option<String>,
     repeatable: bool,
-    has_kinks: bool,
+    has_discrete_choices: bool,
     arithmetic: Arithmetic,
     config: Settings,
     environment: Settings,
@@ -58,8 +58,16 @@ pub struct Process {
 
 impl Process {
     pub fn parse(json: &str) -> Result<Header> {
-        let Self { rank, world_size, shard, repeatable, has_kinks, arithmetic, config, mut environment } =
-            serde_json::from_str(json)?;
+        let Self {
+            rank,
+            world_size,
+            shard,
+            repeatable,
+            has_discrete_choices,
+            arithmetic,
+            config,
+            mut environment,
+        } = serde_json::from_str(json)?;
         environment.extend(samerun::machine::describe());
         let compute_dtype = arithmetic.compute_dtype(&environment).into();
         environment.insert("compute_dtype".into(), compute_dtype);
@@ -68,7 +76,7 @@ impl Process {
             world_size,
             shard,
             repeatable,
-            has_kinks,
+            has_discrete_choices,
             ..Header::new("record", config, environment)
         })
     }

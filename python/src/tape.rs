@@ -240,10 +240,12 @@ impl Tape {
         backward.iter().flat_map(|backward| &backward.reached).map(|pass| pass.clone_ref(py)).collect()
     }
 
-    /// Ends the backward pass, and hands the recorder one microbatch: these entries, and then the gradients.
+    /// Ends the backward pass, and hands the recorder one microbatch: these entries, the gradients, and
+    /// what the script added during backward.
     fn commit(
         &self,
         entries: Vec<Bound<Entry>>,
+        added_in_backward: Vec<Bound<Entry>>,
         microbatch: u32,
         name_of_parameter: &Bound<PyAny>,
     ) -> PyResult<()> {
@@ -253,10 +255,17 @@ impl Tape {
         let (mut calls, microbatch) =
             (Calls::with_capacity(entries.len() + gradients.len()), Some(microbatch));
         let add = |place: Place, seen| locked(&self.recorder.get().inner).add(place, seen, None);
-        for entry in entries.iter().map(Bound::get) {
-            let name = entry.settle_name(py, &mut calls)?;
-            add(Place { name, phase: entry.phase, role: &entry.role, microbatch }, entry.observation.clone());
-        }
+        let add_entries = |entries: &[Bound<Entry>], calls: &mut Calls| {
+            for entry in entries.iter().map(Bound::get) {
+                let name = entry.settle_name(py, calls)?;
+                add(
+                    Place { name, phase: entry.phase, role: &entry.role, microbatch },
+                    entry.observation.clone(),
+                );
+            }
+            Ok(())
+        };
+        add_entries(&entries, &mut calls)?;
         for (source, seen) in gradients {
             let (name, role) = match source {
                 Source::Output(entry) => ([entry.get().name(), ".grad"].concat(), Role::ActivationGradient),
@@ -268,7 +277,7 @@ impl Tape {
             let name = &calls.numbered(name, &role);
             add(Place { name, phase: Phase::Backward, role: &role, microbatch }, seen);
         }
-        Ok(())
+        add_entries(&added_in_backward, &mut calls)
     }
 
     /// Hands the recorder entries that belong to no microbatch, as part of the optimizer's phase.

@@ -3,90 +3,101 @@
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail};
 
-use super::lab::{Lab, Runner, Trial, is_whole, read_step, steps_to};
-use super::split_causes::{Evidence, Explanation};
-use super::{Bisection, Split};
-use crate::compare::{CauseKind, Findings, Verdict, merge};
+use super::reruns::{Reruns, Runner, Trial, is_whole, read_step, steps_to};
+use super::split_causes::{Explanation, SplitStep};
+use super::{Bisection, Search, Split};
+use crate::compare::Comparison;
 use crate::log::{Reader, ranks};
+use crate::verdict::{CauseKind, Finding, Gap, Location, Observed, Verdict};
 
 /// Once the gradients have drifted this far apart, a fit says little.
 const MOST_DRIFT: f64 = 0.05;
 
 struct Tried {
     size: u32,
-    findings: Findings,
+    comparison: Comparison,
     explanation: Option<Explanation>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("--microbatch-sizes needs two different sizes or more, such as 8,4,2,1")]
+struct TooFewSizes;
+
 /// Compares the workload at each further microbatch size with itself at the first.
 pub fn bisect_microbatches(
-    lab: &mut Lab,
+    reruns: &mut Reruns,
     sizes: &[u32],
     workload: &dyn Fn(u32) -> Box<dyn Runner>,
-) -> Result<(Findings, Bisection)> {
-    let (&base, others) = sizes.split_first().context("no microbatch size was given")?;
+) -> Result<Bisection> {
+    let Some((&base, others)) = sizes.split_first() else { bail!(TooFewSizes) };
     let mut others: Vec<u32> = others.iter().copied().filter(|&size| size != base).collect();
     others.sort_unstable_by_key(|&size| Reverse(size));
     others.dedup();
-    ensure!(!others.is_empty(), "--microbatch-sizes needs two different sizes or more, such as 8,4,2,1");
-    lab.options.allow_rounding = true;
+    if others.is_empty() {
+        bail!(TooFewSizes);
+    }
+    reruns.options.allow_rounding = true;
 
-    let mut bench = Bench { lab, base, workload };
+    let mut tester = SizeTester { reruns, base, workload };
     let mut tried = Vec::new();
-    for horizon in bench.lab.horizons() {
-        let reference = bench.run(base, horizon, None)?;
+    for horizon in tester.reruns.horizons() {
+        let reference = tester.run(base, horizon, None)?;
         tried.clear();
         for &size in &others {
-            match bench.try_size(size, horizon, &reference) {
+            match tester.try_size(size, horizon, &reference) {
                 // A finer split that cannot run does not undo what a coarser one has shown.
-                Err(_) if tried.iter().any(|tried: &Tried| tried.findings.verdict == Verdict::Diverged) => {
+                Err(_) if tried.iter().any(|tried: &Tried| divergence(&tried.comparison).is_some()) => {
                     break;
                 }
                 outcome => tried.push(outcome?),
             }
         }
-        if tried.iter().any(|tried: &Tried| !tried.findings.passed || is_whole(&tried.findings, horizon)) {
+        if tried
+            .iter()
+            .any(|tried: &Tried| !tried.comparison.outcome.passed() || is_whole(&tried.comparison, horizon))
+        {
             break;
         }
     }
 
-    let step = |findings: &Findings| {
-        findings.first.as_ref().filter(|_| findings.verdict == Verdict::Diverged).map(|first| first.step)
+    let split = |Tried { size, comparison, .. }: &Tried| Split {
+        microbatch_size: *size,
+        verdict: comparison.outcome.verdict(),
+        step: divergence(comparison).map(|first| first.step),
+        was_split: comparison.is_across_splits(),
     };
-    let splits = tried.iter().map(|tried| Split {
-        microbatch_size: tried.size,
-        verdict: tried.findings.verdict,
-        step: step(&tried.findings),
-    });
-    let mut bisection = Bisection { splits: Some(splits.collect()), ..bench.lab.bisection() };
-    let Some(coarsest) = tried.iter().position(|tried| tried.findings.verdict == Verdict::Diverged) else {
-        let findings = merge(tried.into_iter().map(|tried| tried.findings).collect());
-        ensure!(
-            findings.verdict != Verdict::Identical,
-            "no size split the batch otherwise than size {base}, so nothing was tested; give sizes below the batch size, \
-             and check that the workload uses them"
-        );
-        return Ok((findings, bisection));
+    let splits: Vec<_> = tried.iter().map(split).collect();
+    let Some(coarsest) = splits.iter().position(|split| split.step.is_some()) else {
+        let mut comparison = Comparison::merge(tried.into_iter().map(|tried| tried.comparison));
+        // Bits also differ in a script that is not deterministic, so only a split that was seen counts.
+        if !comparison.is_across_splits() {
+            comparison.outcome.add_gaps([Gap::NoSplit { base }]);
+        }
+        let search = Search::Microbatches { splits, coarsest: None, layer: None, weights: None };
+        return Ok(tester.reruns.conclude(comparison, search));
     };
-    let Tried { size, findings, explanation } = tried.swap_remove(coarsest);
-    bisection.coarsest_split = Some(size);
-    if let Some(explanation) = explanation {
-        (bisection.layer, bisection.weights) = (explanation.layer, explanation.weights);
-    }
-    Ok((findings, bisection))
+    let Tried { size, comparison, explanation } = tried.swap_remove(coarsest);
+    let (layer, weights) = explanation.map_or((None, None), |found| (found.layer, found.weights));
+    Ok(tester
+        .reruns
+        .conclude(comparison, Search::Microbatches { splits, coarsest: Some(size), layer, weights }))
 }
 
-struct Bench<'a, 'b> {
-    lab: &'a mut Lab<'b>,
+fn divergence(comparison: &Comparison) -> Option<&Location> {
+    comparison.outcome.location().filter(|_| comparison.outcome.is(Verdict::Diverged))
+}
+
+struct SizeTester<'a, 'b> {
+    reruns: &'a mut Reruns<'b>,
     base: u32,
     workload: &'a dyn Fn(u32) -> Box<dyn Runner>,
 }
 
-impl Bench<'_, '_> {
+impl SizeTester<'_, '_> {
     fn run(&mut self, size: u32, steps: u64, against: Option<&Path>) -> Result<PathBuf> {
-        self.lab.run(
+        self.reruns.run(
             &*(self.workload)(size),
             Trial { against, ..Trial::new(&format!("microbatch size {size}"), steps) },
         )
@@ -94,41 +105,34 @@ impl Bench<'_, '_> {
 
     fn try_size(&mut self, size: u32, horizon: u64, reference: &Path) -> Result<Tried> {
         let log = self.run(size, horizon, Some(reference))?;
-        let mut findings = self.lab.compare(reference, &log, None)?;
-        let diverged_at = findings
-            .first
-            .as_ref()
-            .filter(|_| findings.verdict == Verdict::Diverged)
-            .map(|first| (first.rank, first.step));
+        let mut comparison = self.reruns.compare(reference, &log, None)?;
+        let diverged_at = divergence(&comparison).map(|first| (first.rank, first.step));
         let read = |log: &Path, (rank, step)| read_step(log, rank, step);
 
         let before = diverged_at.map_or(u64::MAX, |(_, step)| step);
-        let ranks = 0..findings.ranks.filter(|_| self.lab.options.ignore.is_empty()).unwrap_or(0);
+        let ranks = 0..comparison.ranks.filter(|_| self.reruns.options.ignore.is_empty()).unwrap_or(0);
         let subtle = ranks.filter_map(|rank| subtle_fault([reference, &log], rank, before));
         let mut explanation =
             subtle.min_by_key(|found| found.location.as_ref().map(|location| location.step));
-        if let Some(found) = &mut explanation {
-            let identical_steps = findings.identical_steps;
-            findings = Findings {
-                verdict: Verdict::Diverged,
-                passed: false,
-                first: found.location.take(),
-                identical_steps,
-                drift: None,
-                error: None,
-                ..findings
-            };
-        } else if let Some((rank, step)) = diverged_at.filter(|_| could_be_the_split(&findings)) {
+        if let Some(found) = &mut explanation
+            && let Some(location) = found.location.take()
+        {
+            let fault = Finding { location, cause: found.cause.clone() };
+            comparison.outcome.revise(|evidence| evidence.observed = Observed::Fault(fault));
+            comparison.drift = None;
+        } else if let Some((rank, step)) = diverged_at.filter(|_| could_be_the_split(&comparison)) {
             let mut steps = [read(reference, (rank, Some(step)))?, read(&log, (rank, Some(step)))?];
             if steps[0].detail.is_none() {
                 // The last step of a run is a check step.
                 steps[0] = read(&self.run(self.base, steps_to(reference, step)?, None)?, (rank, Some(step)))?;
             }
-            let drift = findings.drift.as_ref().map_or(0.0, |drift| drift.largest);
-            explanation = Evidence::new(&steps[0], &steps[1], drift).map(|evidence| evidence.explain());
+            let drift = comparison.drift.as_ref().map_or(0.0, |drift| drift.largest);
+            explanation = SplitStep::new(&steps[0], &steps[1], drift).map(|step| step.explain());
         }
-        findings.cause = explanation.as_ref().map(|explanation| explanation.cause.clone()).or(findings.cause);
-        Ok(Tried { size, findings, explanation })
+        if let Some((finding, explanation)) = comparison.outcome.finding_mut().zip(explanation.as_ref()) {
+            finding.cause = explanation.cause.clone();
+        }
+        Ok(Tried { size, comparison, explanation })
     }
 }
 
@@ -141,11 +145,11 @@ fn subtle_fault(logs: [&Path; 2], rank: u32, before: u64) -> Option<Explanation>
     });
     for (index, (whole, split)) in whole.zip(split).take_while(|(whole, _)| whole.number < before).enumerate()
     {
-        let Some(evidence) = Evidence::new(&whole, &split, if index == 0 { 0.0 } else { 1e-3 }) else {
+        let Some(step) = SplitStep::new(&whole, &split, if index == 0 { 0.0 } else { 1e-3 }) else {
             continue;
         };
-        let found = evidence.subtle_fault(rank, index == 0);
-        if found.is_some() || evidence.distance() > Some(MOST_DRIFT) {
+        let found = step.subtle_fault(rank, index == 0);
+        if found.is_some() || step.distance() > Some(MOST_DRIFT) {
             return found;
         }
     }
@@ -153,8 +157,8 @@ fn subtle_fault(logs: [&Path; 2], rank: u32, before: u64) -> Option<Explanation>
 }
 
 /// Other weights or hyperparameters have been named already, and are no matter of the split.
-fn could_be_the_split(findings: &Findings) -> bool {
-    !findings.cause.as_ref().is_some_and(|cause| {
-        matches!(cause.kind, CauseKind::Init | CauseKind::Hyperparameter | CauseKind::NonFinite)
+fn could_be_the_split(comparison: &Comparison) -> bool {
+    !comparison.outcome.finding().is_some_and(|finding| {
+        matches!(finding.cause.kind(), CauseKind::Init | CauseKind::Hyperparameter | CauseKind::NonFinite)
     })
 }

@@ -1,9 +1,9 @@
 //! Finds the cause of a difference by asking for more runs, each in a process of its own.
 
 mod commands;
-mod lab;
 mod microbatches;
 mod operators;
+mod reruns;
 mod settings;
 mod split_causes;
 mod weights;
@@ -13,44 +13,68 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 pub use commands::bisect_commands;
-pub use lab::{Lab, Request, Runner};
 pub use microbatches::bisect_microbatches;
 pub use operators::trace_path;
+pub use reruns::{Request, Reruns, Runner};
 pub use settings::bisect_settings;
 
-use crate::compare::Verdict;
+use crate::compare::Comparison;
+use crate::failure::Failure;
+use crate::verdict::{Side, Verdict};
 
-/// What a bisection adds to its findings. Each kind fills in its own fields.
-#[derive(Default, Serialize)]
+/// The result of a bisection.
 pub struct Bisection {
+    /// The comparison that showed the difference, if any did.
+    pub comparison: Comparison,
     /// The folder that holds every run's log.
     pub logs: PathBuf,
     /// How many runs it took.
     pub runs: u32,
-    /// How each microbatch size fared against the first.
-    pub splits: Option<Vec<Split>>,
-    /// The largest microbatch size that shows the difference.
-    pub coarsest_split: Option<u32>,
-    /// The layer whose output depends on the split.
-    pub layer: Option<String>,
-    /// For a weighting bug, one row per microbatch.
-    pub weights: Option<Vec<Weight>>,
-    /// What a third run showed.
-    pub repeatability: Option<Repeatability>,
-    /// The operator at which the difference arose.
-    pub operator: Option<Operator>,
-    /// The smallest set of settings that causes the divergence.
-    pub settings: Option<Vec<String>>,
-    /// What else there is to say, such as why a search ended without an answer.
-    pub remark: Option<String>,
+    pub search: Search,
 }
 
-#[derive(Serialize)]
+/// What the further runs have shown. There is one kind for each way to call `bisect`.
+pub enum Search {
+    /// There was no difference to look into.
+    NotNeeded,
+    Microbatches {
+        /// How each size fared against the first.
+        splits: Vec<Split>,
+        /// The largest size that shows the difference.
+        coarsest: Option<u32>,
+        /// The layer whose output depends on the split.
+        layer: Option<String>,
+        /// A weighting bug has one row for each microbatch.
+        weights: Option<Vec<Weight>>,
+    },
+    Commands {
+        repeatability: Option<Repeatability>,
+        operator: Result<Operator, DeadEnd>,
+    },
+    /// The smallest set of settings that causes the divergence.
+    Settings(Result<Vec<String>, DeadEnd>),
+}
+
+/// Why a search ended without an answer.
+pub enum DeadEnd {
+    RepeatFailed(Failure),
+    TraceFailed(Failure),
+    Transient,
+    AfterDrift,
+    NoOperatorToBlame,
+    NotShownWhileTraced,
+    NoSettingDiffers,
+    SettingsDoNotCauseIt,
+}
+
+/// How one microbatch size fared against the first.
 pub struct Split {
     pub microbatch_size: u32,
-    pub verdict: Verdict,
+    pub verdict: Option<Verdict>,
     /// Where it diverged.
     pub step: Option<u64>,
+    /// Whether the run really cut its batches otherwise than that of the first size.
+    pub was_split: bool,
 }
 
 /// Weights are those of a microbatch's mean loss.
@@ -73,7 +97,7 @@ pub enum Repeatability {
     DiffersEveryTime,
 }
 
-#[derive(Serialize)]
+/// The operator at which a difference arose.
 pub struct Operator {
     pub name: String,
     /// For an operator in backward, the autograd node that ran it.
@@ -83,6 +107,17 @@ pub struct Operator {
     pub source: Option<String>,
     /// That line.
     pub code: Option<String>,
-    /// What is wrong with it, in words.
-    pub text: String,
+    pub blame: Blame,
+    pub has_non_finite_output: bool,
+    /// A later operator that makes the first NaN, with the autograd node that ran it.
+    pub first_nan: Option<(String, Option<String>)>,
+}
+
+/// Why an operator is to blame.
+#[derive(Clone, Copy)]
+pub enum Blame {
+    OtherRandomNumbers,
+    OtherOutput,
+    /// Only this side makes the call with these inputs.
+    OnlyCalledBy(Side),
 }

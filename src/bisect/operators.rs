@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::Operator;
-use crate::compare::Location;
+use super::{Blame, Operator};
 use crate::log::{Step, ranks};
+use crate::verdict::{Location, Side};
 
 /// One line of a trace, as `_operators.py` writes it.
 #[derive(Deserialize)]
@@ -132,7 +132,7 @@ fn digest(value: &Value) -> &str {
 }
 
 pub fn culprit(reference: &Trace, run: &Trace) -> Option<Operator> {
-    let sides = [(run, reference, "the command"), (reference, run, "the reference")];
+    let sides = [(run, reference, Side::Run), (reference, run, Side::Reference)];
     let origins: Vec<_> = sides
         .iter()
         .flat_map(|&(own, other, side)| {
@@ -147,21 +147,12 @@ pub fn culprit(reference: &Trace, run: &Trace) -> Option<Operator> {
         (!other.has_call_like(call), !is_non_finite(call), call.inputs.is_empty(), !is_surplus)
     })?;
 
-    let mut text = match (other.has_call_like(call), call.is_random) {
-        (true, true) => "It draws random numbers, and got other ones.".into(),
-        (true, false) => "Its inputs agree, and its output differs.".into(),
-        (false, _) => {
-            format!("Its inputs are values that both sides have, but only {side} makes this call with them.")
-        }
+    let blame = match (other.has_call_like(call), call.is_random) {
+        (true, true) => Blame::OtherRandomNumbers,
+        (true, false) => Blame::OtherOutput,
+        (false, _) => Blame::OnlyCalledBy(side),
     };
-    if is_non_finite(call) {
-        text += " Its output is not finite.";
-    }
-    if let Some(nan) = own.first_nan().filter(|nan| !std::ptr::eq(*nan, call) && other.first_nan().is_none())
-    {
-        let node = nan.backward_of.as_ref().map(|node| format!(" in {node}")).unwrap_or_default();
-        text += &format!(" The first NaN then comes from {}{node}.", nan.name);
-    }
+    let first_nan = own.first_nan().filter(|nan| !std::ptr::eq(*nan, call) && other.first_nan().is_none());
     let Call { name, backward_of, module, source, code, .. } = call;
     Some(Operator {
         name: name.clone(),
@@ -169,6 +160,8 @@ pub fn culprit(reference: &Trace, run: &Trace) -> Option<Operator> {
         module: module.clone(),
         source: source.clone(),
         code: code.clone(),
-        text,
+        blame,
+        has_non_finite_output: is_non_finite(call),
+        first_nan: first_nan.map(|nan| (nan.name.clone(), nan.backward_of.clone())),
     })
 }

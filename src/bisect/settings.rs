@@ -3,10 +3,11 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::Bisection;
-use super::lab::{Lab, Runner, Trial};
-use crate::compare::{Findings, SettingDifference, Verdict};
+use super::reruns::{Reruns, Runner, Trial};
+use super::{Bisection, DeadEnd, Search};
+use crate::compare::{Comparison, is_inert_config};
 use crate::log::Settings;
+use crate::verdict::{Location, Verdict};
 
 /// Up to this many settings, all pairs are tried. Beyond that, the set is only shrunk one by one.
 const MOST_FOR_PAIRS: usize = 8;
@@ -17,57 +18,62 @@ struct Change {
     values: Vec<(String, Value)>,
 }
 
-/// `findings` are those of the two logs, whose settings are `configs`.
+/// `comparison` is that of the two logs, whose settings are `configs`.
 pub fn bisect_settings(
-    lab: &mut Lab,
-    findings: &Findings,
+    reruns: &mut Reruns,
+    comparison: Comparison,
     configs: [&Settings; 2],
     workload: &dyn Fn(Settings) -> Result<Box<dyn Runner>>,
 ) -> Result<Bisection> {
-    let changes = changes(configs);
-    let Some(first) = findings.first.as_ref().filter(|_| findings.exit_code() == 1) else {
-        return Ok(lab.bisection());
+    let outcome = &comparison.outcome;
+    let search = match outcome.location().zip(outcome.verdict()).filter(|_| outcome.failed()) {
+        Some(found) => Search::Settings(smallest_set(reruns, found, configs, workload)?),
+        None => Search::NotNeeded,
     };
-    let unexplained = |lab: &Lab, remark: &str| Bisection {
-        settings: Some(Vec::new()),
-        remark: Some(remark.into()),
-        ..lab.bisection()
-    };
-    if changes.is_empty() {
-        return Ok(unexplained(
-            lab,
-            "No setting differs, so the cause is the environment or a fault of one run.",
-        ));
-    }
+    Ok(reruns.conclude(comparison, search))
+}
 
-    lab.options.stop_at_rounding = findings.verdict == Verdict::Rounding;
+/// The fewest settings that give this verdict at this place. The inner error says why none do.
+fn smallest_set(
+    reruns: &mut Reruns,
+    (first, verdict): (&Location, Verdict),
+    configs: [&Settings; 2],
+    workload: &dyn Fn(Settings) -> Result<Box<dyn Runner>>,
+) -> Result<Result<Vec<String>, DeadEnd>> {
+    let changes = changes(configs);
+    if changes.is_empty() {
+        return Ok(Err(DeadEnd::NoSettingDiffers));
+    }
+    reruns.options.stop_at_rounding = verdict == Verdict::Rounding;
     let steps = first.step.max(1);
-    let baseline = lab.run(&*workload(configs[0].clone())?, Trial::new("the reference's settings", steps))?;
-    let reproduces = |lab: &mut Lab, chosen: &[&Change]| {
+    let baseline =
+        reruns.run(&*workload(configs[0].clone())?, Trial::new("the reference's settings", steps))?;
+    let reproduces = |reruns: &mut Reruns, chosen: &[&Change]| {
         let mut config = Value::Object(configs[0].clone());
         for (pointer, value) in chosen.iter().flat_map(|change| &change.values) {
-            config.pointer_mut(pointer).into_iter().for_each(|place| place.clone_from(value));
+            if let Some(place) = config.pointer_mut(pointer) {
+                place.clone_from(value);
+            }
         }
         let label = format!("with {}", names(chosen).join(", "));
-        let log = lab.run(
+        let log = reruns.run(
             &*workload(serde_json::from_value(config)?)?,
             Trial::new(&label, steps).against(&baseline),
         )?;
-        let found = lab.compare(&baseline, &log, None)?;
-        let is_same_place =
-            found.first.is_some_and(|found| (found.step, found.phase) == (first.step, first.phase));
-        Ok::<_, anyhow::Error>(found.verdict == findings.verdict && is_same_place)
+        let found = reruns.compare(&baseline, &log, None)?;
+        let is_same_place = found
+            .outcome
+            .location()
+            .is_some_and(|found| (found.step, found.phase) == (first.step, first.phase));
+        Ok::<_, anyhow::Error>(found.outcome.is(verdict) && is_same_place)
     };
 
     let mut needed: Vec<&Change> = changes.iter().collect();
-    if !reproduces(lab, &needed)? {
-        return Ok(unexplained(
-            lab,
-            "All these settings together do not cause it here, so the cause is the environment or a fault of one run.",
-        ));
+    if !reproduces(reruns, &needed)? {
+        return Ok(Err(DeadEnd::SettingsDoNotCauseIt));
     }
     // A mixture that cannot run, such as heads that do not divide a width, causes nothing.
-    let mut causes = |chosen: &[&Change]| reproduces(lab, chosen).unwrap_or(false);
+    let mut causes = |chosen: &[&Change]| reproduces(reruns, chosen).unwrap_or(false);
     let singles = changes.iter().map(|change| vec![change]);
     let pairs = changes
         .iter()
@@ -86,7 +92,7 @@ pub fn bisect_settings(
             }
         }
     }
-    Ok(Bisection { settings: Some(names(&needed)), ..lab.bisection() })
+    Ok(Ok(names(&needed)))
 }
 
 fn names(changes: &[&Change]) -> Vec<String> {
@@ -118,7 +124,7 @@ fn changes([reference, run]: [&Settings; 2]) -> Vec<Change> {
             }
             // These follow from other settings.
             ("model_config" | "pretrained" | "data_sha256", ..) => {}
-            (name, ..) if name != "device" && SettingDifference::is_inert_config(name) => {}
+            (name, ..) if name != "device" && is_inert_config(name) => {}
             (name, ..) => changes.push(whole(name, &[name])),
         }
     }

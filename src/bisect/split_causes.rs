@@ -4,9 +4,10 @@ use std::collections::HashMap;
 
 use super::Weight;
 use super::weights::{Fit, fit, gradients};
-use crate::compare::{Cause, CauseKind, Location, Scope, rounding_limit};
+use crate::compare::rounding_limit;
 use crate::fingerprint::{Distance, Values};
-use crate::log::{Number, Phase, Role, Slot, Step};
+use crate::log::{Phase, Role, Slot, Step};
+use crate::verdict::{Cause, CauseKind, Detail, Location, Scope, Size, ValueChange};
 
 /// A fit explains a difference if it leaves no more than this share of it.
 const UNEXPLAINED_SHARE: f64 = 0.25;
@@ -20,7 +21,7 @@ pub struct Explanation {
 }
 
 /// The same step under two splits, each with every tensor's fingerprint.
-pub struct Evidence<'a> {
+pub struct SplitStep<'a> {
     reference: &'a Step,
     run: &'a Step,
     /// What rounding can explain at this step.
@@ -35,7 +36,7 @@ struct Totals {
     count: u64,
 }
 
-impl<'a> Evidence<'a> {
+impl<'a> SplitStep<'a> {
     pub fn new(reference: &'a Step, run: &'a Step, drift: f64) -> Option<Self> {
         let is_split = reference.is_split_unlike(run);
         let epsilon = reference
@@ -65,16 +66,17 @@ impl<'a> Evidence<'a> {
         let weighting = self.weighting().filter(|_| is_first || is_uneven);
         let found =
             weighting.or_else(|| self.router().filter(|_| is_first && self.auxiliary_loss_differs()))?;
-        let is_router = found.cause.kind == CauseKind::BatchStatistics;
+        let is_router = found.cause.kind() == CauseKind::BatchStatistics;
         let candidates = self.gradient_distances().filter(|(slot, _)| !is_router || slot.group == "router");
         let (slot, distance) = candidates.max_by(|(_, a), (_, b)| a.absolute.total_cmp(&b.absolute))?;
-        let text = format!("{} differs; relative L2 {:.2}", slot.name, Number(distance.relative()));
+        let change =
+            ValueChange { role: Role::Gradient, is_float: true, size: Size::Relative(distance.relative()) };
         let location = Location {
             group: Some(slot.group.clone()),
             tensor: Some(slot.name.clone()),
             relative_l2: Some(distance.relative()),
             measured_over: Some(Scope::Tensor),
-            ..Location::new(self.reference.number, rank, Phase::Backward, text)
+            ..Location::new(self.reference.number, rank, Phase::Backward, Detail::Values(change))
         };
         Some(Explanation { location: Some(location), ..found })
     }
@@ -86,12 +88,7 @@ impl<'a> Evidence<'a> {
             .or_else(|| self.forward_cause())
             .or_else(|| self.running_statistics())
             .or_else(|| self.router());
-        found.unwrap_or_else(|| {
-            let text = "No layer's output depends on the split, and no weighting of the microbatches gives the reference's \
-                        gradient. Look for a loss that couples samples, or for work on the gradients between or after microbatches. \
-                        If two runs at one size differ too, bisect without --microbatch-sizes.";
-            explanation(CauseKind::Unknown, text.into(), None)
-        })
+        found.unwrap_or_else(|| explanation(Cause::UnexplainedSplit, None))
     }
 
     fn weighting(&self) -> Option<Explanation> {
@@ -122,19 +119,13 @@ impl<'a> Evidence<'a> {
                 .zip(row.loss_tokens)
                 .is_some_and(|(needed, own)| (needed - own as f64 / total as f64).abs() < 0.01)
         };
-        let remedy = match self.reference.layout.microbatch_count() {
-            _ if rows.iter().all(needs_its_share) => {
-                " Weight each by its share of the loss-generating tokens."
-            }
-            1 => "",
-            _ => " The first size splits the batch too, so it may share the bug: start from the whole batch.",
+        let cause = Cause::LossWeighting {
+            distance: *distance,
+            residual: *residual,
+            needs_token_shares: rows.iter().all(needs_its_share),
+            base_is_split: self.reference.layout.microbatch_count() != 1,
         };
-        let text = format!(
-            "The microbatches are weighted wrongly: other weights bring the gradient's distance from {:.2} down to {:.2}.{remedy}",
-            Number(*distance),
-            Number(*residual)
-        );
-        Some(Explanation { weights: Some(rows), ..explanation(CauseKind::LossWeighting, text, None) })
+        Some(Explanation { weights: Some(rows), ..explanation(cause, None) })
     }
 
     /// Goes through the forward pass to the first tensor that depends on the split.
@@ -155,17 +146,9 @@ impl<'a> Evidence<'a> {
             }
             let name = &slot.name;
             return Some(match (&slot.role, drawer) {
-                (Role::Input, _) => explanation(
-                    CauseKind::Data,
-                    format!("The split changes the data itself: {name} differs."),
-                    None,
-                ),
+                (Role::Input, _) => explanation(Cause::SplitChangesData { input: name.clone() }, None),
                 (_, Some(layer)) => {
-                    let text = format!(
-                        "The module {layer} draws random numbers, and each sample gets other ones under another split. That need not \
-                         harm training, but it hides other causes: turn dropout off and bisect again."
-                    );
-                    explanation(CauseKind::Rng, text, Some(layer))
+                    explanation(Cause::SplitChangesRandomDraws { layer: layer.clone() }, Some(layer))
                 }
                 _ => batch_statistics(name),
             });
@@ -173,7 +156,7 @@ impl<'a> Evidence<'a> {
         None
     }
 
-    /// A frozen layer's stay as they were.
+    /// Finds a layer whose running means differ. Those of a frozen layer do not, and it is not to blame.
     fn running_statistics(&self) -> Option<Explanation> {
         let means = |step: &'a Step| {
             let tagged = step.layout.slots.iter().zip(&step.tags);
@@ -191,10 +174,7 @@ impl<'a> Evidence<'a> {
             .filter(|(slot, distance)| slot.group == "router" && distance.relative() > self.limit);
         let (slot, _) = routers.last()?;
         let layer = slot.name.trim_end_matches(".grad").trim_end_matches(".weight");
-        let text = format!(
-            "The auxiliary loss of the router {layer} balances the experts over each microbatch, not over the whole batch."
-        );
-        Some(explanation(CauseKind::BatchStatistics, text, Some(layer.into())))
+        Some(explanation(Cause::RouterLoss { layer: layer.into() }, Some(layer.into())))
     }
 
     fn auxiliary_loss_differs(&self) -> bool {
@@ -221,16 +201,12 @@ impl<'a> Evidence<'a> {
     }
 }
 
-fn explanation(kind: CauseKind, text: String, layer: Option<String>) -> Explanation {
-    Explanation { cause: Cause { kind, text }, layer, weights: None, location: None }
+fn explanation(cause: Cause, layer: Option<String>) -> Explanation {
+    Explanation { cause, layer, weights: None, location: None }
 }
 
 fn batch_statistics(layer: &str) -> Explanation {
-    let text = format!(
-        "The output of the module {layer} for one sample depends on the others in its microbatch, as BatchNorm's does. \
-         Keep the microbatch size fixed, or use a layer that works sample by sample."
-    );
-    explanation(CauseKind::BatchStatistics, text, Some(layer.into()))
+    explanation(Cause::LayerMixesSamples { layer: layer.into() }, Some(layer.into()))
 }
 
 /// Inputs and activations over all microbatches.

@@ -1,5 +1,7 @@
-//! Reads the tensors of safetensors and `torch.save` files, one at a time.
+//! Reads safetensors and `torch.save` files: their tensors one at a time, and all other values at once.
 
+mod literal;
+mod numpy;
 mod pickle;
 mod safetensors_file;
 mod torch_file;
@@ -13,10 +15,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
+pub use literal::Literal;
+
 use crate::fingerprint::Dtype;
 use crate::log::import::tensorboard;
-use crate::log::{Shape, element_count};
-use crate::record::TensorView;
+use crate::log::{Phase, Role, Shape, Step, element_count};
+use crate::record::{Place, Recorder, TensorView};
 
 /// The names under which a folder holds its weights, whole or as an index of shards.
 const WEIGHT_FILES: [&str; 4] = [
@@ -32,8 +36,19 @@ const EXTENSIONS: [&str; 5] = ["safetensors", "pt", "pth", "ckpt", "bin"];
 pub struct Checkpoint {
     tensors: BTreeMap<String, Stored>,
     metadata: BTreeMap<String, String>,
-    /// What it holds beside tensors and numbers, in words.
-    pub unread: BTreeSet<String>,
+    literals: BTreeMap<String, Literal>,
+    is_safetensors: bool,
+    unread: BTreeSet<Unread>,
+}
+
+/// What a checkpoint holds that was not read.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unread {
+    /// This folder's files beside the model's weights.
+    OtherFiles(String),
+    TorchScriptCode,
+    /// NumPy's `longdouble` is compared as bytes, so its values are not known.
+    ExtendedFloats,
 }
 
 enum Stored {
@@ -45,8 +60,15 @@ enum Stored {
         length: usize,
         strides: Option<Vec<u64>>,
     },
-    /// Such as a step count or a learning rate.
-    Number(f64),
+    /// A NumPy array, or a plain number such as a step count or a learning rate.
+    InMemory { dtype: Dtype, shape: Shape, bytes: Vec<u8>, is_plain_number: bool },
+}
+
+impl Stored {
+    fn number(number: f64) -> Self {
+        let bytes = number.to_le_bytes().into();
+        Self::InMemory { dtype: Dtype::Float64, shape: Shape::new(), bytes, is_plain_number: true }
+    }
 }
 
 #[derive(serde::Deserialize)]
@@ -79,7 +101,7 @@ impl Checkpoint {
                     path.display()
                 )
             })?);
-            let unread = format!("files in {} other than the model's weights", path.display());
+            let unread = Unread::OtherFiles(path.display().to_string());
             return checkpoint.map(|mut checkpoint| {
                 checkpoint.unread.insert(unread);
                 checkpoint
@@ -125,6 +147,33 @@ impl Checkpoint {
         self.metadata.get(key).map(String::as_str)
     }
 
+    /// The values that are neither tensors nor numbers, sorted by name.
+    pub fn literals(&self) -> impl Iterator<Item = (&str, &Literal)> {
+        self.literals.iter().map(|(name, literal)| (name.as_str(), literal))
+    }
+
+    pub fn is_safetensors(&self) -> bool {
+        self.is_safetensors
+    }
+
+    pub fn unread(&self) -> &BTreeSet<Unread> {
+        &self.unread
+    }
+
+    /// Fingerprints all its tensors, as the initial state of a run.
+    pub fn as_step(&self) -> Result<Step> {
+        ensure!(
+            !self.tensors.is_empty(),
+            "the checkpoint holds no tensor; name the file with the model's weights"
+        );
+        let mut recorder = Recorder::new(Vec::new(), false);
+        for name in self.names() {
+            let place = Place { name, phase: Phase::Init, role: &Role::Parameter, microbatch: None };
+            self.with_tensor(name, |view| recorder.observe(place, view))?;
+        }
+        recorder.finish_step(0)
+    }
+
     /// The tensors' names, sorted.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
@@ -137,15 +186,13 @@ impl Checkpoint {
 
     /// Whether this was a Python number rather than a tensor.
     pub fn is_plain_number(&self, name: &str) -> bool {
-        matches!(self.tensors.get(name), Some(Stored::Number(_)))
+        matches!(self.tensors.get(name), Some(Stored::InMemory { is_plain_number: true, .. }))
     }
 
     /// Reads one tensor and lends it out.
     pub fn with_tensor<T>(&self, name: &str, read: impl FnOnce(TensorView) -> Result<T>) -> Result<T> {
         match self.tensors.get(name).with_context(|| format!("the checkpoint has no tensor {name}"))? {
-            Stored::Number(number) => {
-                read(TensorView { dtype: Dtype::Float64, shape: &[], bytes: &number.to_le_bytes() })
-            }
+            Stored::InMemory { dtype, shape, bytes, .. } => read(TensorView { dtype: *dtype, shape, bytes }),
             Stored::InFile { file, dtype, shape, offset, length, strides } => {
                 let mut bytes = vec![0; *length];
                 file.read_exact_at(&mut bytes, *offset).with_context(|| format!("cannot read {name}"))?;

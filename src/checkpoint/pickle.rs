@@ -4,22 +4,30 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
 
+use super::literal::as_i128;
+
 /// An object's place in [`Pickle::objects`], since pickles share objects and may hold cycles.
 pub type Id = usize;
 
 pub enum Object {
-    Opaque,
+    None,
     Integer(i64),
+    /// A whole number beyond that, in little-endian two's complement.
+    LongInteger(Vec<u8>),
+    Bytes(Vec<u8>),
     Float(f64),
     Text(String),
     /// `module.name`
     Global(String),
-    /// A tuple, a list or a set.
+    /// A tuple or a list.
     Sequence(Vec<Id>),
+    Set(Vec<Id>),
     /// A dictionary if `callee` is `None`. `items` are keys and values in turn.
     Instance {
         callee: Option<(Id, Id)>,
         items: Vec<Id>,
+        /// What was appended to it, as to a deque.
+        appended: Vec<Id>,
         state: Option<Id>,
     },
     /// A reference to something outside the pickle.
@@ -29,6 +37,42 @@ pub enum Object {
 pub struct Pickle {
     pub objects: Vec<Object>,
     pub root: Id,
+}
+
+impl Pickle {
+    /// The text of a string or the name of a global, and else nothing.
+    pub fn name(&self, id: Id) -> &str {
+        if let Object::Text(name) | Object::Global(name) = &self.objects[id] { name } else { "" }
+    }
+
+    pub fn sequence(&self, id: Id) -> &[Id] {
+        if let Object::Sequence(items) = &self.objects[id] { items } else { &[] }
+    }
+
+    pub fn size(&self, id: Id) -> Option<u64> {
+        if let Object::Integer(number) = self.objects[id] { number.try_into().ok() } else { None }
+    }
+
+    pub fn sizes(&self, id: Id) -> Option<Vec<u64>> {
+        self.sequence(id).iter().map(|&size| self.size(size)).collect()
+    }
+
+    /// Protocol 2, which `torch.save` uses, has no bytes. It spells them as a call that encodes a text in Latin-1.
+    pub fn bytes(&self, id: Id) -> Option<Vec<u8>> {
+        match &self.objects[id] {
+            Object::Bytes(bytes) => Some(bytes.clone()),
+            &Object::Instance { callee: Some((callee, arguments)), .. } => {
+                match (self.name(callee), self.sequence(arguments)) {
+                    ("_codecs.encode", &[text, _]) => {
+                        self.name(text).chars().map(|letter| letter.try_into().ok()).collect()
+                    }
+                    ("__builtin__.bytes", []) => Some(Vec::new()),
+                    _ => None,
+                }
+            }
+            _ => None,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -53,30 +97,36 @@ pub fn parse(input: &[u8]) -> Result<Pickle> {
 impl<'a> Machine<'a> {
     fn execute(&mut self, opcode: u8) -> Result<()> {
         let object = match opcode {
-            b'N' => Object::Opaque,
+            b'N' => Object::None,
             0x88 | 0x89 => Object::Integer((opcode == 0x88).into()),
             b'K' => Object::Integer(self.number(1)? as i64),
             b'M' => Object::Integer(self.number(2)? as i64),
             b'J' => Object::Integer((self.number(4)? as i32).into()),
             0x8a => long(self.sized(1)?),
+            0x8b => long(self.sized(4)?),
             b'G' => Object::Float(f64::from_bits(self.number(8)?.swap_bytes())),
-            0x8c | b'U' => Object::Text(String::from_utf8_lossy(self.sized(1)?).into()),
-            b'X' | b'T' => Object::Text(String::from_utf8_lossy(self.sized(4)?).into()),
-            b'C' => self.sized(1).map(|_| Object::Opaque)?,
-            b'B' | 0x8b => self.sized(4).map(|_| Object::Opaque)?,
-            0x8d | 0x8e | 0x96 => self.sized(8).map(|_| Object::Opaque)?,
+            0x8c | b'U' => text(self.sized(1)?),
+            b'X' | b'T' => text(self.sized(4)?),
+            0x8d => text(self.sized(8)?),
+            b'C' => Object::Bytes(self.sized(1)?.into()),
+            b'B' => Object::Bytes(self.sized(4)?.into()),
+            0x8e | 0x96 => Object::Bytes(self.sized(8)?.into()),
             b'c' => Object::Global(format!("{}.{}", self.line()?, self.line()?)),
-            0x93 => match self.take(2)?[..] {
-                [module, name] => Object::Global(format!("{}.{}", self.text(module), self.text(name))),
-                _ => Object::Opaque,
-            },
-            b')' | b']' | 0x8f => Object::Sequence(Vec::new()),
+            0x93 => {
+                let parts = self.take(2)?;
+                Object::Global(format!("{}.{}", self.text(parts[0]), self.text(parts[1])))
+            }
+            b')' | b']' => Object::Sequence(Vec::new()),
+            0x8f => Object::Set(Vec::new()),
+            0x91 => Object::Set(self.since_mark()?),
             0x85..=0x87 => Object::Sequence(self.take(usize::from(opcode - 0x84))?),
-            b't' | b'l' | 0x91 => Object::Sequence(self.since_mark()?),
-            b'}' => Object::Instance { callee: None, items: Vec::new(), state: None },
+            b't' | b'l' => Object::Sequence(self.since_mark()?),
+            b'}' => Object::Instance { callee: None, items: Vec::new(), appended: Vec::new(), state: None },
             b'R' | 0x81 | 0x92 => {
                 let call = self.take(if opcode == 0x92 { 3 } else { 2 })?;
-                Object::Instance { callee: Some((call[0], call[1])), items: Vec::new(), state: None }
+                // The keyword arguments of a call are its first state.
+                let (callee, state) = (Some((call[0], call[1])), call.get(2).copied());
+                Object::Instance { callee, items: Vec::new(), appended: Vec::new(), state }
             }
             b'Q' => Object::Persistent(self.pop()?),
             _ => return self.rearrange(opcode),
@@ -113,8 +163,12 @@ impl<'a> Machine<'a> {
                     self.since_mark()?
                 };
                 let top = self.top()?;
-                if let Object::Sequence(items) | Object::Instance { items, .. } = &mut self.objects[top] {
-                    items.extend(added);
+                match &mut self.objects[top] {
+                    Object::Instance { items, .. } if matches!(opcode, b's' | b'u') => items.extend(added),
+                    Object::Sequence(items)
+                    | Object::Set(items)
+                    | Object::Instance { appended: items, .. } => items.extend(added),
+                    _ => bail!("its pickle is corrupt"),
                 }
             }
             b'b' => {
@@ -169,12 +223,12 @@ impl<'a> Machine<'a> {
     }
 }
 
-/// A little-endian two's complement number, if it fits.
+/// A string that is not UTF-8, as one with a lone surrogate is not, keeps its bytes.
+fn text(bytes: &[u8]) -> Object {
+    String::from_utf8(bytes.into()).map_or_else(|error| Object::Bytes(error.into_bytes()), Object::Text)
+}
+
 fn long(bytes: &[u8]) -> Object {
-    let sign = if bytes.last().is_some_and(|&top| top >= 0x80) { -1 } else { 0 };
-    if bytes.len() > 8 {
-        Object::Opaque
-    } else {
-        Object::Integer(bytes.iter().rfold(sign, |number, &byte| number << 8 | i64::from(byte)))
-    }
+    let number = as_i128(bytes).and_then(|number| number.try_into().ok());
+    number.map_or_else(|| Object::LongInteger(bytes.into()), Object::Integer)
 }

@@ -7,15 +7,24 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use safetensors::tensor::Metadata;
 
-use super::{Checkpoint, Stored};
+use super::{Checkpoint, Literal, Stored};
 use crate::fingerprint::Dtype;
 
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
 
+/// These entries of the metadata say which program wrote the file, and with which settings.
+const ABOUT_THE_FILE: [&str; 3] = ["format", "samerun", "samerun_digest"];
+
 pub fn add(file: &Arc<File>, checkpoint: &mut Checkpoint) -> Result<()> {
     let (start, metadata) = read_header(file)?;
-    checkpoint.metadata.extend(metadata.metadata().clone().unwrap_or_default());
+    checkpoint.is_safetensors = true;
+    for (key, text) in metadata.metadata().clone().unwrap_or_default() {
+        if !ABOUT_THE_FILE.contains(&key.as_str()) {
+            checkpoint.literals.insert(format!("__metadata__.{key}"), Literal::Text(text.clone()));
+        }
+        checkpoint.metadata.insert(key, text);
+    }
     for (name, info) in metadata.tensors() {
         let (begin, end) = info.data_offsets;
         // Types of under a byte are taken as their bytes.

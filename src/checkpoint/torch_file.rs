@@ -1,6 +1,6 @@
 //! The format of `torch.save`: a zip archive of one pickle and the tensors' storages.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{BufReader, Read};
 use std::sync::Arc;
@@ -8,12 +8,16 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::pickle::{self, Id, Object, Pickle};
-use super::{Checkpoint, Stored};
+use super::{Checkpoint, Literal, Stored, Unread, numpy};
 use crate::fingerprint::Dtype;
 
 const DEEPEST_NESTING: usize = 200;
 /// Shared containers can make a small pickle hold exponentially many paths.
 const MOST_VISITS: usize = 1 << 24;
+/// The same holds for the bytes that its paths lead to, beyond the pickle's own size.
+const MOST_SHARED_BYTES: usize = 1 << 30;
+/// A float64 holds every whole number up to this.
+const LARGEST_EXACT: u64 = 1 << 53;
 
 pub fn add(file: &Arc<File>, checkpoint: &mut Checkpoint) -> Result<()> {
     let mut archive =
@@ -30,17 +34,22 @@ pub fn add(file: &Arc<File>, checkpoint: &mut Checkpoint) -> Result<()> {
             false => std::io::copy(&mut entry, &mut std::io::sink()).map(drop),
         };
         read.with_context(|| format!("{name} in it is corrupt"))?;
+        if name.contains("/code/") {
+            checkpoint.unread.insert(Unread::TorchScriptCode);
+        }
         if let Some(((_, key), start)) = name.rsplit_once("/data/").zip(entry.data_start()) {
             storages.insert(key.to_owned(), (start, entry.size()));
         }
     }
-    let pickle = pickle::parse(&pickled.context("it is a zip archive, but not one of torch.save")?)?;
+    let pickled = pickled.context("it is a zip archive, but not one of torch.save")?;
+    let (pickle, bytes_left) = (pickle::parse(&pickled)?, pickled.len() + MOST_SHARED_BYTES);
     let size = file.metadata()?.len();
     ensure!(
         storages.values().all(|(start, length)| start.saturating_add(*length) <= size),
         "it is truncated"
     );
-    Walk { pickle: &pickle, file, storages, checkpoint, open: Vec::new(), visits: 0 }.visit(pickle.root, "")
+    Walk { pickle: &pickle, file, storages, checkpoint, open: Vec::new(), visits: 0, bytes_left }
+        .visit(pickle.root, "")
 }
 
 struct Walk<'a> {
@@ -52,9 +61,10 @@ struct Walk<'a> {
     /// The containers that are being visited.
     open: Vec<Id>,
     visits: usize,
+    bytes_left: usize,
 }
 
-impl<'a> Walk<'a> {
+impl Walk<'_> {
     fn visit(&mut self, id: Id, path: &str) -> Result<()> {
         if self.open.contains(&id) {
             return Ok(());
@@ -65,42 +75,24 @@ impl<'a> Walk<'a> {
             "its pickle is nested too deeply or too widely"
         );
         self.open.push(id);
-        let join = |key: &str| match key {
-            // A whole pickled module keeps its tensors under these.
-            "_modules" | "_parameters" | "_buffers" => path.to_owned(),
-            _ if path.is_empty() => key.to_owned(),
-            _ => format!("{path}.{key}"),
-        };
-        match &self.pickle.objects[id] {
-            Object::Float(number) => self.insert(path, Stored::Number(*number)),
-            Object::Integer(number) => self.insert(path, Stored::Number(*number as f64)),
-            Object::Sequence(items) => (0..)
-                .zip(items)
-                .try_for_each(|(index, &item): (usize, _)| self.visit(item, &join(&index.to_string())))?,
-            Object::Instance { callee, items, state } => {
-                if callee.is_some_and(|(callee, _)| self.name(callee).starts_with("numpy")) {
-                    self.checkpoint.unread.insert("NumPy values".into());
-                    self.open.pop();
-                    return Ok(());
+        match (literal(self.pickle, id), &self.pickle.objects[id]) {
+            (Some(literal), _) => self.insert_literal(path, literal)?,
+            (_, Object::Float(number)) => self.insert(path, Stored::number(*number))?,
+            (_, Object::Integer(number)) => self.insert(path, Stored::number(*number as f64))?,
+            (_, Object::Sequence(items)) => self.visit_list(items, path)?,
+            (_, Object::Set(items)) => self.visit_set(items, path)?,
+            (_, Object::Persistent(storage)) => {
+                let stored =
+                    self.storage(*storage).with_context(|| format!("the storage {path} is malformed"))?;
+                self.insert(path, stored)?;
+            }
+            (_, Object::Instance { callee, items, appended, state }) => {
+                let array = callee
+                    .and_then(|(callee, arguments)| numpy::read(self.pickle, callee, arguments, *state));
+                match array {
+                    Some(array) => self.insert(path, array)?,
+                    None => self.visit_instance(*callee, [items, appended], *state, path)?,
                 }
-                if let Some((callee, arguments)) = *callee {
-                    self.visit_call(self.name(callee), self.sequence(arguments), path)?;
-                }
-                // A deque's items are no keys and values.
-                let is_list = callee.is_some_and(|(callee, _)| self.name(callee).ends_with("deque"));
-                let (listed, items) = items.split_at(if is_list { items.len() } else { 0 });
-                (0..)
-                    .zip(listed)
-                    .try_for_each(|(index, &item): (usize, _)| self.visit(item, &join(&index.to_string())))?;
-                for (position, &[key, value]) in items.as_chunks().0.iter().enumerate() {
-                    let key =
-                        self.integer(key).map_or_else(|| self.name(key).to_owned(), |key| key.to_string());
-                    self.visit(value, &join(&if key.is_empty() { position.to_string() } else { key }))?;
-                }
-                // A state dict's own attributes are only version numbers.
-                let is_dictionary =
-                    callee.is_some_and(|(callee, _)| self.name(callee).ends_with("OrderedDict"));
-                state.filter(|_| !is_dictionary).map(|state| self.visit(state, path)).transpose()?;
             }
             _ => {}
         }
@@ -108,44 +100,118 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
+    fn visit_list(&mut self, items: &[Id], path: &str) -> Result<()> {
+        items
+            .iter()
+            .enumerate()
+            .try_for_each(|(index, &item)| self.visit(item, &join(path, &index.to_string())))
+    }
+
+    /// The order of a set of strings changes with each process's hash seed.
+    fn visit_set(&mut self, items: &[Id], path: &str) -> Result<()> {
+        let mut items = items.to_vec();
+        items.sort_by_cached_key(|&item| (literal(self.pickle, item), self.pickle.size(item)));
+        self.visit_list(&items, path)
+    }
+
+    fn visit_instance(
+        &mut self,
+        callee: Option<(Id, Id)>,
+        [items, appended]: [&[Id]; 2],
+        state: Option<Id>,
+        path: &str,
+    ) -> Result<()> {
+        let pickle = self.pickle;
+        if let Some((callee, arguments)) = callee {
+            if numpy::is_unknown_float(pickle, callee, arguments) {
+                self.checkpoint.unread.insert(Unread::ExtendedFloats);
+            }
+            self.visit_call(pickle.name(callee), pickle.sequence(arguments), path)?;
+        }
+        self.visit_list(appended, path)?;
+        for (position, &[key, value]) in items.as_chunks().0.iter().enumerate() {
+            let entry = match &pickle.objects[key] {
+                Object::Integer(number) => join(path, &number.to_string()),
+                Object::Text(name) if !name.is_empty() => join(path, name),
+                _ => {
+                    let entry = join(path, &position.to_string());
+                    self.visit(key, &join(&entry, "__key__"))?;
+                    entry
+                }
+            };
+            self.visit(value, &entry)?;
+        }
+        // A state dict's own attributes are only version numbers.
+        let is_state_dict = callee.is_some_and(|(callee, _)| pickle.name(callee).ends_with("OrderedDict"));
+        state.filter(|_| !is_state_dict).map_or(Ok(()), |state| self.visit(state, path))
+    }
+
     fn visit_call(&mut self, callee: &str, arguments: &[Id], path: &str) -> Result<()> {
-        match (callee.rsplit('.').next().unwrap_or_default(), arguments) {
-            ("_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3" | "_rebuild_qtensor", _) => {
+        let pickle = self.pickle;
+        match (last_part(callee), arguments) {
+            (
+                function @ ("_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3"
+                | "_rebuild_qtensor"),
+                _,
+            ) => {
                 let stored = self
                     .tensor(arguments, callee.ends_with("v3"))
                     .with_context(|| format!("the tensor {path} is malformed"))?;
-                self.insert(path, stored);
-                if let (true, Some(&quantizer)) = (callee.ends_with("qtensor"), arguments.get(4)) {
-                    self.visit(quantizer, &format!("{path}.quantizer"))?;
-                }
+                self.insert(path, stored)?;
+                // A lazy conjugate or negative keeps the original's bytes, and a flag beside them.
+                let (position, name) = match function {
+                    "_rebuild_qtensor" => (4, "quantizer"),
+                    "_rebuild_tensor_v3" => (7, "flags"),
+                    _ => (6, "flags"),
+                };
+                arguments.get(position).map_or(Ok(()), |&more| self.visit(more, &join(path, name)))
             }
-            ("_rebuild_parameter" | "_rebuild_parameter_with_state", [data, ..]) => {
-                self.visit(*data, path)?
+            ("_rebuild_parameter" | "_rebuild_parameter_with_state", [data, _, _, state @ ..]) => {
+                [data].into_iter().chain(state).try_for_each(|&part| self.visit(part, path))
             }
             ("_rebuild_from_type_v2", [callee, _, arguments, state])
-                if !self.name(*callee).ends_with("from_type_v2") =>
+                if !pickle.name(*callee).ends_with("from_type_v2") =>
             {
-                self.visit_call(self.name(*callee), self.sequence(*arguments), path)?;
-                self.visit(*state, path)?;
+                self.visit_call(pickle.name(*callee), pickle.sequence(*arguments), path)?;
+                self.visit(*state, path)
             }
-            _ => (0..).zip(arguments).try_for_each(|(index, &argument): (usize, _)| {
-                self.visit(argument, &format!("{path}.{index}"))
-            })?,
+            ("set" | "frozenset", [items]) => self.visit_set(pickle.sequence(*items), path),
+            // The kind of a dictionary changes nothing that it holds.
+            ("OrderedDict", []) | ("defaultdict", _) => Ok(()),
+            (class, _) => {
+                self.insert_literal(&join(path, "__class__"), Literal::Name(class.into()))?;
+                self.visit_list(arguments, path)
+            }
         }
-        Ok(())
+    }
+
+    /// A storage that was saved by itself is taken as its bytes.
+    fn storage(&self, storage: Id) -> Result<Stored> {
+        let [_, _, key, ..] = *self.pickle.sequence(storage) else { bail!("it has no key") };
+        let (offset, length) = *self.storages.get(self.pickle.name(key)).context("its bytes are missing")?;
+        let (file, shape) = (self.file.clone(), vec![length]);
+        Ok(Stored::InFile {
+            file,
+            dtype: Dtype::Uint8,
+            shape,
+            offset,
+            length: length as usize,
+            strides: None,
+        })
     }
 
     fn tensor(&self, arguments: &[Id], names_dtype: bool) -> Result<Stored> {
         let [storage, start, shape, strides, ..] = *arguments else { bail!("it has too few arguments") };
         let Object::Persistent(storage) = self.pickle.objects[storage] else { bail!("it has no storage") };
-        let [_, storage_type, key, ..] = *self.sequence(storage) else { bail!("it has no storage") };
-        let type_name = self.name(arguments.get(6).copied().filter(|_| names_dtype).unwrap_or(storage_type));
+        let [_, storage_type, key, ..] = *self.pickle.sequence(storage) else { bail!("it has no storage") };
+        let type_name =
+            self.pickle.name(arguments.get(6).copied().filter(|_| names_dtype).unwrap_or(storage_type));
         let dtype = dtype_of(type_name).with_context(|| format!("its type {type_name} is unknown"))?;
-        let (offset, length) = *self.storages.get(self.name(key)).context("its storage is missing")?;
-        let numbers =
-            |id| self.sequence(id).iter().map(|&number| self.integer(number)).collect::<Option<Vec<u64>>>();
-        let (shape, strides) = numbers(shape)
-            .zip(numbers(strides))
+        let (offset, length) = *self.storages.get(self.pickle.name(key)).context("its storage is missing")?;
+        let (shape, strides) = self
+            .pickle
+            .sizes(shape)
+            .zip(self.pickle.sizes(strides))
             .filter(|(a, b)| a.len() == b.len())
             .context("its shape is no list of sizes")?;
 
@@ -153,7 +219,8 @@ impl<'a> Walk<'a> {
             span.saturating_add(size.saturating_sub(1).saturating_mul(stride))
         };
         let span = if shape.contains(&0) { 0 } else { shape.iter().zip(&strides).fold(1, reach) };
-        let (start, size) = (self.integer(start).context("its offset is no number")?, dtype.size() as u64);
+        let (start, size) =
+            (self.pickle.size(start).context("its offset is no number")?, dtype.size() as u64);
         ensure!(
             span == 0 || start.saturating_add(span).saturating_mul(size) <= length,
             "it reaches beyond its storage"
@@ -174,28 +241,66 @@ impl<'a> Walk<'a> {
         })
     }
 
-    fn insert(&mut self, path: &str, stored: Stored) {
-        let mut name = if path.is_empty() { "tensor".to_owned() } else { path.to_owned() };
-        if self.checkpoint.contains(&name) {
-            name = format!("{name}#{}", self.checkpoint.tensors.len());
-        }
-        self.checkpoint.tensors.insert(name, stored);
+    fn insert(&mut self, path: &str, stored: Stored) -> Result<()> {
+        self.spend(path.len() + if let Stored::InMemory { bytes, .. } = &stored { bytes.len() } else { 0 })?;
+        let tensors = &mut self.checkpoint.tensors;
+        tensors.insert(free_name(tensors, if path.is_empty() { "tensor" } else { path }), stored);
+        Ok(())
     }
 
-    fn name(&self, id: Id) -> &'a str {
-        if let Object::Text(name) | Object::Global(name) = &self.pickle.objects[id] { name } else { "" }
+    fn insert_literal(&mut self, path: &str, literal: Literal) -> Result<()> {
+        self.spend(
+            path.len()
+                + match &literal {
+                    Literal::Text(text) | Literal::Name(text) => text.len(),
+                    Literal::Bytes(bytes) | Literal::Integer(bytes) => bytes.len(),
+                    Literal::None => 0,
+                },
+        )?;
+        let literals = &mut self.checkpoint.literals;
+        literals.insert(free_name(literals, if path.is_empty() { "value" } else { path }), literal);
+        Ok(())
     }
 
-    fn sequence(&self, id: Id) -> &'a [Id] {
-        if let Object::Sequence(items) = &self.pickle.objects[id] { items } else { &[] }
-    }
-
-    fn integer(&self, id: Id) -> Option<u64> {
-        if let Object::Integer(number) = self.pickle.objects[id] { number.try_into().ok() } else { None }
+    fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.bytes_left =
+            self.bytes_left.checked_sub(bytes).context("its pickle repeats its values too often")?;
+        Ok(())
     }
 }
 
-/// From a storage's class, or from a dtype's own name.
+fn literal(pickle: &Pickle, id: Id) -> Option<Literal> {
+    Some(match &pickle.objects[id] {
+        Object::None => Literal::None,
+        Object::Text(text) => Literal::Text(text.clone()),
+        Object::Global(name) => Literal::Name(last_part(name).into()),
+        Object::Integer(number) if number.unsigned_abs() > LARGEST_EXACT => {
+            Literal::Integer(number.to_le_bytes().into())
+        }
+        Object::LongInteger(bytes) => Literal::Integer(bytes.clone()),
+        _ => Literal::Bytes(pickle.bytes(id)?),
+    })
+}
+
+/// Libraries move their classes between modules from one version to the next.
+fn last_part(global: &str) -> &str {
+    global.rsplit('.').next().unwrap_or_default()
+}
+
+fn join(path: &str, key: &str) -> String {
+    match key {
+        // A whole pickled module keeps its tensors under these.
+        "_modules" | "_parameters" | "_buffers" => path.to_owned(),
+        _ if path.is_empty() => key.to_owned(),
+        _ => format!("{path}.{key}"),
+    }
+}
+
+fn free_name<T>(entries: &BTreeMap<String, T>, name: &str) -> String {
+    if entries.contains_key(name) { format!("{name}#{}", entries.len()) } else { name.into() }
+}
+
+/// Takes the name of a storage's class, or a dtype's own.
 fn dtype_of(name: &str) -> Option<Dtype> {
     Some(match name.strip_prefix("torch.")?.trim_end_matches("Storage") {
         "Float" => Dtype::Float32,

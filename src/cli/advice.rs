@@ -3,11 +3,13 @@
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
-use crate::compare::{CauseKind, Findings, Verdict};
+use crate::compare::{Comparison, is_inert};
 use crate::launch::Config;
 use crate::log::Reader;
-use crate::report::{NextCommand, Report};
+use crate::report::{NextCommand, Purpose};
 use crate::secret::names_a_secret;
+use crate::session::{Judgement, Run};
+use crate::verdict::{CauseKind, Finding, Verdict};
 
 /// What is needed to spell out a command.
 pub struct Advisor<'a> {
@@ -18,30 +20,33 @@ pub struct Advisor<'a> {
 }
 
 impl Advisor<'_> {
-    pub fn advise(&self, report: &mut Report, reference: Option<&Path>) {
-        let new_log = report.run.as_ref().and_then(|run| run.log.as_deref()).filter(|log| log.is_file());
-        report.next = match (&report.findings, reference, new_log) {
-            (Some(findings), Some(reference), _) => self.after_comparison(findings, reference),
-            (None, _, Some(log)) => {
-                Some(NextCommand { purpose: "check a run against it", command: self.rerun(log) })
+    pub fn after_run(&self, run: &Run, reference: Option<&Path>) -> Option<NextCommand> {
+        match &run.judgement {
+            Judgement::Compared(comparison) => self.after_comparison(comparison, reference?),
+            Judgement::Recorded(outcome) if outcome.passed() => {
+                let log = run.facts.log.as_deref().filter(|log| log.is_file())?;
+                Some(NextCommand { purpose: Purpose::CheckAgainstNewLog, command: self.rerun(log) })
             }
             _ => None,
-        };
+        }
     }
 
-    fn after_comparison(&self, findings: &Findings, reference: &Path) -> Option<NextCommand> {
-        let first = findings.first.as_ref().filter(|_| !findings.passed)?;
-        let (purpose, command) = match (findings.verdict, findings.cause.as_ref()?.kind) {
-            (Verdict::Faulty, _) => return None,
-            (Verdict::Incomplete | Verdict::Rounding, _) if findings.error.is_some() => return None,
-            (Verdict::Rounding, CauseKind::Rounding) => {
-                ("if the change is intended, accept rounding", self.allowing_rounding())
+    pub fn after_comparison(&self, comparison: &Comparison, reference: &Path) -> Option<NextCommand> {
+        let outcome = &comparison.outcome;
+        let Finding { location: first, cause } = outcome.finding().filter(|_| outcome.failed())?;
+        let is_rounding = outcome.is(Verdict::Rounding);
+        let (purpose, command) = match cause.kind() {
+            _ if is_rounding
+                && (outcome.evidence().failure.is_some() || outcome.blocking_gap().is_some()) =>
+            {
+                return None;
             }
-            (_, CauseKind::Init | CauseKind::Data | CauseKind::Rng)
+            CauseKind::Rounding if is_rounding => (Purpose::AcceptRounding, self.allowing_rounding()),
+            CauseKind::Init | CauseKind::Data | CauseKind::Rng
                 if first.step <= 1 && is_unseeded(reference) =>
             {
                 (
-                    "if the script sets no seed, make a reference with one",
+                    Purpose::Seed,
                     format!(
                         "samerun record --enable-determinism --generate-log seeded.jsonl{}",
                         self.script()
@@ -50,21 +55,14 @@ impl Advisor<'_> {
             }
             _ if first.tensor.is_none() => {
                 let flags = format!(" --check-step {} --generate-log detailed.jsonl", first.step);
-                (
-                    "make a reference that can name the tensor, and check against that",
-                    self.rerun_with(reference, &flags),
-                )
+                (Purpose::NameTheTensor, self.rerun_with(reference, &flags))
             }
-            _ if findings.differences.iter().any(|difference| !difference.is_inert())
-                && self.source == "train" =>
-            {
-                ("see whether the difference stays under the reference's own settings", self.rerun(reference))
+            _ if self.source == "train" && !comparison.differences.iter().all(is_inert) => {
+                (Purpose::UseReferenceSettings, self.rerun(reference))
             }
-            (_, CauseKind::Corruption | CauseKind::Unknown) => {
-                ("see whether it repeats", self.rerun(reference))
-            }
+            CauseKind::Corruption | CauseKind::Unknown => (Purpose::Repeat, self.rerun(reference)),
             _ => (
-                "look at that step of the reference",
+                Purpose::ShowReferenceStep,
                 format!("samerun show {} --step {}", quoted(reference), first.step),
             ),
         };
@@ -108,7 +106,7 @@ fn is_unseeded(log: &Path) -> bool {
     log.is_file() && config().is_ok_and(|config| config.determinism.is_none())
 }
 
-/// Quoted for the shell. Reports get published, so a wrapped command that holds a secret is left out.
+/// Quotes the words for the shell. Reports get published, so a wrapped command that holds a secret is left out.
 fn without_secrets(words: &[OsString]) -> Vec<String> {
     let own = words.iter().position(|word| word == "--").map_or(words.len(), |dashes| dashes + 1);
     let is_secret = |part: &str| match part.split_once('=') {

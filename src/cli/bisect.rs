@@ -10,11 +10,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::say;
-use crate::bisect::{Bisection, Lab, Request, Runner, bisect_commands, bisect_microbatches, trace_path};
-use crate::compare::{Findings, Options};
+use super::unused::warn_of_unused;
+use crate::bisect::{Bisection, Request, Reruns, Runner, bisect_commands, bisect_microbatches, trace_path};
+use crate::compare::Options;
 use crate::launch::{self, Probing, Strict};
 use crate::pattern::Pattern;
 use crate::report::Report;
+use crate::session::Judgement;
 
 const SHARED_FLAGS: [&str; 6] = ["--format", "--html", "--junit", "--logs", "--allow", "--ignore"];
 const SCRIPT_FLAGS: [&str; 4] = ["--microbatch-sizes", "--against", "--num-steps", "--enable-determinism"];
@@ -87,18 +89,21 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
             return Err(anyhow!("there is no log {}; a command goes after --", missing.display()));
         }
     }
+    if !arguments.microbatch_sizes.is_empty() {
+        warn_of_unused(typed, &["--allow"], "with --microbatch-sizes, which always allows rounding");
+    }
     let options = Options {
         ignore: arguments.ignore.clone(),
         allow_rounding: arguments.allow.is_some(),
         trace: arguments.html.is_some(),
         ..Options::default()
     };
-    let mut lab = Lab::new(&arguments.logs.clone().unwrap_or_else(std::env::temp_dir), options, &say)?;
-    lab.most_steps = arguments.training.num_steps.map_or(u64::MAX, NonZeroU64::get);
-    let (findings, bisection) = match arguments.command.is_empty() {
-        false => bisect_script(&mut lab, &arguments)?,
+    let mut reruns = Reruns::new(&arguments.logs.clone().unwrap_or_else(std::env::temp_dir), options, &say)?;
+    reruns.most_steps = arguments.training.num_steps.map_or(u64::MAX, NonZeroU64::get);
+    let bisection = match arguments.command.is_empty() {
+        false => bisect_script(&mut reruns, &arguments)?,
         #[cfg(feature = "train")]
-        true => built_in::bisect(&mut lab, arguments)?,
+        true => built_in::bisect(&mut reruns, arguments)?,
         #[cfg(not(feature = "train"))]
         true => {
             return Err(anyhow!(
@@ -106,7 +111,7 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
             ));
         }
     };
-    Ok(Report { findings: Some(findings), bisection: Some(bisection), ..Report::default() })
+    Ok(Report::of_bisection(&bisection))
 }
 
 /// A flag that did nothing would make the verdict one about another question.
@@ -121,7 +126,7 @@ fn refuse_other_flags(typed: &[OsString], own: &[&str], subject: &str) -> Result
     Ok(())
 }
 
-fn bisect_script(lab: &mut Lab, arguments: &Arguments) -> Result<(Findings, Bisection)> {
+fn bisect_script(reruns: &mut Reruns, arguments: &Arguments) -> Result<Bisection> {
     let script = |command| Script {
         command,
         is_strict: arguments.training.enable_determinism,
@@ -138,7 +143,7 @@ fn bisect_script(lab: &mut Lab, arguments: &Arguments) -> Result<(Findings, Bise
         let against = against
             .map(|words| script(["env".into()].into_iter().chain(words).map(OsString::from).collect()));
         return bisect_commands(
-            lab,
+            reruns,
             against.as_ref().map(|script| script as &dyn Runner),
             &script(arguments.command.clone()),
         );
@@ -153,7 +158,7 @@ fn bisect_script(lab: &mut Lab, arguments: &Arguments) -> Result<(Findings, Bise
         with_size(0) != arguments.command,
         "the command has no {{}} for the microbatch size; write it as in: python train.py --micro {{}}"
     );
-    bisect_microbatches(lab, &arguments.microbatch_sizes, &|size| Box::new(script(with_size(size))))
+    bisect_microbatches(reruns, &arguments.microbatch_sizes, &|size| Box::new(script(with_size(size))))
 }
 
 struct Script {
@@ -171,13 +176,18 @@ impl Runner for Script {
             ..launch::Config::default()
         };
         let trace = request.trace_step.zip(request.plan.generate.as_deref().map(trace_path));
-        let summary = launch::record(
+        let run = launch::record(
             &self.command,
             &config,
             &Probing { splits: self.probes_splits, trace },
             &request.plan,
         )?;
         // With a reference, a failure shows when the logs are compared, after any divergence before it.
-        summary.error.map_or(Ok(()), |failure| Err(anyhow!(failure)))
+        match &run.judgement {
+            Judgement::Recorded(outcome) => {
+                outcome.evidence().failure.as_ref().map_or(Ok(()), |failure| Err(anyhow!("{failure}")))
+            }
+            _ => Ok(()),
+        }
     }
 }

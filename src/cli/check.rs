@@ -1,15 +1,15 @@
 //! `samerun check`
 
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use super::unused::{GUARD_FLAGS, warn_of_unused};
 use crate::checkpoint::Checkpoint;
-use crate::compare::{Findings, check_replicas, merge};
-use crate::health::{Guards, NumberFormat, check_checkpoint, check_log, check_range, check_scalars};
-use crate::log::import::Scalars;
-use crate::log::{Log, Reader, ranks};
-use crate::report::{NextCommand, Report};
+use crate::health::{Guards, NumberFormat, check_checkpoint, check_nodes, check_range, check_set};
+use crate::log::{Log, ranks};
+use crate::report::{NextCommand, Purpose, Report};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -29,72 +29,32 @@ pub struct Arguments {
     guards: Guards,
 }
 
-pub fn run(Arguments { file, range, html, guards }: &Arguments) -> Result<Report> {
+pub fn run(Arguments { file, range, html, guards }: &Arguments, typed: &[OsString]) -> Result<Report> {
     if Checkpoint::is_one(file) {
         ensure!(
             range.is_none(),
             "--range needs a log, which has the activations and gradients that a checkpoint lacks"
         );
-        return Ok(Report {
-            findings: Some(check_checkpoint(&Checkpoint::open(file)?)?),
-            ..Report::default()
-        });
+        warn_of_unused(typed, &GUARD_FLAGS, "on a checkpoint");
+        return Ok(Report::of_checkpoint_check(&check_checkpoint(&Checkpoint::open(file)?)?));
     }
     let log = match Log::open(file)? {
         Log::Own(log) => *log,
         Log::Foreign(nodes) => {
             ensure!(range.is_none(), "--range needs a samerun log, which has the size of every tensor");
-            return Ok(Report {
-                findings: Some(check_nodes(&nodes, *guards, html.is_some())),
-                ..Report::default()
-            });
+            return Ok(Report::of_check(&check_nodes(&nodes, *guards, html.is_some())));
         }
     };
-    let check = |log| check_log(log, *guards, html.is_some());
     if let Some(format) = range {
-        let (findings, range) = check_range(log, format);
-        return Ok(Report { findings: Some(findings), range: Some(range), ..Report::default() });
+        warn_of_unused(typed, &GUARD_FLAGS, "with --range");
+        return Ok(Report::of_range(&check_range(log, format)));
     }
-    let rank = log.header().rank;
-    let is_set = rank == 0;
-    let mut findings = if is_set { check_set(file, log, check)? } else { check(log) };
-    if !is_set {
-        findings
-            .not_compared
-            .push(format!("all ranks but {rank}: name the log of rank 0 to check the whole set"));
-    }
-    let next = findings.first.as_ref().map(|first| {
+    let is_set = log.header().rank == 0;
+    let check = check_set(file, log, *guards, html.is_some())?;
+    let next = check.outcome.location().map(|first| {
         let log = if is_set { ranks::path(file, first.rank) } else { file.clone() };
-        NextCommand {
-            purpose: "look at that step",
-            command: format!("samerun show {} --step {}", super::advice::quoted(log), first.step),
-        }
+        let command = format!("samerun show {} --step {}", super::advice::quoted(log), first.step);
+        NextCommand { purpose: Purpose::ShowStep, command }
     });
-    Ok(Report { findings: Some(findings), next, ..Report::default() })
-}
-
-fn check_nodes(nodes: &[Scalars], guards: Guards, is_traced: bool) -> Findings {
-    let check = |node: &Scalars| {
-        let mut findings = check_scalars(node, guards, is_traced);
-        findings.name_node(node.host.as_deref().filter(|_| nodes.len() > 1));
-        findings
-    };
-    merge(nodes.iter().map(check).collect())
-}
-
-/// Each rank by itself, and then the replicas against each other.
-fn check_set(set: &Path, first: Reader, check: impl Fn(Reader) -> Findings) -> Result<Findings> {
-    let world_size = first.header().world_size;
-    let mut all = vec![check(first)];
-    for rank in 1..world_size {
-        all.push(check(ranks::open(set, rank, world_size)?));
-    }
-    match check_replicas(set, world_size)? {
-        Some(replicas) => all.push(replicas),
-        None if world_size > 1 => {
-            all[0].not_compared.push("replicas: no two ranks hold the same shard".into())
-        }
-        None => {}
-    }
-    Ok(merge(all))
+    Ok(Report::of_check(&check).with_next(next))
 }

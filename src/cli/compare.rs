@@ -7,9 +7,9 @@ use anyhow::Result;
 
 use super::advice::Advisor;
 use super::flags::ComparisonFlags;
+use super::unused::warn_of_unused;
 use crate::checkpoint::Checkpoint;
-use crate::compare::{MetricPair, Options, compare_files};
-use crate::health::compare_checkpoints;
+use crate::compare::{MetricPair, Options, compare_checkpoints, compare_files};
 use crate::report::Report;
 
 #[derive(clap::Args)]
@@ -34,13 +34,15 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     let paths = [&arguments.reference, &arguments.run];
     if paths.iter().any(|path| Checkpoint::is_one(path)) {
         let [reference, run] = [Checkpoint::open(paths[0])?, Checkpoint::open(paths[1])?];
-        let findings = compare_checkpoints(&reference, &run, &options)?;
-        return Ok(Report { findings: Some(findings), ..Report::default() });
+        warn_of_unused(typed, &["--keep-going"], "on checkpoints, which are always compared whole");
+        return Ok(Report::of_checkpoint_comparison(&compare_checkpoints(&reference, &run, &options)?));
     }
-    let (findings, source) = compare_files(&arguments.reference, &arguments.run, &options)?;
-    let mut report = Report { findings: Some(findings), ..Report::default() };
-    if let Some(source) = &source {
-        Advisor { typed, source }.advise(&mut report, Some(&arguments.reference));
+    let (comparison, source) = compare_files(&arguments.reference, &arguments.run, &options)?;
+    if source.is_none() {
+        warn_of_unused(typed, &["--allow"], "on logs of scalars; use --rtol");
     }
-    Ok(report)
+    let next = source.and_then(|source| {
+        Advisor { typed, source: &source }.after_comparison(&comparison, &arguments.reference)
+    });
+    Ok(Report::of_comparison(&comparison).with_next(next))
 }

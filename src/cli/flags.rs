@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::compare::{Options, StepRange, Tolerance};
+use crate::compare::{Options, Tolerance};
 use crate::health::Guards;
 use crate::pattern::Pattern;
 use crate::record::{GroupRule, Recording};
 use crate::session::Plan;
+use crate::verdict::StepRange;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Allowance {

@@ -16,6 +16,7 @@ mod selftest;
 mod show;
 #[cfg(feature = "train")]
 mod train;
+mod unused;
 mod vote;
 
 use std::ffi::OsString;
@@ -98,14 +99,15 @@ pub fn run_cli(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         }
         Err(usage) => return if usage.print().is_ok() && !usage.use_stderr() { 0 } else { NO_VERDICT },
     };
+    let is_only_an_error = outcome.is_err();
     let document = outcome.unwrap_or_else(|error| {
-        // As under `| head`, which is no pass but needs no words.
+        // A pipe that was closed, as by `| head`, is no pass but needs no words.
         if output.format != Format::Csv || !csv::is_broken_pipe(&error) {
             say(&format!("error: {error:#}"));
         }
-        Document { is_only_an_error: true, ..Report::failed(&error).into_document() }
+        Report::of_error(error).into()
     });
-    output.deliver(&document, &name, &subject(typed))
+    output.deliver(&document, is_only_an_error, &name, &subject(typed))
 }
 
 /// Sets `output` as soon as it is known to be usable, so that a later error goes there too.
@@ -137,7 +139,7 @@ fn run(
         Command::Vote(arguments) => vote::run(&arguments),
         Command::Record(arguments) => record::run(*arguments, typed),
         Command::Bisect(arguments) => bisect::run(*arguments, typed),
-        Command::Check(arguments) => check::run(&arguments),
+        Command::Check(arguments) => check::run(&arguments, typed),
         Command::Show(arguments) => return show::run(&arguments, output.format),
         #[cfg(feature = "train")]
         Command::Selftest(arguments) => return selftest::run(&arguments),
@@ -145,17 +147,13 @@ fn run(
         Command::Models => return models::run(),
         Command::Completions { shell } => return Ok(completions(shell)),
     };
-    report.map(Report::into_document)
+    report.map(Document::from)
 }
 
 fn completions(shell: clap_complete::Shell) -> Document {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "samerun", &mut script);
-    let script = String::from_utf8_lossy(&script);
-    Document {
-        script: Some(script.to_string()),
-        ..Document::new(Vec::new(), &serde_json::json!({"script": script}), 0)
-    }
+    Document::script(String::from_utf8_lossy(&script).into())
 }
 
 /// What the user typed, without the flags that only say where the report goes, and without a wrapped

@@ -36,7 +36,7 @@ pub fn run() -> Result<Document> {
             "optimizer": config.optimizer,
         }));
     }
-    Ok(Document::new(table(&rows), &json!({"models": models}), 0))
+    Ok(Document::listing(table(&rows), &json!({"models": models}), true))
 }
 
 fn scaled(number: f64, units: [&str; 3]) -> String {

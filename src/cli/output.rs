@@ -36,12 +36,12 @@ impl OutputFlags {
     }
 
     /// Returns the exit code. A report that nobody received is no pass.
-    pub fn deliver(&self, document: &Document, command: &str, subject: &str) -> u8 {
+    pub fn deliver(&self, document: &Document, is_only_an_error: bool, command: &str, subject: &str) -> u8 {
         let files = [
             self.html.as_ref().map(|path| (path, html::render(document, subject))),
             self.junit.as_ref().map(|path| (path, junit::render(document, command, subject))),
         ];
-        let mut is_delivered = self.print(document);
+        let mut is_delivered = self.print(document, is_only_an_error);
         for (path, content) in files.into_iter().flatten() {
             let write =
                 || std::fs::write(path, content).with_context(|| format!("cannot write {}", path.display()));
@@ -51,15 +51,15 @@ impl OutputFlags {
                 is_delivered = false;
             }
         }
-        if is_delivered || document.exit_code != 0 { document.exit_code } else { NO_VERDICT }
+        if is_delivered || document.exit_code() != 0 { document.exit_code() } else { NO_VERDICT }
     }
 
-    fn print(&self, document: &Document) -> bool {
+    fn print(&self, document: &Document, is_only_an_error: bool) -> bool {
         let mut stdout = std::io::stdout().lock();
         let text = match self.format {
             // An error has gone to standard error, and rows of CSV have been written as they came.
             Format::Csv => String::new(),
-            Format::Text if document.is_only_an_error => String::new(),
+            Format::Text if is_only_an_error => String::new(),
             Format::Text if AutoStream::choice(&stdout) != ColorChoice::Never => coloured(document),
             format => document.render(format),
         };
@@ -75,7 +75,7 @@ impl OutputFlags {
 
 fn coloured(document: &Document) -> String {
     let colour = [AnsiColor::Green, AnsiColor::Red, AnsiColor::Yellow]
-        [usize::from(document.exit_code.min(NO_VERDICT))];
+        [usize::from(document.exit_code().min(NO_VERDICT))];
     let (style, word) = (colour.on_default().bold(), document.verdict_word());
     document.render(Format::Text).replacen(
         word,

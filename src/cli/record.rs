@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::advice::Advisor;
 use super::flags::{LogFlags, at_least_one};
+use super::unused;
 use crate::launch::{self, Config, Probing, Strict};
 use crate::report::Report;
 
@@ -61,8 +62,10 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
         });
     }
     logs.override_recording(&mut config.recording);
+    unused::warn_before_run(typed, logs, &[]);
 
-    let mut report = Report::of_run(launch::record(&arguments.command, &config, &Probing::default(), &plan)?);
-    Advisor { typed, source: "record" }.advise(&mut report, logs.compare_log.as_deref());
-    Ok(report)
+    let run = launch::record(&arguments.command, &config, &Probing::default(), &plan)?;
+    unused::warn_after_run(logs, &run);
+    let next = Advisor { typed, source: "record" }.after_run(&run, logs.compare_log.as_deref());
+    Ok(Report::of_run(&run).with_next(next))
 }

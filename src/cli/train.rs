@@ -17,6 +17,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use super::advice::Advisor;
 use super::flags::{LogFlags, at_least_one};
 use super::launcher::Task;
+use super::unused;
 use crate::log::{Number, Writer};
 use crate::report::Report;
 use crate::session::Timing;
@@ -108,6 +109,14 @@ pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
         Writer::check_path(path, logs.force || arguments.resume == arguments.save_checkpoint)?;
     }
     arguments.superbench_results.iter().try_for_each(|path| Writer::check_path(path, true))?;
+    let also_used = [
+        (arguments.save_checkpoint.is_some(), "--force"),
+        (arguments.superbench_results.is_some(), "--check-frequency"),
+    ];
+    let also_used: Vec<_> =
+        also_used.into_iter().filter_map(|(is_used, flag)| is_used.then_some(flag)).collect();
+    unused::warn_before_run(typed, logs, &also_used);
+    unused::warn_of_settings(typed, &config);
 
     let interrupted = stop_on_signals()?;
     let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left")?;
@@ -124,7 +133,7 @@ pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
         anonymous: arguments.anonymous,
         records: !arguments.unrecorded,
     };
-    let mut summary = train(job, &plan, |step| {
+    let mut run = train(job, &plan, |step| {
         checks.add(step, &config);
         if let Some(milliseconds) = step.milliseconds.filter(|_| step.number > last_warmup) {
             timed = (timed.0 + 1u64, timed.1 + f64::from(milliseconds));
@@ -142,16 +151,17 @@ pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
         step_ms,
         samples_per_second: 1e3 * f64::from(config.batch_size.get()) / step_ms,
     });
-    (summary.timing, summary.device) = (timing, Some(config.device.to_string()));
-    let mut report = Report::of_run(summary);
+    (run.facts.timing, run.facts.device) = (timing, Some(config.device.to_string()));
+    unused::warn_after_run(logs, &run);
+    let exit_code = run.judgement.outcome().exit_code();
     if let Some(path) = &arguments.superbench_results {
-        match checks.write(path, &config, timing, report.exit_code()) {
-            Err(error) if report.exit_code() != 0 => super::say(&format!("error: {error:#}")),
+        match checks.write(path, &config, timing, exit_code) {
+            Err(error) if exit_code != 0 => super::say(&format!("error: {error:#}")),
             written => written?,
         }
     }
-    Advisor { typed, source: "train" }.advise(&mut report, logs.compare_log.as_deref());
-    Ok(report)
+    let next = Advisor { typed, source: "train" }.after_run(&run, logs.compare_log.as_deref());
+    Ok(Report::of_run(&run).with_next(next))
 }
 
 /// The first signal lets the step and the log end properly; a second does not wait.

@@ -22,6 +22,5 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Report> {
-    let (findings, vote) = vote(&arguments.logs, &arguments.comparison.options())?;
-    Ok(Report { findings: Some(findings), vote: Some(vote), ..Report::default() })
+    Ok(Report::of_vote(&vote(&arguments.logs, &arguments.comparison.options())?))
 }

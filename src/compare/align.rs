@@ -6,10 +6,9 @@ use std::sync::Arc;
 
 use similar::{Algorithm, DiffTag, capture_diff_slices};
 
-use super::Options;
 use crate::log::{Layout, Phase, Role, Shape, Slot, Step};
 
-/// Slots and settings are indices: the reference's first, then the run's.
+/// One thing to compare. The numbers are indices of slots or settings, and the reference's comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Item {
     Both(usize, usize),
@@ -26,11 +25,11 @@ pub struct Alignment {
     pub ignored: Vec<(usize, usize)>,
     /// For each role of the reference, the run's role that has the very same tensors.
     pub role_pairs: Vec<Option<usize>>,
-    /// Which of the user's patterns left something out.
-    pub patterns_used: Vec<bool>,
+    /// Whether any pair is something that training computed, and was not given.
+    pub has_result: bool,
     /// The two numbers of microbatches, if the splits differ.
     pub splits: Option<[u32; 2]>,
-    /// Of the coarsest floating-point type that was computed in.
+    /// The ε of the coarsest floating-point type that the step computed in.
     pub epsilon: Option<f64>,
     /// Whether both sides have the same tensors and hyperparameters, in the same order.
     pub is_one_to_one: bool,
@@ -65,8 +64,7 @@ impl Alignment {
             && Arc::ptr_eq(&self.layouts[1], run)
     }
 
-    pub fn new(reference: &Arc<Layout>, run: &Arc<Layout>, is_split: bool, options: &Options) -> Self {
-        let ignore = &options.ignore;
+    pub fn new(reference: &Arc<Layout>, run: &Arc<Layout>, is_split: bool) -> Self {
         let counts = [reference.microbatch_count(), run.microbatch_count()];
         let splits = is_split.then_some(counts);
         let mut items = merge(&keys(reference, splits.is_some()), &keys(run, splits.is_some()));
@@ -81,48 +79,60 @@ impl Alignment {
             items.iter().position(|item| phase(item) >= Phase::Optimizer).unwrap_or(items.len());
         items.splice(optimizer_start..optimizer_start, pair_settings(reference, run));
 
-        if options.only_parameters {
-            items.retain(
-                |item| matches!(*item, Item::Both(slot, _) if reference.slots[slot].role == Role::Parameter),
-            );
-        }
-
-        let (mut ignored, mut patterns_used) = (Vec::new(), vec![false; ignore.len()]);
-        items.retain(|&item| {
-            let name = match item {
-                Item::Both(slot, _) | Item::Missing(slot) => &reference.slots[slot].name,
-                Item::Extra(slot) => &run.slots[slot].name,
-                Item::Setting(Some(setting), _) => &reference.settings[setting],
-                Item::Setting(None, setting) => &run.settings[setting.unwrap_or_default()],
-            };
-            let mut is_ignored = false;
-            for (_, used) in
-                ignore.iter().zip(&mut patterns_used).filter(|(pattern, _)| pattern.matches(name))
-            {
-                (*used, is_ignored) = (true, true);
-            }
-            if let (true, Item::Both(reference, run)) = (is_ignored, item) {
-                ignored.push((reference, run));
-            }
-            !is_ignored
-        });
-
         let computed = reference
             .slots
             .iter()
             .filter(|slot| matches!(slot.role, Role::Activation | Role::Gradient | Role::Parameter));
         let epsilon = computed.filter_map(|slot| slot.dtype.epsilon()).reduce(f64::max);
-        Self {
+        let mut alignment = Self {
             equal_shapes: Cell::default(),
             layouts: [reference.clone(), run.clone()],
             items,
-            ignored,
+            ignored: Vec::new(),
             role_pairs,
-            patterns_used,
+            has_result: false,
             splits,
             epsilon,
             is_one_to_one: (&reference.slots, &reference.settings) == (&run.slots, &run.settings),
-        }
+        };
+        alignment.find_result();
+        alignment
+    }
+
+    /// Replicas share their parameters, and nothing else.
+    pub fn keep_only_parameters(&mut self) {
+        let slots = &self.layouts[0].slots;
+        self.items.retain(|item| matches!(*item, Item::Both(slot, _) if slots[slot].role == Role::Parameter));
+        self.find_result();
+    }
+
+    /// Drops the items whose names the user has left out.
+    pub fn leave_out(&mut self, mut is_ignored: impl FnMut(&str) -> bool) {
+        let [reference, run] = &self.layouts;
+        self.items.retain(|&item| {
+            let is_kept = !is_ignored(match item {
+                Item::Both(slot, _) | Item::Missing(slot) => &reference.slots[slot].name,
+                Item::Extra(slot) => &run.slots[slot].name,
+                Item::Setting(Some(setting), _) => &reference.settings[setting],
+                Item::Setting(None, setting) => &run.settings[setting.unwrap_or_default()],
+            });
+            if let (false, Item::Both(reference, run)) = (is_kept, item) {
+                self.ignored.push((reference, run));
+            }
+            is_kept
+        });
+        self.find_result();
+    }
+
+    /// Across splits the forward passes are not compared, so only what follows from their gradients counts.
+    fn find_result(&mut self) {
+        let is_result = |role: &Role| match role {
+            Role::Input | Role::Generator => false,
+            Role::Gradient | Role::ReceivedGradient | Role::Parameter | Role::State { .. } => true,
+            _ => self.splits.is_none(),
+        };
+        let has_result = self.pairs().any(|(slot, _)| is_result(&self.layouts[0].slots[slot].role));
+        self.has_result = has_result;
     }
 }
 

@@ -3,6 +3,7 @@
 use super::align::{Alignment, Item};
 use crate::fingerprint::{ChangedWord, Distance, Fingerprint, Values, locate};
 use crate::log::{Role, Slot, Step, element_count};
+use crate::verdict::Form;
 
 pub enum Difference<'a> {
     Missing(&'a Slot),
@@ -12,11 +13,10 @@ pub enum Difference<'a> {
         old: Option<&'a str>,
         new: Option<&'a str>,
     },
-    /// Another dtype or shape, each written as `float32[8, 64]`.
+    /// The tensor has another dtype or shape.
     Form {
         slot: &'a Slot,
-        old: String,
-        new: String,
+        forms: [Form; 2],
     },
     Bits(Box<Changed<'a>>),
 }
@@ -27,9 +27,9 @@ pub struct Changed<'a> {
     pub shape: &'a [u64],
     /// False if only the role's digest differs, so that `slot` merely stands for the role.
     pub is_named: bool,
-    /// Known on check steps.
+    /// The tensor's own measure is known on check steps, and for added values.
     pub own: Option<Measure>,
-    /// Of its whole role. Between check steps, unknown if the two roles hold different tensors.
+    /// The measure of its whole role. Between check steps, it needs both roles to hold the same tensors.
     pub role: Option<Measure>,
     /// Whether `role` also holds the change of a tensor that the user left out.
     pub includes_ignored: bool,
@@ -71,6 +71,17 @@ impl Changed<'_> {
     /// The finest measure there is.
     pub fn measure(&self) -> Option<&Measure> {
         self.own.as_ref().or(self.role.as_ref())
+    }
+
+    /// Whether that measure holds this tensor and no other.
+    pub fn is_measured_alone(&self) -> bool {
+        self.own.is_some()
+            || self.role.is_some_and(|role| role.value_count == self.slot.value_count(self.shape))
+    }
+
+    /// Added values have nothing to do with each other, so a large one could hide any change of a small one.
+    pub fn is_sized(&self) -> bool {
+        if self.slot.role == Role::Custom { self.is_measured_alone() } else { self.measure().is_some() }
     }
 }
 
@@ -128,7 +139,7 @@ fn holds_the_same(reference: &Step, run: &Step) -> bool {
 struct Pair<'a> {
     reference: &'a Step,
     run: &'a Step,
-    /// By role of the reference.
+    /// There is one for each role of the reference.
     roles: Vec<RoleState>,
 }
 
@@ -152,6 +163,9 @@ impl<'a> Pair<'a> {
                 (state.value_count, state.peak) = (reference.role_value_count(role), Some(partner.peak));
             }
         }
+        if alignment.role_pairs.contains(&None) && reference.detail.is_none() {
+            pair.add_up_the_run(alignment);
+        }
         for &(reference_slot, run_slot) in &alignment.ignored {
             let differs = pair.bits_differ(reference_slot, run_slot);
             let state = &mut pair.roles[reference.layout.role_of[reference_slot]];
@@ -166,6 +180,26 @@ impl<'a> Pair<'a> {
             pair.add_up_anew(alignment, [reference_detail, run_detail]);
         }
         pair
+    }
+
+    /// Where the run's role has further tensors, those that the reference has too are added up by themselves.
+    fn add_up_the_run(&mut self, alignment: &Alignment) {
+        let layout = &self.reference.layout;
+        let mut sums = vec![(Fingerprint::default(), 0); self.roles.len()];
+        for (reference_slot, run_slot) in alignment.pairs().chain(alignment.ignored.iter().copied()) {
+            let role = layout.role_of[reference_slot];
+            if let (None, Some(own)) = (alignment.role_pairs[role], self.run.own_fingerprint(run_slot)) {
+                sums[role].0.absorb(&layout.slots[reference_slot].name, own);
+                sums[role].1 += 1;
+            }
+        }
+        for (role, (sum, count)) in sums.into_iter().enumerate() {
+            let total = self.reference.roles[role].fingerprint;
+            if count == layout.roles[role].len() && !total.same_bits(&sum) {
+                self.roles[role].totals = Some(Box::new([total, sum]));
+                self.roles[role].value_count = self.reference.role_value_count(role);
+            }
+        }
     }
 
     /// On a check step, a role whose own totals cover the wrong tensors gets totals of the right ones.
@@ -192,7 +226,7 @@ impl<'a> Pair<'a> {
     }
 
     fn details(&self, reference_slot: usize, run_slot: usize) -> Option<(&Fingerprint, &Fingerprint)> {
-        Some((&self.reference.detail.as_ref()?[reference_slot], &self.run.detail.as_ref()?[run_slot]))
+        self.reference.own_fingerprint(reference_slot).zip(self.run.own_fingerprint(run_slot))
     }
 
     fn bits_differ(&self, reference_slot: usize, run_slot: usize) -> bool {
@@ -207,8 +241,8 @@ impl<'a> Pair<'a> {
         let (slot, shape) = (&reference.layout.slots[reference_slot], &reference.shapes[reference_slot]);
         let (run_dtype, run_shape) = (run.layout.slots[run_slot].dtype, &run.shapes[run_slot]);
         if (slot.dtype, shape) != (run_dtype, run_shape) {
-            let (old, new) = (format!("{}{shape:?}", slot.dtype), format!("{run_dtype}{run_shape:?}"));
-            return Some(Difference::Form { slot, old, new });
+            let forms = [(slot.dtype, shape.clone()), (run_dtype, run_shape.clone())];
+            return Some(Difference::Form { slot, forms });
         }
 
         let role = reference.layout.role_of[reference_slot];
@@ -227,15 +261,18 @@ impl<'a> Pair<'a> {
             Some((old, new)) => locate(&old.bits, &new.bits, words, None),
             None => totals.and_then(|(old, new)| locate(&old.bits, &new.bits, words, Some(&slot.name))),
         };
+        let stands_alone = slot.role == Role::Custom && details.is_some();
         Some(Difference::Bits(Box::new(Changed {
             slot,
             shape,
             is_named: is_named || word.is_some(),
             own: details.map(|(old, new)| Measure::new(old, new, reference.value_count(reference_slot))),
-            role: totals.map(|(old, new)| Measure::new(old, new, state.value_count)),
+            role: totals
+                .filter(|_| !stands_alone)
+                .map(|(old, new)| Measure::new(old, new, state.value_count)),
             is_alone: state.changed_tensors == 1,
             peak: state.peak.map(|peak| &run.layout.slots[peak]),
-            includes_ignored: state.includes_ignored,
+            includes_ignored: state.includes_ignored && !stands_alone,
             word,
         })))
     }

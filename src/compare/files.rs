@@ -5,18 +5,19 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::scalars::compare_nodes;
-use super::{Findings, Options, compare_sets};
+use super::{CompareError, Comparison, Options, compare_sets};
 use crate::log::Log;
 use crate::log::import::Scalars;
 
 /// Also returns the command that made the reference, if both logs are our own.
-pub fn compare_files(reference: &Path, run: &Path, options: &Options) -> Result<(Findings, Option<String>)> {
+pub fn compare_files(
+    reference: &Path,
+    run: &Path,
+    options: &Options,
+) -> Result<(Comparison, Option<String>)> {
     match (Log::open(reference)?, Log::open(run)?) {
         (Log::Own(reference_log), Log::Own(run_log)) => {
-            ensure!(
-                options.metrics.is_empty(),
-                "--metric pairs the metrics of other tools' logs; two samerun logs are compared by their tensors"
-            );
+            ensure!(options.metrics.is_empty(), CompareError::MetricOfOwnLogs);
             let source = reference_log.header().source.clone();
             Ok((compare_sets((reference, *reference_log), (run, *run_log), options)?, Some(source)))
         }

@@ -2,12 +2,13 @@
 
 use super::align::Alignment;
 use super::cause::{self, Reason};
-use super::differences::{Changed, Difference, is_essential};
+use super::differences::{Changed, Difference};
 use super::element::Element;
 use super::limits::{self, Circumstances, Limits};
 use super::setup::Setup;
-use super::{Cause, Drift, Location, Tolerance, describe};
+use super::{Drift, Tolerance, locate};
 use crate::log::{Phase, Role, Step};
+use crate::verdict::{Cause, Detail, Finding, Gap, Location, Observed};
 
 pub struct Judge {
     pub setup: Setup,
@@ -17,10 +18,9 @@ pub struct Judge {
     too_large_from: Option<u64>,
     /// Training steps in which every bit agreed, before the onset.
     identical_steps: u64,
-    /// The first step at which a changed gradient, parameter or state could not be sized.
-    pub unsized_state: Option<u64>,
-    pub has_unsized_activations: bool,
-    pub divergence: Option<(Location, Cause)>,
+    /// The first change that could not be sized.
+    pub unsized_change: Option<Gap>,
+    pub divergence: Option<Finding>,
 }
 
 enum Ruling {
@@ -31,8 +31,7 @@ enum Ruling {
 }
 
 struct Onset {
-    location: Location,
-    cause: Cause,
+    finding: Finding,
     /// It came late, in matching environments: whatever diverges later, it began here.
     is_suspect: bool,
 }
@@ -46,8 +45,7 @@ impl Judge {
             onset: None,
             too_large_from: None,
             identical_steps: 0,
-            unsized_state: None,
-            has_unsized_activations: false,
+            unsized_change: None,
             divergence: None,
         }
     }
@@ -62,7 +60,7 @@ impl Judge {
         }
         let epsilon = [self.setup.epsilon, alignment.epsilon].into_iter().flatten().reduce(f64::max);
         let epsilon = epsilon.unwrap_or(f32::EPSILON.into());
-        if self.tolerance.is_none() && self.limits.is_blind(self.setup.has_kinks) {
+        if self.tolerance.is_none() && self.limits.is_blind(self.setup.has_discrete_choices) {
             self.too_large_from.get_or_insert(reference.number);
         }
         self.limits.before_step(reference);
@@ -78,7 +76,7 @@ impl Judge {
         let circumstances = Circumstances {
             epsilon,
             gradient_distance: distance(Role::ReceivedGradient),
-            kink_distance: self.setup.has_kinks.then_some(forward_distance),
+            forward_distance: self.setup.has_discrete_choices.then_some(forward_distance),
         };
         let rulings: Vec<_> = (0..)
             .zip(differences)
@@ -107,23 +105,30 @@ impl Judge {
         {
             match (difference, ruling) {
                 (Difference::Bits(changed), Ruling::Rounding) => self.limits.accept(changed),
-                (Difference::Bits(changed), _) if is_essential(changed.slot) => {
-                    _ = self.unsized_state.get_or_insert(reference.number)
+                (Difference::Bits(changed), _) if self.unsized_change.is_none() => {
+                    let tensor = changed.slot.name.clone();
+                    self.unsized_change = Some(Gap::Unsized { step: reference.number, tensor });
                 }
-                _ => self.has_unsized_activations = true,
+                _ => {}
             }
         }
     }
 
-    /// Where rounding began, and its cause.
-    pub fn rounding(&self) -> Option<(Drift, Cause)> {
-        let Onset { location, cause, .. } = self.onset.as_ref()?;
-        let drift = Drift {
-            onset: location.clone(),
-            largest: self.limits.drift,
-            too_large_from: self.too_large_from,
-        };
-        Some((drift, cause.clone()))
+    /// The worst that the steps so far have shown.
+    pub fn observed(&self, allows_rounding: bool) -> Observed {
+        match (&self.divergence, &self.onset) {
+            (Some(finding), _) => Observed::Fault(finding.clone()),
+            (None, Some(_)) if self.tolerance.is_some() => Observed::WithinTolerance,
+            (None, Some(onset)) => {
+                Observed::Rounding { onset: onset.finding.clone(), is_allowed: allows_rounding }
+            }
+            (None, None) => Observed::Nothing,
+        }
+    }
+
+    pub fn drift(&self) -> Option<Drift> {
+        let onset = self.onset.as_ref()?.finding.location.clone();
+        Some(Drift { onset, largest: self.limits.drift, too_large_from: self.too_large_from })
     }
 
     fn rule(
@@ -143,7 +148,7 @@ impl Judge {
             }
             None => (self.limits.exceeded_by(changed, circumstances), Reason::TooLarge { after_drift }),
         };
-        let has_culprit = changed.peak.is_some() && changed.role.as_ref().is_some_and(describe::has_outlier);
+        let has_culprit = changed.peak.is_some() && changed.role.as_ref().is_some_and(locate::has_outlier);
         if must_be_exact(changed, is_first) {
             Ruling::Fault(Reason::Discrete)
         } else if is_first
@@ -155,7 +160,7 @@ impl Judge {
             Ruling::Fault(excess)
         } else if is_first && same_arithmetic && self.nothing_was_reordered(changed) {
             Ruling::Fault(Reason::Unexplained)
-        } else if is_too_large || changed.measure().is_none() {
+        } else if is_too_large || !changed.is_sized() {
             Ruling::Unsized
         } else {
             Ruling::Rounding
@@ -174,7 +179,7 @@ impl Judge {
             || (self.setup.programs_match && (self.setup.config_is_complete || self.is_late()))
     }
 
-    /// Two steps, since an optimizer's first differs from all later ones.
+    /// An optimizer's first step runs other code than the later ones, so two steps must have agreed.
     fn is_late(&self) -> bool {
         self.identical_steps >= 2
     }
@@ -182,10 +187,11 @@ impl Judge {
     fn onset_at(&self, step: u64, difference: Option<&Difference>, alignment: &Alignment) -> Onset {
         let is_suspect = self.is_same_arithmetic(alignment) && self.is_late();
         let location = match difference {
-            Some(difference) => describe::location(step, self.setup.rank, difference, false),
-            None => describe::split_only(step, self.setup.rank),
+            Some(difference) => locate::location(step, self.setup.rank, difference, false),
+            None => Location::new(step, self.setup.rank, Phase::Data, Detail::SplitOnly),
         };
-        Onset { location, cause: cause::of_rounding(difference, &self.setup, alignment.splits), is_suspect }
+        let cause = cause::of_rounding(difference, &self.setup, alignment.splits);
+        Onset { finding: Finding { location, cause }, is_suspect }
     }
 
     fn diverge(&mut self, step: u64, difference: &Difference, reason: Reason) {
@@ -193,10 +199,10 @@ impl Judge {
             reason,
             Reason::TooLarge { after_drift: true } | Reason::BeyondTolerance { after_drift: true }
         );
-        let location = describe::location(step, self.setup.rank, difference, after_drift);
+        let location = locate::location(step, self.setup.rank, difference, after_drift);
         self.divergence = Some(match self.onset.take_if(|onset| onset.is_suspect) {
-            Some(onset) => (onset.location, cause::of_small_beginning(&location)),
-            None => (location, cause::of_divergence(difference, reason)),
+            Some(onset) => Finding { cause: Cause::SmallBeginning(location.into()), ..onset.finding },
+            None => Finding { location, cause: cause::of_divergence(difference, reason) },
         });
     }
 }

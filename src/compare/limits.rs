@@ -10,8 +10,8 @@ const JUMP: f64 = 30.0;
 /// How much further than its role a single tensor may be.
 const TENSOR_SLACK: f64 = 4.0;
 /// Where activations differ by `d`, a ReLU or a router flips and changes its layer by more than `e`
-/// with a chance of about `d / e²`. So `KINK · √d` is passed about once in a thousand steps.
-const KINK: f64 = 30.0;
+/// with a chance of about `d / e²`. So `FLIPPED_CHOICE · √d` is passed about once in a thousand steps.
+const FLIPPED_CHOICE: f64 = 30.0;
 /// A tensor is measured against at least this share of what is typical in its role, so that one
 /// that is mathematically zero does not decide by its relative error.
 const FLOOR: f64 = 0.1;
@@ -59,12 +59,12 @@ pub fn exceeds_tolerance(changed: &Changed, tolerance: Tolerance) -> bool {
 /// What is known of a step before its differences are judged one by one.
 #[derive(Clone, Copy)]
 pub struct Circumstances {
-    /// Of the lowest compute dtype.
+    /// The ε of the lowest compute dtype.
     pub epsilon: f64,
     /// How far apart this step's gradients are.
     pub gradient_distance: f64,
-    /// How far apart its activations are, in a model that has kinks.
-    pub kink_distance: Option<f64>,
+    /// How far apart its activations are, in a model that makes discrete choices, as a ReLU does.
+    pub forward_distance: Option<f64>,
 }
 
 /// Follows the drift of two runs that differ by rounding.
@@ -91,18 +91,19 @@ impl Limits {
     }
 
     /// Whether even unrelated tensors would now pass for rounding.
-    pub fn is_blind(&self, has_kinks: bool) -> bool {
-        JUMP * self.drift >= 1.0 || (has_kinks && KINK * self.forward_drift.sqrt() >= 1.0)
+    pub fn is_blind(&self, has_discrete_choices: bool) -> bool {
+        JUMP * self.drift >= 1.0
+            || (has_discrete_choices && FLIPPED_CHOICE * self.forward_drift.sqrt() >= 1.0)
     }
 
     pub fn exceeded_by(&self, changed: &Changed, circumstances: Circumstances) -> bool {
-        let Circumstances { epsilon, gradient_distance, kink_distance } = circumstances;
-        let kink = kink_distance.map_or(0.0, |this_step| {
+        let Circumstances { epsilon, gradient_distance, forward_distance } = circumstances;
+        let flipped_choice = forward_distance.map_or(0.0, |this_step| {
             let upstream = if changed.slot.phase >= Phase::Backward { this_step } else { 0.0 };
             // Past that the comparison is blind, but a gross fault must still show.
-            (KINK * upstream.max(self.forward_drift).sqrt()).min(2.0)
+            (FLIPPED_CHOICE * upstream.max(self.forward_drift).sqrt()).min(2.0)
         });
-        let later = (JUMP * self.drift).max(kink);
+        let later = (JUMP * self.drift).max(flipped_choice);
         let slack = match (&changed.slot.role, changed.slot.phase, &changed.role) {
             (Role::Parameter, Phase::Optimizer, Some(role)) => self.update_slack(role, gradient_distance),
             _ => 0.0,

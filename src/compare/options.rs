@@ -1,11 +1,11 @@
 //! What the user asks of a comparison.
 
-use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Error, Result, ensure};
 
 use crate::pattern::Pattern;
+use crate::verdict::StepRange;
 
 /// What to compare, and what passes.
 #[derive(Clone, Debug, Default)]
@@ -28,16 +28,6 @@ pub struct Options {
     pub metrics: Vec<MetricPair>,
     /// Whether to keep what the HTML page draws.
     pub trace: bool,
-}
-
-impl Options {
-    /// A line for the report on each `--ignore`. `is_used` gets its index and the pattern.
-    pub(super) fn ignored(&self, is_used: impl Fn(usize, &Pattern) -> bool) -> impl Iterator<Item = String> {
-        self.ignore.iter().enumerate().map(move |(index, pattern)| {
-            let remark = if is_used(index, pattern) { "" } else { " (nothing does)" };
-            format!("what matches --ignore {pattern}{remark}")
-        })
-    }
 }
 
 /// The limits of `torch.allclose`.
@@ -76,42 +66,5 @@ impl FromStr for MetricPair {
         let (reference, run) = text.split_once('=').unwrap_or((text, text));
         ensure!(!reference.is_empty() && !run.is_empty(), "write the reference's name and the run's, as A=B");
         Ok(Self { reference: reference.into(), run: run.into() })
-    }
-}
-
-/// `A..B` with both ends included; either may be left out.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct StepRange {
-    /// The first step, if not the start.
-    pub first: Option<u64>,
-    /// The last step, if not the end.
-    pub last: Option<u64>,
-}
-
-impl StepRange {
-    /// Whether `step` is in the range.
-    pub fn contains(&self, step: u64) -> bool {
-        self.first.is_none_or(|first| first <= step) && self.last.is_none_or(|last| step <= last)
-    }
-}
-
-impl FromStr for StepRange {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let (first, last) = text.split_once("..").unwrap_or((text, text));
-        let end = |text: &str| (!text.is_empty()).then(|| text.parse()).transpose();
-        let usage = "write it as A..B, A.., ..B or N, with both ends included";
-        ensure!(!text.is_empty(), usage);
-        let range = Self { first: end(first).context(usage)?, last: end(last).context(usage)? };
-        ensure!(range.last.is_none_or(|last| range.contains(last)), "the range ends before it starts");
-        Ok(range)
-    }
-}
-
-impl fmt::Display for StepRange {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let end = |step: Option<u64>| step.map(|step| step.to_string()).unwrap_or_default();
-        write!(formatter, "{}..{}", end(self.first), end(self.last))
     }
 }

@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::SettingDifference;
 use crate::fingerprint::Dtype;
 use crate::log::{Header, Settings};
+use crate::verdict::SettingDifference;
 
 /// These change what is recorded, or on which of several equal devices, but never the arithmetic.
 const INERT_CONFIG: [&str; 10] = [
@@ -33,8 +33,8 @@ pub struct Setup {
     pub programs_match: bool,
     /// Whether the configuration describes the whole program, as that of `train` does.
     pub config_is_complete: bool,
-    pub has_kinks: bool,
-    /// Of the lowest compute dtype that either header declares.
+    pub has_discrete_choices: bool,
+    /// The ε of the lowest compute dtype that either header declares.
     pub epsilon: Option<f64>,
 }
 
@@ -46,7 +46,7 @@ impl Setup {
 
         let mut config = Vec::new();
         list_differences("config", "", &reference.config, &run.config, &mut config);
-        let programs_match = config.iter().all(SettingDifference::is_inert);
+        let programs_match = config.iter().all(is_inert);
         // What was asked for and then read back, such as the thread count, is listed once.
         config.retain(|asked| differences.iter().all(|found| found.name != asked.name));
         differences.splice(0..0, config);
@@ -64,7 +64,7 @@ impl Setup {
             rank: run.rank,
             differences,
             environments_match,
-            has_kinks: reference.has_kinks || run.has_kinks,
+            has_discrete_choices: reference.has_discrete_choices || run.has_discrete_choices,
             programs_match,
             config_is_complete: reference.source == "train" && run.source == "train",
             epsilon: [reference, run].into_iter().filter_map(declared_epsilon).reduce(f64::max),
@@ -72,30 +72,14 @@ impl Setup {
     }
 }
 
-impl SettingDifference {
-    /// Whether it cannot have changed any bit of the run.
-    pub fn is_inert(&self) -> bool {
-        self.section == "config" && Self::is_inert_config(&self.name)
-    }
+/// Whether this difference cannot have changed any bit of the run.
+pub fn is_inert(difference: &SettingDifference) -> bool {
+    difference.section == "config" && is_inert_config(&difference.name)
+}
 
-    /// The same for a setting of this name.
-    pub fn is_inert_config(name: &str) -> bool {
-        INERT_CONFIG.contains(&name)
-    }
-
-    /// `reference → run`
-    pub fn change(&self) -> String {
-        self.sides().join(" → ")
-    }
-
-    /// The reference's value and the run's, as text.
-    pub fn sides(&self) -> [String; 2] {
-        [&self.reference, &self.run].map(|value| match value {
-            Value::Null => "(none)".into(),
-            Value::String(text) => text.clone(),
-            other => other.to_string(),
-        })
-    }
+/// Whether a setting of this name cannot change any bit of a run.
+pub fn is_inert_config(name: &str) -> bool {
+    INERT_CONFIG.contains(&name)
 }
 
 fn declared_epsilon(header: &Header) -> Option<f64> {

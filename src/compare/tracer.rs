@@ -3,8 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use super::differences::Difference;
-use crate::log::{Number, Role, Slot, Step};
-use crate::trace::{Chart, Layer, Layers, Trace, relative_difference};
+use crate::log::{Role, Slot, Step};
+use crate::trace::{Chart, Content, Label, Layer, Subject, TensorState, Trace, relative_difference};
+use crate::verdict::Side;
 
 /// Stands for a difference in the bits that no norm shows.
 const BITS_ONLY: f64 = 1e-12;
@@ -13,24 +14,26 @@ pub struct Tracer {
     losses: Chart,
     distances: Chart,
     heat: Chart,
-    layers: Layers,
+    layers: Vec<Layer>,
 }
 
 impl Tracer {
     pub fn new() -> Self {
         Self {
-            losses: Chart::new("Loss", false),
-            distances: Chart::new("Distance between the runs (relative L2)", true),
-            heat: Chart::new("Where they differ: the change of each group's gradient norm", true),
-            layers: Layers::default(),
+            losses: Chart::new(Subject::Loss),
+            distances: Chart::new(Subject::Distance),
+            heat: Chart::new(Subject::ChangeOfGradientNorms),
+            layers: Vec::new(),
         }
     }
 
     /// `is_onset` says that the verdict names this step.
     pub fn step(&mut self, reference: &Step, run: &Step, differences: &[Difference], is_onset: bool) {
         let step = run.number;
-        for (side, loss) in [("reference", reference.loss), ("run", run.loss)] {
-            loss.into_iter().for_each(|loss| self.losses.push(side, step, loss.0));
+        for (side, loss) in [(Side::Reference, reference.loss), (Side::Run, run.loss)] {
+            if let Some(loss) = loss {
+                self.losses.push(Label::Side(side), step, loss.0);
+            }
         }
         for role in [Role::Gradient, Role::Parameter].iter().filter(|role| run.find_role(role).is_some()) {
             let distances = differences.iter().filter_map(|difference| match difference {
@@ -40,7 +43,7 @@ impl Tracer {
             let distance = distances
                 .map(|role| if role.finiteness_differs() { f64::INFINITY } else { role.distance.relative() })
                 .fold(0.0, f64::max);
-            self.distances.push(&role.plural(), step, distance);
+            self.distances.push(Label::Role(role.clone()), step, distance);
         }
         let changed: HashSet<_> =
             differences.iter().filter_map(slot).map(|slot| slot.group.as_str()).collect();
@@ -48,15 +51,19 @@ impl Tracer {
         for (group, norm) in reference.group_metrics("grad_l2") {
             let change =
                 || norms.get(group).map_or(1.0, |&new| relative_difference(norm, new)).max(BITS_ONLY);
-            self.heat.push(group, step, if changed.contains(group) { change() } else { 0.0 });
+            self.heat.push(
+                Label::Name(group.into()),
+                step,
+                if changed.contains(group) { change() } else { 0.0 },
+            );
         }
-        if is_onset || (self.layers.rows.is_empty() && !differences.is_empty()) {
+        if is_onset || (self.layers.is_empty() && !differences.is_empty()) {
             self.layers = layers(reference, differences);
         }
     }
 
     pub fn finish(self) -> Trace {
-        Trace { charts: vec![self.losses, self.distances], heat: self.heat, layers: self.layers }
+        Trace { charts: vec![self.losses, self.distances], heat: Some(self.heat), layers: self.layers }
     }
 }
 
@@ -68,7 +75,7 @@ fn slot<'a>(difference: &Difference<'a>) -> Option<&'a Slot> {
     }
 }
 
-fn layers(reference: &Step, differences: &[Difference]) -> Layers {
+fn layers(reference: &Step, differences: &[Difference]) -> Vec<Layer> {
     let by_slot: HashMap<_, _> = differences
         .iter()
         .filter_map(|difference| Some((slot(difference)?.identity(), difference)))
@@ -76,26 +83,23 @@ fn layers(reference: &Step, differences: &[Difference]) -> Layers {
     let row = |slot: &Slot| {
         let difference = by_slot.get(&slot.identity());
         let state = match difference {
-            None => "same".into(),
-            Some(Difference::Form { old, new, .. }) => format!("{old} became {new}"),
-            Some(Difference::Bits(changed)) => {
-                changed.own.map_or("differs".into(), |own| match own.finiteness_differs() {
-                    true => "differs in NaN or infinity".into(),
-                    false => format!("differs by {:.2}", Number(own.distance.relative())),
-                })
+            None => TensorState::Same,
+            Some(Difference::Form { forms, .. }) => TensorState::OtherForm(forms.clone()),
+            Some(Difference::Bits(changed)) if changed.own.is_some_and(|own| own.finiteness_differs()) => {
+                TensorState::DiffersInFiniteness
             }
-            Some(_) => "only in the reference".into(),
+            Some(Difference::Bits(changed)) => {
+                TensorState::Differs(changed.own.map(|own| own.distance.relative()))
+            }
+            Some(_) => TensorState::Missing,
         };
         Layer {
             phase: Some(slot.phase),
             microbatch: slot.microbatch,
             name: slot.name.clone(),
-            cells: vec![slot.group.clone(), state],
+            content: Content::Tensor { group: slot.group.clone(), state },
             stands_out: difference.is_some(),
         }
     };
-    Layers {
-        columns: vec!["Group", "Against the reference"],
-        rows: reference.layout.slots.iter().map(row).collect(),
-    }
+    reference.layout.slots.iter().map(row).collect()
 }

@@ -2,17 +2,17 @@
 
 use std::collections::VecDeque;
 
-use super::{Fault, Guards, WARM_UP};
-use crate::compare::{CauseKind, Location, Warning};
-use crate::log::{Number, Phase};
+use super::{Guards, WARM_UP};
+use crate::log::Phase;
+use crate::verdict::{Cause, Concern, Detail, Finding, Location, Warnings};
 
-/// A shift is one of the median of this many steps.
+/// A shift shows in the median of this many steps.
 const RECENT: usize = 8;
-/// Against the median of up to this many before them.
+/// That median is held to up to this many steps before them.
 const EARLIER: usize = 24;
-/// In standard deviations of the noise from step to step.
+/// A shift must exceed this many standard deviations of the noise from step to step.
 const DEVIATIONS: f64 = 4.0;
-/// As a share of the run's first loss, since a loss near zero has hardly any noise.
+/// It must also exceed this share of the run's first loss, since a loss near zero has hardly any noise.
 const LEAST_SHIFT: f64 = 0.05;
 
 #[derive(Default)]
@@ -27,17 +27,12 @@ impl LossWatch {
         step: u64,
         loss: f64,
         guards: &Guards,
-        warnings: &mut Vec<Warning>,
-    ) -> Option<Fault> {
+        warnings: &mut Warnings,
+    ) -> Option<Finding> {
         let last_five = self.window.iter().rev().take(5).map(|&(_, loss)| loss);
         let mean = last_five.clone().sum::<f64>() / last_five.count() as f64;
         if loss > guards.max_loss && loss > guards.loss_jump * mean {
-            Warning::add(
-                warnings,
-                "loss-jump",
-                step,
-                format!("the loss is {:.4}, after a mean of {:.4}", Number(loss), Number(mean)),
-            );
+            warnings.add(step, Concern::LossJump { loss, recent_mean: mean });
         }
         let first = *self.first.get_or_insert(loss);
         if self.window.len() == EARLIER + RECENT {
@@ -50,7 +45,7 @@ impl LossWatch {
 
         let losses: Vec<f64> = self.window.iter().map(|&(_, loss)| loss).collect();
         let (earlier, recent) = losses.split_at(losses.len() - RECENT);
-        // From differences, so that a loss which is still falling does not look noisy. Its level is the latest one.
+        // The noise is taken from differences, so that a loss which is still falling does not look noisy.
         let noise = median(earlier.windows(2).map(|pair| (pair[1] - pair[0]).abs())) * 1.05;
         let (level, now) =
             (median(earlier[earlier.len() - RECENT..].iter().copied()), median(recent.iter().copied()));
@@ -62,19 +57,16 @@ impl LossWatch {
         }
         let searched = losses.len() - 2 * RECENT;
         let onset = self.window[searched + change_point(&losses[searched..])].0;
-        let text =
-            format!("the median loss rose from {:.4} to {:.4}, and stayed there", Number(level), Number(now));
         if !guards.shuffled {
             self.window.clear();
-            Warning::add(warnings, "loss-shift", onset, format!("{text}; with --shuffled that is a fault"));
+            warnings.add(onset, Concern::LossShift([level, now]));
             return None;
         }
-        let location = Location { tensor: Some("loss".into()), ..Location::new(onset, 0, Phase::Loss, text) };
-        Some(Fault::new(
-            location,
-            CauseKind::Data,
-            "Nothing else in the log leaps, and the data is shuffled, so the data itself may have changed.",
-        ))
+        let location = Location::new(onset, 0, Phase::Loss, Detail::LossShift([level, now]));
+        Some(Finding {
+            location: Location { tensor: Some("loss".into()), ..location },
+            cause: Cause::LossShift,
+        })
     }
 }
 

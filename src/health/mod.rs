@@ -1,9 +1,11 @@
 //! One run and no reference: when did it go wrong, and where? `docs/check.md` gives the rules.
 
-mod checkpoints;
+mod checkpoint;
 mod loss;
 mod non_finite;
 mod range;
+mod ranks;
+mod result;
 mod scalars;
 mod spikes;
 mod tracer;
@@ -11,15 +13,16 @@ mod updates;
 
 use std::collections::HashMap;
 
-use anyhow::Result;
-
-pub use checkpoints::{check_checkpoint, compare_checkpoints};
+pub use checkpoint::{CheckpointCheck, check_checkpoint};
 pub use non_finite::Origins;
-pub use range::{NumberFormat, RangeFindings, check_range};
-pub use scalars::check_scalars;
+pub use range::{Misfit, NumberFormat, RangeCheck, check_range};
+pub use ranks::{check_replicas, check_set};
+pub use result::Check;
+pub use scalars::check_nodes;
 
-use crate::compare::{Cause, CauseKind, Findings, Location, Verdict, Warning};
-use crate::log::{Header, Number, Phase, Reader, Role, Slot, Step};
+use crate::failure::Failure;
+use crate::log::{Header, Phase, Reader, Role, Step, Unseen};
+use crate::verdict::{Concern, Finding, Gap, Outcome, Warnings};
 use loss::LossWatch;
 use spikes::SpikeWatch;
 use tracer::Tracer;
@@ -51,36 +54,20 @@ fn limit(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&limit| limit >= 0.0).ok_or("it must be a number, at least 0")
 }
 
-struct Fault {
-    location: Location,
-    cause: Cause,
-}
-
-impl Fault {
-    fn new(location: Location, kind: CauseKind, text: impl Into<String>) -> Self {
-        Self { location, cause: Cause { kind, text: text.into() } }
-    }
-}
-
-fn at_slot(step: &Step, slot: &Slot, text: String) -> Location {
-    Location {
-        microbatch: slot.microbatch,
-        group: Some(slot.group.clone()),
-        tensor: Some(slot.name.clone()),
-        ..Location::new(step.number, 0, slot.phase, text)
-    }
-}
-
 /// Watches a run step by step, in memory that does not grow with it.
 pub struct Monitor {
     guards: Guards,
     rank: u32,
+    world_size: u32,
     origins: Origins,
-    /// By first parameter, since optimizers that take turns each have their own course.
+    /// Optimizers that take turns each have their own course, which is kept under their first parameter.
     courses: HashMap<String, Course>,
     first_step: Option<u64>,
     lacks_updates: bool,
-    findings: Findings,
+    steps: u64,
+    last_healthy_step: Option<u64>,
+    fault: Option<Finding>,
+    warnings: Warnings,
     tracer: Option<Tracer>,
 }
 
@@ -93,12 +80,12 @@ struct Course {
 }
 
 /// Checks a log as far as its first fault. With `trace`, it keeps what the HTML page draws.
-pub fn check_log(mut log: Reader, guards: Guards, trace: bool) -> Findings {
+pub fn check_log(mut log: Reader, guards: Guards, trace: bool) -> Check {
     let mut monitor = Monitor::new(log.header(), guards, trace);
-    let ending = loop {
+    let failure = loop {
         match log.next_step() {
             Ok(Some(step)) if monitor.push(&step) => {}
-            other => break other.map(drop),
+            other => break other.err().map(Failure::from),
         }
     };
     while let Some(tracer) = &mut monitor.tracer
@@ -106,9 +93,7 @@ pub fn check_log(mut log: Reader, guards: Guards, trace: bool) -> Findings {
     {
         tracer.step(&step, false);
     }
-    let mut findings = monitor.finish(ending);
-    findings.not_compared.extend_from_slice(log.notes());
-    findings
+    monitor.finish(failure, log.unseen())
 }
 
 impl Monitor {
@@ -119,55 +104,56 @@ impl Monitor {
         Self {
             guards,
             rank: header.rank,
+            world_size: header.world_size,
             origins: Origins::default(),
             courses: HashMap::new(),
             first_step: None,
             lacks_updates: false,
             tracer: trace.then(Tracer::new),
-            findings: Findings { ranks: Some(header.world_size), ..Findings::default() },
+            steps: 0,
+            last_healthy_step: None,
+            fault: None,
+            warnings: Warnings::default(),
         }
     }
 
     /// Takes the next step, and returns whether the run is still healthy.
     pub fn push(&mut self, step: &Step) -> bool {
+        if self.fault.is_some() {
+            return false;
+        }
         let first_step = *self.first_step.get_or_insert(step.number);
-        self.findings.steps_compared += u64::from(step.number > 0);
+        self.steps += u64::from(step.number > 0);
         let fault = self.find_fault(step);
-        let is_onset = fault.as_ref().is_some_and(|fault| fault.location.step == step.number);
-        self.tracer.iter_mut().for_each(|tracer| tracer.step(step, is_onset));
-        let Some(Fault { location, cause }) = fault else {
-            self.findings.last_healthy_step = Some(step.number);
+        if let Some(tracer) = &mut self.tracer {
+            tracer.step(step, fault.as_ref().is_some_and(|fault| fault.location.step == step.number));
+        }
+        let Some(mut fault) = fault else {
+            self.last_healthy_step = Some(step.number);
             return true;
         };
-        self.findings.last_healthy_step = location.step.checked_sub(1).filter(|&before| before >= first_step);
-        (self.findings.first, self.findings.cause) =
-            (Some(Location { rank: self.rank, ..location }), Some(cause));
+        self.last_healthy_step = fault.location.step.checked_sub(1).filter(|&before| before >= first_step);
+        fault.location.rank = self.rank;
+        self.fault = Some(fault);
         false
     }
 
-    fn find_fault(&mut self, step: &Step) -> Option<Fault> {
+    fn find_fault(&mut self, step: &Step) -> Option<Finding> {
         let non_finite = self.origins.fault(step);
         // A huge gradient overflows the optimizer's state, and is then the earlier evidence.
-        let is_first = |fault: &Fault| fault.location.phase < Some(Phase::Optimizer) || step.was_skipped();
+        let is_first = |fault: &Finding| fault.location.phase < Some(Phase::Optimizer) || step.was_skipped();
         if non_finite.as_ref().is_some_and(is_first) {
             return non_finite;
         }
         if step.was_skipped() {
-            Warning::add(
-                &mut self.findings.warnings,
-                "skipped-step",
-                step.number,
-                "the loss scaler skipped the step for an overflow".into(),
-            );
+            self.warnings.add(step.number, Concern::SkippedStep);
         }
         if step.number == 0 || step.was_skipped() {
             return non_finite;
         }
-        if let Some(norm) = step.metric("group:all:grad_l2").filter(|&norm| norm > self.guards.max_grad_norm)
-        {
-            let text =
-                format!("the gradient norm is {:.3}, above {}", Number(norm), self.guards.max_grad_norm);
-            Warning::add(&mut self.findings.warnings, "gradient-norm", step.number, text);
+        let limit = self.guards.max_grad_norm;
+        if let Some(norm) = step.metric("group:all:grad_l2").filter(|&norm| norm > limit) {
+            self.warnings.add(step.number, Concern::GradientNorm { metric: None, norm, limit });
         }
         let parameters = step.find_role(&Role::Parameter);
         self.lacks_updates |= parameters.is_some()
@@ -176,44 +162,33 @@ impl Monitor {
         let key = parameters.map_or("", |role| &step.layout.slots[step.layout.roles[role][0]].name);
         let course = self.courses.entry(key.into()).or_default();
         course.steps += 1;
-        let (is_armed, warnings) = (course.steps > WARM_UP, &mut self.findings.warnings);
+        let (is_armed, warnings) = (course.steps > WARM_UP, &mut self.warnings);
         let spike = course.spikes.push(step, is_armed, warnings);
         let update = course.updates.push(step, is_armed);
         let shift = step.loss.and_then(|loss| course.loss.push(step.number, loss.0, &self.guards, warnings));
         // A learning rate that leaps also lifts the parameters' peak.
         let is_gradient =
-            |fault: &Fault| fault.location.tensor.as_ref().is_none_or(|name| name.ends_with(".grad"));
+            |fault: &Finding| fault.location.tensor.as_ref().is_none_or(|name| name.ends_with(".grad"));
         match spike {
             Some(spike) if is_gradient(&spike) => Some(spike),
             spike => non_finite.or(update).or(spike).or(shift),
         }
     }
 
-    /// Gives the verdict. `ending` says whether the run came to its proper end.
-    pub fn finish(self, ending: Result<()>) -> Findings {
-        let mut findings = self.findings;
-        findings.error = ending.err().map(|error| format!("{error:#}"));
-        conclude(&mut findings);
-        findings.trace = self.tracer.map(|tracer| Box::new(tracer.finish(&findings)));
-        if self.lacks_updates {
-            findings.not_compared.push("the size of updates, which needs samerun record --health".into());
+    /// Gives the verdict. `failure` is what kept the run from its proper end.
+    pub fn finish(self, failure: Option<Failure>, unseen: &[Unseen]) -> Check {
+        let trace = self.tracer.map(|tracer| Box::new(tracer.finish(self.fault.as_ref())));
+        let mut evidence = result::evidence(self.steps, self.fault, failure);
+        evidence.gaps.extend(self.lacks_updates.then_some(Gap::SizeOfUpdates));
+        evidence.gaps.extend((self.steps > 0 && evidence.failure.is_none()).then_some(Gap::WarmUp(WARM_UP)));
+        evidence.gaps.extend(unseen.iter().cloned().map(Gap::Unseen));
+        Check {
+            ranks: Some(self.world_size),
+            steps_checked: self.steps,
+            last_healthy_step: self.last_healthy_step,
+            warnings: self.warnings,
+            trace,
+            ..Check::new(Outcome::of(evidence))
         }
-        if findings.error.is_none() {
-            findings.not_compared.push(format!("all but gross faults in the first {WARM_UP} steps"));
-        }
-        findings
     }
-}
-
-/// Gives the verdict on one run, from its fault and its error.
-fn conclude(findings: &mut Findings) {
-    if findings.steps_compared == 0 && findings.metrics.is_empty() && findings.first.is_none() {
-        findings.error.get_or_insert_with(|| "there is no training step to check".into());
-    }
-    findings.verdict = match (&findings.first, &findings.error) {
-        (Some(_), _) => Verdict::Faulty,
-        (None, Some(_)) => Verdict::Incomplete,
-        (None, None) => Verdict::Healthy,
-    };
-    findings.passed = findings.verdict == Verdict::Healthy;
 }

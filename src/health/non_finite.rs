@@ -2,9 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::{Fault, at_slot};
-use crate::compare::CauseKind;
-use crate::log::{Phase, Role, Step};
+use crate::log::{Role, Step};
+use crate::verdict::{Cause, Detail, Finding, Location};
 
 /// A loss scale that has been halved this often in a row is not the trouble.
 const MOST_SKIPS: u32 = 32;
@@ -40,7 +39,7 @@ impl Origins {
         suspects.clone().find(|&slot| !is_mask(slot)).or(suspects.min())
     }
 
-    pub(super) fn fault(&mut self, step: &Step) -> Option<Fault> {
+    pub(super) fn fault(&mut self, step: &Step) -> Option<Finding> {
         self.skips = if step.was_skipped() { self.skips + 1 } else { 0 };
         let origin = self.origin(step)?;
         // An overflow that a loss scaler catches is routine, and a NaN that is masked out does no harm.
@@ -65,32 +64,10 @@ impl Origins {
             .map_or(&step.roles[step.layout.role_of[origin]].fingerprint.values, |detail| {
                 &detail[origin].values
             });
-        let text = format!(
-            "{}: {} NaN and {} infinite values, the first in this step",
-            slot.name, values.nan, values.infinite
-        );
-        let advice = match (slot.phase, &slot.role) {
-            (Phase::Init, _) => "The model starts with them: check its initialisation or its checkpoint.",
-            (Phase::Data | Phase::Rng, _) => {
-                "They come with the input: check the data and its preprocessing."
-            }
-            (Phase::Forward, _) => {
-                "They begin in this layer's output: an overflow, or an operator outside its domain."
-            }
-            (Phase::Loss, _) => {
-                "They begin in the loss, from finite outputs: a logarithm of zero, or a mean over nothing."
-            }
-            (Phase::Backward, _) => {
-                "They begin in this gradient, after a finite forward pass: an overflow, or an infinite slope."
-            }
-            (_, Role::ReceivedGradient) => {
-                "They begin between backward and the optimizer: in clipping, unscaling or a reduction."
-            }
-            (Phase::Optimizer, _) => {
-                "They begin in the optimizer, from finite gradients: check its epsilon and its precision."
-            }
-            (Phase::Buffers, _) => "They begin in a buffer.",
-        };
-        Some(Fault::new(at_slot(step, slot, text), CauseKind::NonFinite, advice))
+        let detail =
+            Detail::NonFiniteValues { nan: values.nan, infinite: values.infinite, is_first_in_step: true };
+        let cause =
+            Cause::NonFiniteFrom { phase: slot.phase, was_received: slot.role == Role::ReceivedGradient };
+        Some(Finding { location: Location::of_slot(step.number, 0, slot, detail), cause })
     }
 }

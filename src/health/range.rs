@@ -6,9 +6,9 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, bail, ensure};
 use serde::Serialize;
 
-use super::{Origins, at_slot, conclude};
-use crate::compare::{Cause, CauseKind, Findings};
-use crate::log::{Number, Phase, Reader, Step};
+use super::{Origins, result};
+use crate::log::{Phase, Reader, Step};
+use crate::verdict::{Cause, Detail, Finding, Gap, Location, Outcome};
 
 /// A format, by its largest and its smallest positive number.
 #[derive(Clone, Debug)]
@@ -44,15 +44,19 @@ impl FromStr for NumberFormat {
 
 /// How a run's tensors fit a format.
 #[derive(Serialize)]
-pub struct RangeFindings {
+pub struct RangeCheck {
+    #[serde(skip)]
+    pub outcome: Outcome,
+    #[serde(skip)]
+    pub steps_checked: u64,
     pub format: String,
     pub largest: f64,
     pub smallest: f64,
-    /// Before the point, with the sign.
+    /// The bits before the point that the run needs, with the sign.
     pub integer_bits_needed: u32,
-    /// Each with its largest magnitude.
+    /// The magnitude of each is its largest.
     pub overflow: Vec<Misfit>,
-    /// Each with its smallest root mean square, which rounds to zero.
+    /// The magnitude of each is its smallest root mean square, which rounds to zero.
     pub vanish: Vec<Misfit>,
 }
 
@@ -81,20 +85,15 @@ impl Misfits {
 }
 
 /// An overflow is a fault. Vanishing is not, since some tensors are mathematically zero.
-pub fn check_range(mut log: Reader, format: &NumberFormat) -> (Findings, RangeFindings) {
+pub fn check_range(mut log: Reader, format: &NumberFormat) -> RangeCheck {
     let (mut overflow, mut vanish, mut peak) = (Misfits::default(), Misfits::default(), 0f64);
     let (mut origins, mut non_finite) = (Origins::default(), None);
-    let mut findings = Findings::default();
-    if log.header().world_size > 1 {
-        findings
-            .not_compared
-            .push(format!("all ranks but {}: name their logs to check them", log.header().rank));
-    }
+    let (mut steps_checked, mut first_overflow, mut failure) = (0, None, None);
     while let Some(step) = log.next_step().unwrap_or_else(|error| {
-        findings.error = Some(format!("{error:#}"));
+        failure = Some(error.into());
         None
     }) {
-        findings.steps_compared += u64::from(step.number > 0);
+        steps_checked += u64::from(step.number > 0);
         if let Some(fault) = origins.fault(&step) {
             non_finite = Some(fault);
             break;
@@ -103,14 +102,14 @@ pub fn check_range(mut log: Reader, format: &NumberFormat) -> (Findings, RangeFi
             let slot = &step.layout.slots[index];
             peak = peak.max(max_abs);
             if max_abs > format.largest {
-                let text = format!(
-                    "{} reaches {:.4}, and {} ends at {:.4}",
-                    slot.name,
-                    Number(max_abs),
-                    format.name,
-                    Number(format.largest)
-                );
-                findings.first.get_or_insert_with(|| at_slot(&step, slot, text));
+                first_overflow.get_or_insert_with(|| {
+                    let detail = Detail::Overflow {
+                        magnitude: max_abs,
+                        format: format.name.clone(),
+                        largest: format.largest,
+                    };
+                    Location::of_slot(step.number, 0, slot, detail)
+                });
                 overflow.add(&slot.name, step.number, max_abs, f64::max);
             }
             if let Some(rms) = rms.filter(|&rms| rms > 0.0 && rms < format.smallest / 2.0) {
@@ -120,28 +119,23 @@ pub fn check_range(mut log: Reader, format: &NumberFormat) -> (Findings, RangeFi
     }
 
     let integer_bits_needed = 1 + (peak.log2().floor() + 1.0).max(0.0) as u32;
-    findings.cause = findings
-        .first
-        .as_ref()
-        .map(|_| Cause { kind: CauseKind::NonFinite, text: advice(format, integer_bits_needed) });
+    let cause = Cause::Overflow { fixed: format.fixed, integer_bits_needed };
     // No format holds the infinities of the run itself.
-    if let Some(fault) = non_finite.filter(|_| findings.first.is_none()) {
-        (findings.first, findings.cause) = (Some(fault.location), Some(fault.cause));
+    let fault = first_overflow.map(|location| Finding { location, cause }).or(non_finite);
+    let mut evidence = result::evidence(steps_checked, fault, failure);
+    evidence.gaps.extend((log.header().world_size > 1).then_some(Gap::OtherRanksOfRange(log.header().rank)));
+    evidence.gaps.push(Gap::SmallTensorsBetweenCheckSteps);
+    evidence.gaps.extend(log.unseen().iter().cloned().map(Gap::Unseen));
+    RangeCheck {
+        outcome: Outcome::of(evidence),
+        steps_checked,
+        format: format.name.clone(),
+        largest: format.largest,
+        smallest: format.smallest,
+        integer_bits_needed,
+        overflow: overflow.list,
+        vanish: vanish.list,
     }
-    conclude(&mut findings);
-    findings.not_compared.push("between check steps, all but the largest tensor of each role".into());
-    let NumberFormat { name, largest, smallest, .. } = format.clone();
-    (
-        findings,
-        RangeFindings {
-            format: name,
-            largest,
-            smallest,
-            integer_bits_needed,
-            overflow: overflow.list,
-            vanish: vanish.list,
-        },
-    )
 }
 
 /// The slot, the largest magnitude and, if known, the root mean square of each floating-point tensor that has them.
@@ -160,25 +154,4 @@ fn magnitudes(step: &Step) -> Vec<(usize, f64, Option<f64>)> {
         slot.dtype.epsilon().is_some() && slot.phase != Phase::Rng && !slot.name.ends_with(".step")
     });
     known
-}
-
-fn advice(format: &NumberFormat, needed: u32) -> String {
-    let Some([total, fraction]) = format.fixed else {
-        return "It would become infinite or saturate: scale it down, or keep it in a wider format.".into();
-    };
-    let remedy = match u32::from(total).checked_sub(needed) {
-        Some(most) => format!(
-            "The run needs {needed} integer bits with the sign, so use at most {most} bits of fraction."
-        ),
-        None => format!(
-            "The run needs {needed} integer bits with the sign, which is more than the whole format has."
-        ),
-    };
-    if u16::from(fraction) + 1 < u16::from(total) {
-        return remedy;
-    }
-    format!(
-        "With {fraction} of its {total} bits given to the fraction, this format has no room for a whole number: it cannot \
-         hold even 1, so the whole run overflows into garbage or NaN. {remedy}"
-    )
 }

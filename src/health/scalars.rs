@@ -1,93 +1,100 @@
 //! `check` of another tool's log, which has only a few numbers for each step.
 
 use super::loss::LossWatch;
-use super::{Fault, Guards};
-use crate::compare::{CauseKind, Findings, Location, SCALARS_ONLY, Warning};
+use super::{Check, Guards};
 use crate::log::Number;
 use crate::log::import::{Kind, Point, Scalars, Series, UNDATED, names};
-use crate::trace::{Chart, Trace};
+use crate::trace::{Chart, Label, Subject, Trace};
+use crate::verdict::{
+    Cause, Concern, Detail, Evidence, Finding, Gap, Location, Observed, Outcome, Question, Side, Warnings,
+};
 
-pub fn check_scalars(log: &Scalars, guards: Guards, is_traced: bool) -> Findings {
+/// Checks each node of a file.
+pub fn check_nodes(nodes: &[Scalars], guards: Guards, is_traced: bool) -> Check {
+    Check::merge(nodes.iter().map(|node| {
+        let mut check = check_scalars(node, guards, is_traced);
+        if let Some(host) = node.host.as_ref().filter(|_| nodes.len() > 1) {
+            check.outcome.name_node(host);
+        }
+        check
+    }))
+}
+
+fn check_scalars(log: &Scalars, guards: Guards, is_traced: bool) -> Check {
     let results: Vec<_> = log.series.iter().filter(|series| series.kind == Kind::Result).collect();
     let loss = log.loss().map(|index| &log.series[index]);
-    let mut findings = Findings { error: log.failure.clone(), ..Findings::default() };
+    let mut warnings = Warnings::default();
     let watched = log.series.iter().filter(|series| series.kind != Kind::Cost);
     let mut faults: Vec<_> =
-        watched.filter_map(|series| non_finite(series, loss.is_some(), &mut findings)).collect();
+        watched.filter_map(|series| non_finite(series, loss.is_some(), &mut warnings)).collect();
 
+    let limit = guards.max_grad_norm;
     for series in results.iter().filter(|series| names::is_gradient_norm(&series.name)) {
-        for Point { step, value, .. } in series.latest().filter(|point| point.value > guards.max_grad_norm) {
-            let text = format!("{} is {:.3}, above {}", series.name, Number(value), guards.max_grad_norm);
-            Warning::add(&mut findings.warnings, "gradient-norm", step, text);
+        for Point { step, value, .. } in series.latest().filter(|point| point.value > limit) {
+            warnings
+                .add(step, Concern::GradientNorm { metric: Some(series.name.clone()), norm: value, limit });
         }
     }
     if let Some(loss) = loss {
         let mut watch = LossWatch::default();
         let mut points = loss.latest().take_while(|point| point.value.is_finite());
-        let shift =
-            points.find_map(|point| watch.push(point.step, point.value, &guards, &mut findings.warnings));
-        faults.extend(shift.map(|fault| Fault {
-            location: Location { tensor: Some(loss.name.clone()), ..fault.location },
-            ..fault
-        }));
+        if let Some(mut shift) =
+            points.find_map(|point| watch.push(point.step, point.value, &guards, &mut warnings))
+        {
+            shift.location.tensor = Some(loss.name.clone());
+            faults.push(shift);
+        }
     }
 
     let fault = faults.into_iter().min_by_key(|fault| fault.location.step);
-    (findings.first, findings.cause) = fault.map(|fault| (fault.location, fault.cause)).unzip();
-    let onset = findings.first.as_ref().map_or(UNDATED, |first| first.step);
+    let onset = fault.as_ref().map_or(UNDATED, |fault| fault.location.step);
     let mut steps: Vec<_> =
         results.iter().flat_map(|series| series.latest()).map(|point| point.step).collect();
     steps.retain(|&step| step <= onset && step != UNDATED);
     steps.sort_unstable();
     steps.dedup();
-    findings.steps_compared = steps.iter().filter(|&&step| step > 0).count() as u64;
-    findings.last_healthy_step = steps.into_iter().rfind(|&step| step < onset);
-    findings.metrics = results.iter().map(|series| series.name.clone()).collect();
-    if results.is_empty() {
-        findings
-            .error
-            .get_or_insert_with(|| "there is nothing to check: it holds only timings and counters".into());
+
+    let mut gaps = Vec::from_iter(results.is_empty().then_some(Gap::NoMetricToCheck));
+    gaps.extend(log.unread.iter().cloned().map(Gap::UnreadInLog));
+    gaps.push(Gap::ScalarsOnly);
+    gaps.extend(loss.is_none().then_some(Gap::CourseOfLoss));
+    let outcome = Outcome::of(Evidence {
+        question: Question::IsHealthy,
+        examined: results.len() as u64,
+        observed: fault.map_or(Observed::Nothing, Observed::Fault),
+        gaps,
+        failure: log.failure.clone(),
+    });
+    Check {
+        steps_checked: steps.iter().filter(|&&step| step > 0).count() as u64,
+        last_healthy_step: steps.into_iter().rfind(|&step| step < onset),
+        metrics: results.iter().map(|series| series.name.clone()).collect(),
+        warnings,
+        trace: is_traced.then(|| Box::new(trace(&results, loss, outcome.location()))),
+        ..Check::new(outcome)
     }
-    findings.not_compared = log.notes.iter().cloned().chain([SCALARS_ONLY.into()]).collect();
-    findings
-        .not_compared
-        .extend(loss.is_none().then(|| "the course of the loss: no metric clearly is it".into()));
-    findings.trace = is_traced.then(|| Box::new(trace(&results, loss, findings.first.as_ref())));
-    super::conclude(&mut findings);
-    findings
 }
 
-fn non_finite(series: &Series, has_loss: bool, findings: &mut Findings) -> Option<Fault> {
-    let name = &series.name;
+fn non_finite(series: &Series, has_loss: bool, warnings: &mut Warnings) -> Option<Finding> {
+    let metric = series.name.clone();
     let any = series.points.iter().find(|point| !point.value.is_finite())?;
     let Some(Point { step, value, .. }) = series.latest().find(|point| !point.value.is_finite()) else {
-        Warning::add(
-            &mut findings.warnings,
-            "non-finite",
-            any.step,
-            format!("{name} was {} before a restart", Number(any.value)),
-        );
+        warnings.add(any.step, Concern::NonFiniteBeforeRestart { metric, value: any.value });
         return None;
     };
     // A loss scaler leaves an infinite gradient norm now and then, a score can be 0/0, and a best loss starts infinite.
-    let is_initial = value.is_infinite() && names::normal(name).contains("best");
+    let is_initial = value.is_infinite() && names::normal(&metric).contains("best");
     let recovers = series.points.last().is_some_and(|last| last.value.is_finite());
-    if recovers && has_loss && (!names::is_loss(name) || is_initial) {
-        Warning::add(
-            &mut findings.warnings,
-            "non-finite",
-            step,
-            format!("{name} is {}, and later finite again", Number(value)),
-        );
+    if recovers && has_loss && (!names::is_loss(&metric) || is_initial) {
+        warnings.add(step, Concern::NonFiniteForAWhile { metric, value });
         return None;
     }
     let location = Location {
-        tensor: Some(name.clone()),
+        tensor: Some(metric),
         new: Some(Number(value)),
-        ..Location::new(step, 0, series.phase, format!("{name} is {}", Number(value)))
+        ..Location::new(step, 0, series.phase, Detail::NonFiniteMetric)
     };
-    let advice = "This is the first value in the log that is not finite. It may have begun earlier, in a tensor that is not logged.";
-    Some(Fault::new(location, CauseKind::NonFinite, advice))
+    Some(Finding { location, cause: Cause::NonFiniteInLog })
 }
 
 fn trace(results: &[&Series], loss: Option<&Series>, first: Option<&Location>) -> Trace {
@@ -95,12 +102,12 @@ fn trace(results: &[&Series], loss: Option<&Series>, first: Option<&Location>) -
     let mut shown = results.to_vec();
     shown.sort_by_key(|series| (!is_alarm(series), loss.is_none_or(|loss| loss.name != series.name)));
     let chart = |series: &&Series| {
-        let mut chart = Chart { raised_the_alarm: is_alarm(series), ..Chart::new(&series.name, false) };
-        series
-            .latest()
-            .filter(|point| point.step != UNDATED)
-            .for_each(|point| chart.push("run", point.step, point.value));
+        let mut chart =
+            Chart { raised_the_alarm: is_alarm(series), ..Chart::new(Subject::Metric(series.name.clone())) };
+        for point in series.latest().filter(|point| point.step != UNDATED) {
+            chart.push(Label::Side(Side::Run), point.step, point.value);
+        }
         chart
     };
-    Trace { charts: shown.iter().take(4).map(chart).collect(), ..Trace::default() }
+    Trace { charts: shown.iter().take(4).map(chart).collect(), heat: None, layers: Vec::new() }
 }

@@ -2,26 +2,25 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::{Fault, at_slot};
-use crate::compare::{CauseKind, Location, Warning};
-use crate::log::{Number, Phase, Role, Step};
+use crate::log::{Phase, Role, Step};
+use crate::verdict::{Cause, Concern, Detail, Finding, Location, Spike, SpikeSubject, Warnings};
 
 const WINDOW: usize = 32;
-/// Times the window's peak.
+/// A spike is this many times the window's peak.
 const SPIKE: f64 = 8.0;
-/// Times the whole run's peak. A model that has converged meets a hard sample now and then, whose
+/// It is a fault at this many times the whole run's peak. A model that has converged meets a hard sample now and then, whose
 /// gradient towers over the window but not over those of the first steps.
 const RECORD: f64 = 8.0;
-/// The same where many values leap together, as they do on a recurrent model's cliffs.
+/// The factor is higher where many values leap together, as they do on a recurrent model's cliffs.
 const BROAD_RECORD: f64 = 64.0;
-/// Times the whole run's peak, even during warm-up.
+/// This many times the whole run's peak is a fault even during warm-up.
 const GROSS: f64 = 1e4;
 /// A value that makes up this share of its kind's norm stands alone.
 const LONE: f64 = 0.9;
 
 #[derive(Default)]
 pub struct SpikeWatch {
-    peaks: HashMap<String, Peaks>,
+    peaks: HashMap<SpikeSubject, Peaks>,
 }
 
 #[derive(Default)]
@@ -31,8 +30,8 @@ struct Peaks {
 }
 
 impl SpikeWatch {
-    pub(super) fn push(&mut self, step: &Step, is_armed: bool, warnings: &mut Vec<Warning>) -> Option<Fault> {
-        let mut judge = |subject: String, value: f64, is_lone: bool| {
+    pub(super) fn push(&mut self, step: &Step, is_armed: bool, warnings: &mut Warnings) -> Option<Finding> {
+        let mut judge = |subject: SpikeSubject, value: f64, is_lone: bool| {
             let peaks = self.peaks.entry(subject.clone()).or_default();
             let (recent, ever) = (peaks.recent.iter().copied().fold(0.0, f64::max), peaks.ever);
             if peaks.recent.len() == WINDOW {
@@ -43,43 +42,40 @@ impl SpikeWatch {
             if recent == 0.0 || value <= SPIKE * recent {
                 return None;
             }
-            let text = format!(
-                "the largest {subject} is {:.3}, {:.2} times its recent peak",
-                Number(value),
-                Number(value / recent)
-            );
+            let spike = Spike { subject, value, times_recent_peak: value / recent };
             let limit = ever * if is_lone { RECORD } else { BROAD_RECORD };
             if is_armed && value <= limit {
-                Warning::add(warnings, "spike", step.number, text.clone());
+                warnings.add(step.number, Concern::Spike(spike.clone()));
             }
             // A gradient that was all but zero until now says nothing by its ratio.
-            (if is_armed { value > limit } else { value > GROSS * ever.max(1.0) }).then_some(text)
+            (if is_armed { value > limit } else { value > GROSS * ever.max(1.0) })
+                .then_some(Detail::Spike(spike))
         };
 
         // The gradients as autograd left them come first: clipping would hide a spike in them.
         let scale = step.setting("loss_scale").and_then(|scale| scale.parse().ok()).unwrap_or(1.0);
-        let mut in_role = |role: Role, subject: &str, scale: f64| {
+        let mut in_role = |role: Role, subject: SpikeSubject, scale: f64| {
             let summary = step.roles.iter().rfind(|summary| step.layout.slots[summary.peak].role == role)?;
             let (slot, values) = (&step.layout.slots[summary.peak], &summary.fingerprint.values);
             let is_lone = values.max_abs() > LONE * values.norm();
-            let text = judge(subject.into(), values.max_abs() / scale, is_lone)?;
-            Some(fault(at_slot(step, slot, format!("{}: {text}", slot.name)), is_lone))
+            let detail = judge(subject, values.max_abs() / scale, is_lone)?;
+            Some(fault(Location::of_slot(step.number, 0, slot, detail), is_lone))
         };
         let in_roles = [
-            in_role(Role::Gradient, "gradient", scale),
-            in_role(Role::ReceivedGradient, "gradient that the optimizer received", 1.0),
-            in_role(Role::Parameter, "parameter", 1.0),
+            in_role(Role::Gradient, SpikeSubject::Gradients, scale),
+            in_role(Role::ReceivedGradient, SpikeSubject::ReceivedGradients, 1.0),
+            in_role(Role::Parameter, SpikeSubject::Parameters, 1.0),
         ];
         let in_groups: Vec<_> = step
             .group_metrics("max_abs")
             .filter_map(|(group, value)| {
                 let is_lone =
                     step.metric(&format!("group:{group}:grad_l2")).is_some_and(|norm| value > LONE * norm);
-                let text = judge(format!("gradient in {group}"), value, is_lone)?;
+                let detail = judge(SpikeSubject::GradientsOfGroup(group.into()), value, is_lone)?;
                 Some(fault(
                     Location {
                         group: Some(group.into()),
-                        ..Location::new(step.number, 0, Phase::Backward, text)
+                        ..Location::new(step.number, 0, Phase::Backward, detail)
                     },
                     is_lone,
                 ))
@@ -89,17 +85,6 @@ impl SpikeWatch {
     }
 }
 
-fn fault(location: Location, is_lone: bool) -> Fault {
-    match is_lone {
-        true => Fault::new(
-            location,
-            CauseKind::Corruption,
-            "One value dwarfs all others, which looks like silent data corruption.",
-        ),
-        false => Fault::new(
-            location,
-            CauseKind::Unknown,
-            "Many values leap at once: a bad batch, an instability, or corruption further up.",
-        ),
-    }
+fn fault(location: Location, is_lone: bool) -> Finding {
+    Finding { location, cause: if is_lone { Cause::LoneSpike } else { Cause::BroadSpike } }
 }

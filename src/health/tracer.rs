@@ -1,29 +1,29 @@
 //! Follows a checked run for the HTML page. It has no say in the verdict.
 
-use crate::compare::{CauseKind, Findings};
-use crate::log::{Number, Phase, Role, Step};
-use crate::trace::{Chart, Layer, Layers, Trace};
-
-const LOSS: &str = "Loss";
-const GRADIENT: &str = "Largest gradient";
-const UPDATE: &str = "Size of the update";
-const PARAMETER: &str = "Largest parameter";
-const NON_FINITE: &str = "NaN and infinite values";
+use crate::log::{Role, Step};
+use crate::trace::{Chart, Content, Label, Layer, Subject, Trace};
+use crate::verdict::{Detail, Finding, Side, SpikeSubject};
 
 pub struct Tracer {
     charts: [Chart; 5],
     heat: Chart,
-    layers: Layers,
+    layers: Vec<Layer>,
     previous_peaks: Vec<f64>,
 }
 
 impl Tracer {
     pub fn new() -> Self {
         Self {
-            charts: [LOSS, GRADIENT, UPDATE, PARAMETER, NON_FINITE]
-                .map(|title| Chart::new(title, title == GRADIENT)),
-            heat: Chart::new("Leaps: how far each group's largest gradient is above its recent peak", true),
-            layers: Layers::default(),
+            charts: [
+                Subject::Loss,
+                Subject::LargestGradient,
+                Subject::UpdateSize,
+                Subject::LargestParameter,
+                Subject::NonFiniteValues,
+            ]
+            .map(Chart::new),
+            heat: Chart::new(Subject::GradientLeaps),
+            layers: Vec::new(),
             previous_peaks: Vec::new(),
         }
     }
@@ -39,7 +39,9 @@ impl Tracer {
             Some(non_finite),
         ];
         for (chart, value) in self.charts.iter_mut().zip(values) {
-            value.into_iter().for_each(|value| chart.push("run", step.number, value));
+            if let Some(value) = value {
+                chart.push(Label::Side(Side::Run), step.number, value);
+            }
         }
         for (index, (group, value)) in step.group_metrics("max_abs").enumerate() {
             self.previous_peaks.resize(self.previous_peaks.len().max(index + 1), value);
@@ -47,7 +49,11 @@ impl Tracer {
             let is_finite = step.metric(&format!("group:{group}:nonfinite")).is_none_or(|count| count == 0.0);
             // Ordinary noise stays below twice the peak.
             let leap = if value > 2.0 * *peak && *peak > 0.0 { value / *peak - 1.0 } else { 0.0 };
-            self.heat.push(group, step.number, if is_finite { leap } else { f64::INFINITY });
+            self.heat.push(
+                Label::Name(group.into()),
+                step.number,
+                if is_finite { leap } else { f64::INFINITY },
+            );
             *peak = value.max(0.98 * *peak);
         }
         if is_onset {
@@ -56,42 +62,38 @@ impl Tracer {
     }
 
     /// The chart that raised the alarm comes first.
-    pub fn finish(self, findings: &Findings) -> Trace {
-        let alarm =
-            findings.first.as_ref().zip(findings.cause.as_ref()).map(|(first, cause)| match first.phase {
-                _ if cause.kind == CauseKind::NonFinite => NON_FINITE,
-                Some(Phase::Loss) => LOSS,
-                Some(Phase::Optimizer) if first.group.as_deref() == Some("all") => UPDATE,
-                Some(Phase::Optimizer)
-                    if first.tensor.as_ref().is_some_and(|name| !name.ends_with(".grad")) =>
-                {
-                    PARAMETER
-                }
-                _ => GRADIENT,
-            });
+    pub fn finish(self, fault: Option<&Finding>) -> Trace {
+        let alarm = fault.map(|fault| match &fault.location.detail {
+            Detail::NonFiniteValues { .. } => Subject::NonFiniteValues,
+            Detail::LossShift(_) => Subject::Loss,
+            Detail::UpdateJump(_) => Subject::UpdateSize,
+            Detail::Spike(spike) if spike.subject == SpikeSubject::Parameters => Subject::LargestParameter,
+            _ => Subject::LargestGradient,
+        });
         let mut charts = self.charts.to_vec();
-        charts.iter_mut().for_each(|chart| chart.raised_the_alarm = alarm == Some(&chart.title));
-        charts.retain(|chart| chart.title != NON_FINITE || chart.raised_the_alarm);
+        for chart in &mut charts {
+            chart.raised_the_alarm = alarm.as_ref() == Some(&chart.subject);
+        }
+        charts.retain(|chart| chart.subject != Subject::NonFiniteValues || chart.raised_the_alarm);
         charts.sort_by_key(|chart| !chart.raised_the_alarm);
-        Trace { charts, heat: self.heat, layers: self.layers }
+        Trace { charts, heat: Some(self.heat), layers: self.layers }
     }
 }
 
-/// Empty unless it is a check step.
-fn layers(step: &Step) -> Layers {
+/// Only a check step has the statistics of single tensors.
+fn layers(step: &Step) -> Vec<Layer> {
     let tensors = step.layout.slots.iter().zip(step.detail.iter().flatten()).enumerate();
     let rows = tensors.map(|(index, (slot, fingerprint))| {
         let values = &fingerprint.values;
-        let statistics = [values.min, values.mean(step.value_count(index)), values.max];
-        let shown =
-            |value| if values.min <= values.max { format!("{:.4}", Number(value)) } else { "-".into() };
+        let finite = (values.min <= values.max)
+            .then(|| [values.min, values.mean(step.value_count(index)), values.max]);
         Layer {
             phase: Some(slot.phase),
             microbatch: slot.microbatch,
             name: slot.name.clone(),
-            cells: statistics.map(shown).into_iter().chain([values.non_finite().to_string()]).collect(),
+            content: Content::Statistics { finite, non_finite: values.non_finite() },
             stands_out: values.non_finite() > 0,
         }
     });
-    Layers { columns: vec!["Min", "Mean", "Max", "Not finite"], rows: rows.collect() }
+    rows.collect()
 }

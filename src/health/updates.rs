@@ -2,16 +2,16 @@
 
 use std::collections::HashMap;
 
-use super::Fault;
-use crate::compare::{CauseKind, Location};
-use crate::log::{Number, Phase, Role, Step};
+use crate::log::{Phase, Role, Step};
+use crate::verdict::{Cause, Detail, Finding, Location};
 
-/// Times the step before, in every group.
+/// In a jump, every group's update is this many times that of the step before.
 const JUMP: f64 = 1.3;
-/// The same during warm-up.
+/// During warm-up it takes this many.
 const GROSS_JUMP: f64 = 20.0;
-/// The same for the update over the norm of what it follows from. A hard batch lifts both, and is no fault.
-/// It also turns the momentum towards weights that Adam moves faster, so the gain must outgrow the gradient too.
+/// The gain is the update over the norm of what it follows from, and must rise by this factor too.
+/// A hard batch lifts both, and is no fault. It also turns the momentum towards weights that Adam moves
+/// faster, so the gain must outgrow the gradient as well.
 const GAIN_JUMP: f64 = 2.0;
 
 #[derive(Default)]
@@ -23,12 +23,12 @@ struct Seen {
     groups: HashMap<String, f64>,
     gain: f64,
     gradient: f64,
-    /// Only ever explains a fault.
+    /// The learning rate explains a fault, and never detects one.
     lr: Option<f64>,
 }
 
 impl UpdateWatch {
-    pub(super) fn push(&mut self, step: &Step, is_armed: bool) -> Option<Fault> {
+    pub(super) fn push(&mut self, step: &Step, is_armed: bool) -> Option<Finding> {
         let state = |kind: &str| Role::State { state: kind.into() };
         let driver = [state("exp_avg"), state("momentum_buffer"), Role::ReceivedGradient]
             .iter()
@@ -54,25 +54,14 @@ impl UpdateWatch {
         {
             return None;
         }
-        let text =
-            format!("every group's update is at least {:.2} times that of the step before", Number(least));
-        let location =
-            Location { group: Some("all".into()), ..Location::new(step.number, 0, Phase::Optimizer, text) };
+        let location = Location::new(step.number, 0, Phase::Optimizer, Detail::UpdateJump(least));
+        let location = Location { group: Some("all".into()), ..location };
         Some(match before.lr.zip(now.lr).filter(|(before, now)| *now > JUMP * before) {
-            Some((before, now)) => Fault::new(
-                Location { tensor: Some("lr".into()), ..location },
-                CauseKind::Hyperparameter,
-                format!(
-                    "The learning rate went from {:.4} to {:.4}, which no schedule accounts for.",
-                    Number(before),
-                    Number(now)
-                ),
-            ),
-            None => Fault::new(
-                location,
-                CauseKind::Unknown,
-                "The logged learning rate does not explain it. Was the optimizer's state reset?",
-            ),
+            Some((before, now)) => Finding {
+                location: Location { tensor: Some("lr".into()), ..location },
+                cause: Cause::LearningRateJump([before, now]),
+            },
+            None => Finding { location, cause: Cause::UpdateJump },
         })
     }
 }

@@ -11,18 +11,11 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::signal_name;
 
-use super::link;
+use super::{LaunchError, link};
 use crate::machine::CUBLAS_WORKSPACE;
 
-/// How the command ended.
-pub enum Ended {
-    Well,
-    Badly(String),
-    /// Whatever its exit code: a script may catch the signal and leave early.
-    Interrupted(String),
-}
-
-pub fn run(words: &[OsString], invitation: &link::Invitation) -> Result<Ended> {
+/// Returns what was wrong with the way the command ended, if anything was.
+pub fn run(words: &[OsString], invitation: &link::Invitation) -> Result<Option<LaunchError>> {
     let link::Invitation { folder, config, .. } = invitation;
     let (program, arguments) = words.split_first().context("there is no command after --")?;
     std::fs::write(folder.join("sitecustomize.py"), include_str!("sitecustomize.py"))
@@ -55,11 +48,10 @@ pub fn run(words: &[OsString], invitation: &link::Invitation) -> Result<Ended> {
     };
     let name = |signal| signal_name(signal).unwrap_or("a signal");
     Ok(match (interruption, status.code(), status.signal()) {
-        (Some(signal), ..) => Ended::Interrupted(format!("the command was interrupted by {}", name(signal))),
-        (_, Some(0), _) => Ended::Well,
-        (_, Some(code), _) => Ended::Badly(format!("the command failed with exit code {code}")),
-        (_, _, signal) => {
-            Ended::Badly(format!("the command was killed by {}", name(signal.unwrap_or_default())))
-        }
+        // A script may catch the signal and leave early with exit code 0.
+        (Some(signal), ..) => Some(LaunchError::Interrupted(name(signal))),
+        (_, Some(0), _) => None,
+        (_, Some(code), _) => Some(LaunchError::ExitCode(code)),
+        (_, _, signal) => Some(LaunchError::Killed(name(signal.unwrap_or_default()))),
     })
 }

@@ -4,22 +4,38 @@
 //! Files and verdicts stay on this side, since only this side learns how the command ended.
 
 mod child;
+mod error;
+mod exchange;
 mod hub;
 pub mod link;
+mod messages;
+mod outline;
+mod rank_log;
+#[cfg(test)]
+mod tests;
+mod topology;
 
 use std::ffi::OsString;
 use std::num::NonZeroU64;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
+pub use error::LaunchError;
+pub use messages::Welcome;
+pub use outline::Outline;
+
 use crate::log::Header;
 use crate::record::Recording;
-use crate::session::{Plan, RunSummary};
-use hub::Hub;
+use crate::session::{Plan, Run};
+use crate::verdict::Gap;
+use exchange::Server;
+use messages::{Conclusion, Message};
+use rank_log::RankLog;
 
 /// The settings of `samerun record`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -40,7 +56,7 @@ pub struct Config {
 /// What strict mode sets, until the script sets its own.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Strict {
-    /// Of every global generator.
+    /// The seed of every global generator.
     pub seed: u32,
     /// CPU threads.
     pub threads: u16,
@@ -69,29 +85,56 @@ impl Config {
 }
 
 /// Runs `command` to its end, or until the plan has its answer.
-pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &Plan) -> Result<RunSummary> {
+pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &Plan) -> Result<Run> {
     let folder = scratch_folder()?;
     let socket = folder.path().join(link::SOCKET);
     let listener =
         UnixListener::bind(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
-    let hub = Arc::new(Hub::new(plan.clone(), config.clone()));
+    let (events, received) = std::sync::mpsc::channel();
+    let server = Server { plan: plan.clone(), config: config.clone(), events };
+    let hub = std::thread::spawn(move || exchange::run_hub(received));
+    let is_closed = Arc::new(AtomicBool::new(false));
     let accepting = std::thread::spawn({
-        let hub = hub.clone();
+        let (server, is_closed) = (server.clone(), is_closed.clone());
         move || {
-            for stream in listener.incoming().flatten().take_while(|_| !hub.is_closed()) {
-                let hub = hub.clone();
-                std::thread::spawn(move || hub.serve(stream));
+            let streams = listener.incoming().flatten().take_while(|_| !is_closed.load(Ordering::Relaxed));
+            for (process, stream) in (0..).zip(streams) {
+                let server = server.clone();
+                std::thread::spawn(move || server.serve(process, stream));
             }
         }
     });
 
-    let ended = child::run(command, &link::Invitation::new(folder.path(), config, probing));
-    let summary = hub.close(ended?, |failure| why_nothing_was_recorded(folder.path(), failure));
-    // Wakes the thread, which then finds the hub closed.
+    let invitation = link::Invitation::new(folder.path(), config, probing, plan.compare.as_deref());
+    let ended = invitation.and_then(|invitation| child::run(command, &invitation));
+    server.tell(Message::CommandEnded(ended.as_ref().ok().cloned().flatten()));
+    let closed = hub.join().map_err(|_| anyhow!("internal error, please report it: the hub has panicked"));
+    // The connection wakes the thread, which then finds the run closed.
+    is_closed.store(true, Ordering::Relaxed);
     if UnixStream::connect(&socket).is_ok() {
         _ = accepting.join();
     }
-    summary
+    let (ended, (conclusion, logs)) = (ended?, closed??);
+    finish(logs, &conclusion).ok_or_else(|| match conclusion.failure {
+        Some(failure) if failure.downcast_ref() != ended.as_ref() || ended.is_none() => anyhow!("{failure}"),
+        _ => why_nothing_was_recorded(folder.path(), ended).into(),
+    })
+}
+
+/// Seals the logs, and gives the verdict over all ranks. `None` if no rank has a log.
+fn finish(logs: Vec<RankLog>, conclusion: &Conclusion) -> Option<Run> {
+    let runs = logs.into_iter().map(|RankLog { mut session, .. }| {
+        if conclusion.has_diverged {
+            session.stop();
+        }
+        session.finish(conclusion.failure.clone())
+    });
+    let mut run =
+        runs.reduce(|first, other| Run { judgement: first.judgement.merge(other.judgement), ..first })?;
+    let elsewhere =
+        conclusion.ranks_elsewhere.map(|[count, world_size]| Gap::RanksElsewhere { count, world_size });
+    run.judgement.outcome_mut().add_gaps(elsewhere);
+    Some(run)
 }
 
 fn scratch_folder() -> Result<tempfile::TempDir> {
@@ -102,25 +145,17 @@ fn scratch_folder() -> Result<tempfile::TempDir> {
         .prefix("samerun-")
         .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
         .tempdir_in(&parent);
-    folder.with_context(|| format!("cannot make a scratch folder in {}; set TMPDIR", parent.display()))
+    folder.with_context(|| LaunchError::NoScratchFolder(parent))
 }
 
 /// Goes by the marks that `sitecustomize.py` left.
-fn why_nothing_was_recorded(folder: &Path, failure: Option<String>) -> anyhow::Error {
+fn why_nothing_was_recorded(folder: &Path, ended: Option<LaunchError>) -> LaunchError {
     let has = |mark: &str| folder.join(mark).exists();
-    match (std::fs::read_to_string(folder.join("problem")), failure) {
-        (Ok(problem), _) => anyhow!(problem),
-        (_, Some(failure)) => anyhow!("{failure} before its first optimizer step"),
-        _ if has("imported-torch") => anyhow!(
-            "the script never took an optimizer step, so there is nothing to record; \
-             check that it trains, with a torch.optim.Optimizer"
-        ),
-        _ if has("started-python") => anyhow!(
-            "the command never imported torch, so it took no optimizer step; give the command that trains"
-        ),
-        _ => anyhow!(
-            "the command started no Python that samerun could attach to, so it saw no optimizer step; \
-             Python must get this PYTHONPATH, and run without -E, -I or -S"
-        ),
+    match (std::fs::read_to_string(folder.join("problem")), ended) {
+        (Ok(problem), _) => LaunchError::CannotAttach(problem),
+        (_, Some(error)) => LaunchError::EndedBeforeTraining(error.into()),
+        _ if has("imported-torch") => LaunchError::NeverStepped,
+        _ if has("started-python") => LaunchError::NeverImportedTorch,
+        _ => LaunchError::NoPython,
     }
 }

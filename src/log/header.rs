@@ -36,7 +36,8 @@ pub struct Header {
     /// Whether a second run in this environment should give the same bits.
     pub repeatable: bool,
     /// Whether the model has ReLUs, maxima or routers, whose decisions rounding can flip.
-    pub has_kinks: bool,
+    #[serde(rename = "has_kinks")]
+    pub has_discrete_choices: bool,
     /// What was asked for.
     pub config: Settings,
     /// What was found: versions, hardware, and flags as read back.
@@ -71,7 +72,7 @@ impl Header {
             world_size: 1,
             shard: None,
             repeatable: true,
-            has_kinks: false,
+            has_discrete_choices: false,
             config,
             environment,
             injected: Vec::new(),

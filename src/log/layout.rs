@@ -102,6 +102,8 @@ pub struct Layout {
     pub roles: Vec<Vec<usize>>,
     /// Each slot's index in `roles`.
     pub role_of: Vec<usize>,
+    /// The slots of the values that the script added.
+    pub added: Vec<usize>,
     microbatch_count: u32,
 }
 
@@ -129,7 +131,8 @@ impl Layout {
         ensure!(distinct.len() == settings.len(), "a hyperparameter is named twice");
         let last = slots.iter().filter_map(|slot| slot.microbatch).max();
         let microbatch_count = last.map_or(0, |last| last.saturating_add(1));
-        Ok(Self { slots, settings, metrics, roles, role_of, microbatch_count })
+        let added = (0..slots.len()).filter(|&slot| slots[slot].role == Role::Custom).collect();
+        Ok(Self { slots, settings, metrics, roles, role_of, added, microbatch_count })
     }
 
     /// How many microbatches the step was split into.
@@ -148,23 +151,5 @@ impl Role {
     /// Whether such a tensor may hold −∞ by design.
     pub fn may_be_mask(&self) -> bool {
         matches!(self, Self::Input | Self::Activation | Self::Buffer | Self::Custom)
-    }
-
-    /// The role's tensors, in words.
-    pub fn plural(&self) -> String {
-        match self {
-            Self::Input => "inputs",
-            Self::Generator => "generator states",
-            Self::Activation => "activations",
-            Self::Loss => "losses",
-            Self::ActivationGradient => "activation gradients",
-            Self::Gradient => "gradients",
-            Self::ReceivedGradient => "received gradients",
-            Self::Parameter => "parameters",
-            Self::Buffer => "buffers",
-            Self::Custom => "added tensors",
-            Self::State { state } => return format!("{state} states"),
-        }
-        .into()
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::compression::{self, Input};
 use super::seal::Chain;
 use super::wire::MAGIC;
-use super::{FORMAT_VERSION, Header};
+use super::{FORMAT_VERSION, Header, LogError};
 
 const LONGEST_LINE: u64 = 256 << 20;
 const LONGEST_HEADER: u64 = 16 << 20;
@@ -21,12 +21,13 @@ pub struct SealedLines {
     line: Vec<u8>,
     pub name: String,
     pub number: u64,
+    pub format: u64,
 }
 
-/// PowerShell's redirection turns a log into UTF-16.
+/// PowerShell's redirection turns a log into UTF-16, in which every other byte of the header is NUL.
 fn as_utf8(input: Input) -> Result<Input> {
     let (start, input) = compression::peek(input, 6)?;
-    if crate::text::utf16_mark(&start).is_none() {
+    if !matches!(memchr::memchr_iter(0, &start).count(), 2 | 3) {
         return Ok(input);
     }
     let mut bytes = Vec::new();
@@ -35,21 +36,21 @@ fn as_utf8(input: Input) -> Result<Input> {
         (bytes.len() as u64) < LONGEST_LINE,
         "it is UTF-16, and too large to convert here; save it as UTF-8"
     );
-    Ok(Box::new(std::io::Cursor::new(crate::text::decode_leniently(&bytes)?)))
+    Ok(Box::new(std::io::Cursor::new(crate::text::decode(&bytes).text.replace('\0', ""))))
 }
 
 impl SealedLines {
     /// Reads as far as the end of the header.
     pub fn start(input: Input, name: String) -> Result<(Self, Header)> {
         let input = as_utf8(input).with_context(|| format!("cannot read {name}"))?;
-        let mut lines = Self { input, chain: Chain::default(), line: Vec::new(), name, number: 0 };
+        let mut lines = Self { input, chain: Chain::default(), line: Vec::new(), name, number: 0, format: 0 };
         // A short look first: an unrelated file may be huge, and a newer one may be sealed otherwise.
         lines.read_up_to(64)?;
         if lines.line.starts_with(BYTE_ORDER_MARK) {
             lines.line.drain(..BYTE_ORDER_MARK.len());
         }
-        lines.check_version()?;
-        ensure!(lines.complete_line()?, "{} is cut off inside its header; generate it again", lines.name);
+        lines.format = lines.read_version()?;
+        ensure!(lines.complete_line()?, LogError::CutOffInHeader { name: lines.name });
         let header = serde_json::from_slice(&lines.line);
         let header = header.with_context(|| format!("{} has a malformed header", lines.name))?;
         Ok((lines, header))
@@ -72,10 +73,7 @@ impl SealedLines {
             self.read_up_to(4096)?;
             ensure!(
                 self.line.trim_ascii().is_empty(),
-                "{} goes on after its end record on line {}: it was edited, or two logs were joined; \
-                 restore it or generate it again",
-                self.name,
-                self.number
+                LogError::GoesOnAfterEnd { name: self.name.clone(), line: self.number }
             );
             if self.line.is_empty() {
                 return Ok(());
@@ -83,23 +81,18 @@ impl SealedLines {
         }
     }
 
-    fn check_version(&self) -> Result<()> {
-        let name = &self.name;
-        ensure!(!self.line.is_empty(), "{name} is empty; make a log with --generate-log");
+    fn read_version(&self) -> Result<u64> {
+        let name = self.name.clone();
+        ensure!(!self.line.is_empty(), LogError::Empty { name });
         let Some(rest) = self.line.strip_prefix(MAGIC) else {
-            ensure!(!MAGIC.starts_with(&self.line), "{name} is cut off inside its header; generate it again");
-            bail!(
-                "{name} is not a samerun log: it does not start with a samerun header; make one with --generate-log"
-            );
+            ensure!(!MAGIC.starts_with(&self.line), LogError::CutOffInHeader { name });
+            bail!(LogError::NotALog { name });
         };
         let digits = &rest[..rest.iter().take_while(|byte| byte.is_ascii_digit()).count()];
-        match String::from_utf8_lossy(digits).parse::<u64>() {
-            Ok(version) if version > FORMAT_VERSION => bail!(
-                "{name} has log format version {version}, newer than the version {FORMAT_VERSION} that this \
-                 samerun reads; upgrade samerun"
-            ),
-            _ => Ok(()),
-        }
+        // A version that is no number breaks the header's seal, which is checked next.
+        let version = String::from_utf8_lossy(digits).parse().unwrap_or(0);
+        ensure!(version <= FORMAT_VERSION, LogError::TooNew { name, version });
+        Ok(version)
     }
 
     fn complete_line(&mut self) -> Result<bool> {
@@ -122,10 +115,7 @@ impl SealedLines {
         );
         // Git may have converted the line ends.
         self.line.pop_if(|last| *last == b'\r');
-        ensure!(
-            self.chain.verify(&self.line),
-            "{name} was edited or damaged: line {number} does not match its seal; restore it or generate it again"
-        );
+        ensure!(self.chain.verify(&self.line), LogError::BrokenSeal { name: name.clone(), line: number });
         self.number = number;
         Ok(true)
     }

@@ -3,6 +3,7 @@
 mod any;
 mod compression;
 mod destination;
+mod error;
 mod header;
 pub mod import;
 mod layout;
@@ -17,17 +18,20 @@ mod step;
 mod step_line;
 #[cfg(test)]
 mod tests;
+mod unseen;
 mod wire;
 mod writer;
 
 pub use crate::fingerprint::{Shape, element_count};
 pub use any::Log;
+pub use error::LogError;
 pub use header::{Header, Settings, host_name, to_settings};
 pub use layout::{Layout, Phase, Role, Slot};
 pub use number::Number;
 pub use reader::Reader;
 pub use step::{Ending, Microbatch, Outcome, RoleSummary, Step};
+pub use unseen::{Unseen, UnseenKind};
 pub use writer::Writer;
 
 /// The newest format that this build reads, and the one that it writes.
-pub const FORMAT_VERSION: u64 = 1;
+pub const FORMAT_VERSION: u64 = 2;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::compression::is_compressed;
-use super::{Header, Reader};
+use super::{Header, LogError, Reader};
 
 /// `ref.jsonl` for rank 0, `ref.rank1.jsonl` for rank 1.
 pub fn path(set: &Path, rank: u32) -> PathBuf {
@@ -38,12 +38,8 @@ pub fn open(set: &Path, rank: u32, world_size: u32) -> Result<Reader> {
 
 /// Refuses a log of another rank, or of a run with another number of them.
 pub fn require(reader: &Reader, rank: u32, world_size: u32) -> Result<()> {
-    let Header { rank: found, world_size: of, .. } = *reader.header();
-    ensure!(
-        (found, of) == (rank, world_size),
-        "{} is rank {found} of {of} processes, so it cannot stand for rank {rank} of {world_size}; \
-         use the same number of processes on both sides",
-        reader.name()
-    );
+    let Header { rank: own_rank, world_size: own_size, .. } = *reader.header();
+    let (found, wanted) = ([own_rank, own_size], [rank, world_size]);
+    ensure!(found == wanted, LogError::OtherRank { name: reader.name().into(), found, wanted });
     Ok(())
 }

@@ -4,27 +4,27 @@ use std::io::BufRead;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 
 use super::lines::SealedLines;
 use super::packed::{unpack, unpack_tags};
 use super::read_ahead::Lines;
 use super::wire::{DetailLine, LAYOUT_IDS, LayoutLine, Line, MAGIC, ShapesLine, StepLine};
-use super::{Ending, Header, Layout, Outcome, RoleSummary, Shape, Slot, Step};
+use super::{Ending, Header, Layout, LogError, Outcome, RoleSummary, Shape, Slot, Step, Unseen};
 use crate::fingerprint::Fingerprint;
 
-const MOST_NOTES: usize = 100;
+const MOST_GAPS: usize = 100;
 
 /// Reads one log.
 pub struct Reader {
     lines: Lines,
     scratch: String,
     header: Header,
+    format: u64,
     decoder: Decoder,
     /// What went wrong after the held step, which is still good.
     failure: Option<Error>,
     done: bool,
-    is_cut_off: bool,
 }
 
 impl Reader {
@@ -44,13 +44,13 @@ impl Reader {
     pub fn new(input: impl BufRead + Send + 'static, name: String) -> Result<Self> {
         let (lines, header) = SealedLines::start(Box::new(input), name)?;
         Ok(Self {
+            format: lines.format,
             lines: Lines::new(lines),
             scratch: String::new(),
             header,
             decoder: Decoder::default(),
             failure: None,
             done: false,
-            is_cut_off: false,
         })
     }
 
@@ -74,19 +74,19 @@ impl Reader {
         &self.header
     }
 
-    /// The notes read so far.
-    pub fn notes(&self) -> &[String] {
-        &self.decoder.notes
+    /// The version of the log's format.
+    pub fn format(&self) -> u64 {
+        self.format
+    }
+
+    /// What the recorder could not see, as far as the log has been read.
+    pub fn unseen(&self) -> &[Unseen] {
+        &self.decoder.unseen
     }
 
     /// How the run ended, once the end record has been read.
     pub fn ending(&self) -> Option<&Ending> {
         self.decoder.ending.as_ref()
-    }
-
-    /// Whether the input ended before an end record.
-    pub fn is_cut_off(&self) -> bool {
-        self.is_cut_off
     }
 
     /// The next step. After the last one, a log whose run did not finish gives one error.
@@ -106,12 +106,8 @@ impl Reader {
 
     fn read_line(&mut self) -> Result<Option<Step>> {
         if !self.lines.advance()? {
-            self.is_cut_off = true;
-            bail!(
-                "{} is cut off {}: its run was killed or is still going, or the file was truncated; {}",
-                self.name(),
-                self.position(),
-                self.remedy()
+            return Err(
+                LogError::CutOff { name: self.name().into(), last_step: self.decoder.last_number }.into()
             );
         }
         let whole_step = Line::parse(self.lines.line(), self.decoder.skips_metrics, &mut self.scratch)
@@ -121,25 +117,13 @@ impl Reader {
         if let Some(Ending { outcome, reason }) = self.decoder.ending.clone() {
             self.done = true;
             self.lines.expect_end()?;
-            let reason = reason.unwrap_or_else(|| "no reason was given".into());
+            let last_step = self.decoder.last_number;
             ensure!(
                 outcome == Outcome::Finished,
-                "the run in {} did not finish: it ended {} ({reason}); {}",
-                self.name(),
-                self.position(),
-                self.remedy()
+                LogError::Unfinished { name: self.name().into(), last_step, reason }
             );
         }
         Ok(whole_step)
-    }
-
-    fn position(&self) -> String {
-        self.decoder.last_number.map_or("before its first step".into(), |last| format!("after step {last}"))
-    }
-
-    fn remedy(&self) -> String {
-        let partly = |last| format!("generate it again, or compare what it has with --steps ..{last}");
-        self.decoder.last_number.map_or("generate it again".into(), partly)
     }
 }
 
@@ -150,7 +134,7 @@ struct Decoder {
     /// The newest step, held until it is clear whether a detail line follows.
     held: Option<Step>,
     last_number: Option<u64>,
-    notes: Vec<String>,
+    unseen: Vec<Unseen>,
     ending: Option<Ending>,
     skips_metrics: bool,
 }
@@ -171,8 +155,9 @@ impl Decoder {
                 return Ok(self.held.replace(step));
             }
             Line::Detail(line) => return self.add_detail(&line).map(Some),
-            Line::Note(note) if self.notes.len() < MOST_NOTES => self.notes.push(note.text),
-            Line::Note(_) => {}
+            Line::Added(line) => self.add_added(&line)?,
+            Line::Gap(unseen) if self.unseen.len() < MOST_GAPS => self.unseen.push(unseen),
+            Line::Gap(_) => {}
             Line::End(ending) => self.ending = Some(ending),
         }
         Ok(None)
@@ -240,6 +225,7 @@ impl Decoder {
             loss: line.loss,
             microbatches: line.microbatches.into_owned(),
             detail: None,
+            added: Vec::new(),
             milliseconds: line.ms,
         };
         self.last_number = Some(step.number);
@@ -247,15 +233,29 @@ impl Decoder {
     }
 
     fn add_detail(&mut self, line: &DetailLine) -> Result<Step> {
-        let fits = |step: &Step| step.number == line.step && step.tags.len() == line.tensors.len();
-        let misfit = || format!("the detail of step {} does not fit the step before it", line.step);
-        ensure!(self.held.as_ref().is_some_and(fits), misfit());
-        let mut detail = vec![Fingerprint::default(); line.tensors.len()];
-        line.tensors
-            .iter()
-            .zip(&mut detail)
-            .try_for_each(|(text, fingerprint)| unpack(&text.0, fingerprint))?;
-        let step = self.held.take().with_context(misfit)?;
-        Ok(Step { detail: Some(detail), ..step })
+        let detail = self.unpack_for_held(line, |step| step.tags.len())?;
+        let step = self.held.take().context("no step comes before it")?;
+        Ok(Step { detail: Some(detail), added: Vec::new(), ..step })
+    }
+
+    fn add_added(&mut self, line: &DetailLine) -> Result<()> {
+        let added = self.unpack_for_held(line, |step| step.layout.added.len())?;
+        self.held.as_mut().context("no step comes before it")?.added = added;
+        Ok(())
+    }
+
+    /// The line's fingerprints, of which the held step must need exactly `count`.
+    fn unpack_for_held(&self, line: &DetailLine, count: fn(&Step) -> usize) -> Result<Vec<Fingerprint>> {
+        let fits = |step: &Step| step.number == line.step && count(step) == line.tensors.len();
+        ensure!(
+            self.held.as_ref().is_some_and(fits),
+            "the detail of step {} does not fit the step before it",
+            line.step
+        );
+        let mut fingerprints = vec![Fingerprint::default(); line.tensors.len()];
+        for (text, fingerprint) in line.tensors.iter().zip(&mut fingerprints) {
+            unpack(&text.0, fingerprint)?;
+        }
+        Ok(fingerprints)
     }
 }

@@ -31,6 +31,8 @@ pub struct Step {
     pub microbatches: Vec<Microbatch>,
     /// One per slot. A log keeps them on check steps only.
     pub detail: Option<Vec<Fingerprint>>,
+    /// One for each of the layout's added values, where a log of format 2 has no detail.
+    pub added: Vec<Fingerprint>,
     /// How long the step took. Never compared.
     pub milliseconds: Option<f32>,
 }
@@ -103,6 +105,14 @@ impl Step {
         let is_recut = own.clone().ne(others.clone())
             && own.flatten().map(u128::from).sum::<u128>() == others.flatten().map(u128::from).sum::<u128>();
         is_recut || self.layout.microbatch_count() != other.layout.microbatch_count()
+    }
+
+    /// The fingerprint of one tensor, if the step has kept it.
+    pub fn own_fingerprint(&self, slot: usize) -> Option<&Fingerprint> {
+        match &self.detail {
+            Some(detail) => detail.get(slot),
+            None => self.added.get(self.layout.added.binary_search(&slot).ok()?),
+        }
     }
 
     /// One number that changes with any bit of any tensor.

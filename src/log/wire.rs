@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ending, Header, Microbatch, Number, Phase, Role, Shape};
+use super::{Ending, Header, Microbatch, Number, Phase, Role, Shape, Unseen};
 use crate::fingerprint::Dtype;
 
 /// How many layouts a log may hold at once, so that alternating steps need not repeat their names.
@@ -27,7 +27,9 @@ pub enum Line<'a> {
     Shapes(ShapesLine),
     Step(StepLine<'a>),
     Detail(DetailLine<'a>),
-    Note(NoteLine),
+    /// The fingerprints of the values that the script added, on a step that has no detail.
+    Added(DetailLine<'a>),
+    Gap(Unseen),
     End(Ending),
 }
 
@@ -42,7 +44,9 @@ impl<'a> Line<'a> {
             b"shapes" => Self::Shapes(serde_json::from_str(text)?),
             b"step" => Self::Step(super::step_line::parse(text, skips_metrics, scratch)?),
             b"detail" => Self::Detail(serde_json::from_str(text)?),
-            b"note" => Self::Note(serde_json::from_str(text)?),
+            b"added" => Self::Added(serde_json::from_str(text)?),
+            b"gap" => Self::Gap(serde_json::from_str(text)?),
+            b"note" => Self::Gap(Unseen::from_format_1(&serde_json::from_str::<NoteLine>(text)?.text)),
             b"end" => Self::End(serde_json::from_str(text)?),
             _ => anyhow::bail!("its type is unknown"),
         })
@@ -91,9 +95,9 @@ pub struct DetailLine<'a> {
     pub tensors: Vec<Text<'a>>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct NoteLine {
-    pub text: String,
+#[derive(Deserialize)]
+struct NoteLine {
+    text: String,
 }
 
 /// A string that is borrowed from the line even inside a list.

@@ -10,10 +10,8 @@ use anyhow::{Result, ensure};
 use super::destination::Destination;
 use super::packed::{pack, pack_onto, pack_tags};
 use super::seal::Chain;
-use super::wire::{
-    DetailLine, HeaderLine, LAYOUT_IDS, LayoutLine, Line, NoteLine, ShapesLine, StepLine, Text,
-};
-use super::{Ending, FORMAT_VERSION, Header, Layout, Outcome, Shape, Slot, Step};
+use super::wire::{DetailLine, HeaderLine, LAYOUT_IDS, LayoutLine, Line, ShapesLine, StepLine, Text};
+use super::{Ending, FORMAT_VERSION, Header, Layout, Outcome, Shape, Slot, Step, Unseen};
 use crate::fingerprint::Fingerprint;
 
 /// Writes one log.
@@ -86,14 +84,17 @@ impl Writer {
         self.held_detail = None;
         match &step.detail {
             Some(detail) if is_check_step => self.push_detail(step.number, detail)?,
-            detail => self.held_detail = detail.clone().map(|detail| (step.number, detail)),
+            detail => {
+                self.held_detail = detail.clone().map(|detail| (step.number, detail));
+                self.push_added(step)?;
+            }
         }
         self.flush()
     }
 
     /// Says what the recorder could not see. Reports repeat it.
-    pub fn note(&mut self, text: &str) -> Result<()> {
-        self.push(&Line::Note(NoteLine { text: text.into() }))?;
+    pub fn gap(&mut self, unseen: &Unseen) -> Result<()> {
+        self.push(&Line::Gap(unseen.clone()))?;
         self.flush()
     }
 
@@ -142,6 +143,17 @@ impl Writer {
             metrics: step.layout.metrics.clone(),
         }))?;
         Ok(id)
+    }
+
+    /// Added values have nothing to do with each other, so their role's sum cannot size any of them.
+    fn push_added(&mut self, step: &Step) -> Result<()> {
+        let packed = |slot| Some(Text(pack(step.own_fingerprint(slot)?).into()));
+        match step.layout.added.iter().copied().map(packed).collect::<Option<Vec<_>>>() {
+            Some(tensors) if !tensors.is_empty() => {
+                self.push(&Line::Added(DetailLine { step: step.number, tensors }))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn push_detail(&mut self, step: u64, detail: &[Fingerprint]) -> Result<()> {

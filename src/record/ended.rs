@@ -76,6 +76,7 @@ impl Completion {
         let (metric_names, metrics) = metrics.into_iter().unzip();
         let layout = self.share_layout(slots, setting_names, metric_names)?;
         Ok(Step {
+            added: Vec::new(),
             number,
             shapes: self.shapes.clone(),
             tags: fingerprints.iter().map(Fingerprint::tag).collect(),

@@ -2,54 +2,79 @@
 
 use serde::Serialize;
 
-use super::{Format, github, json, lines_to_text, markdown};
-use crate::compare::Findings;
+use super::{Format, Report, github, indented, lines_to_text, markdown, view, wording};
 
 pub struct Document {
-    /// For people. The first is the headline.
-    pub lines: Vec<String>,
+    /// The lines for people. The first is the headline.
+    pub(super) lines: Vec<String>,
     /// The whole JSON report.
-    pub json: String,
-    pub exit_code: u8,
-    pub findings: Option<Findings>,
-    /// What was judged one by one, such as the logs of a vote. If empty, the whole is one case.
-    pub cases: Vec<Case>,
-    /// The command got nowhere, and has said why on standard error.
-    pub is_only_an_error: bool,
+    pub(super) json: String,
+    /// A listing has no report, and so no verdict.
+    pub(super) report: Option<Report>,
+    exit_code: u8,
     /// Code of our own, to be printed as it is in place of the lines.
-    pub script: Option<String>,
+    script: Option<String>,
 }
 
+/// One of the things that a command has judged one by one, such as a log of a vote.
+#[derive(Debug)]
 pub struct Case {
     pub name: String,
     pub exit_code: u8,
     pub text: String,
 }
 
+impl From<Report> for Document {
+    fn from(report: Report) -> Self {
+        let json = view::to_json(&report.view);
+        Self::of_report(report, json)
+    }
+}
+
 impl Document {
-    pub fn new(lines: Vec<String>, fields: &impl Serialize, exit_code: u8) -> Self {
+    pub(super) fn of_report(report: Report, json: String) -> Self {
+        let headline = report
+            .outcome
+            .verdict()
+            .map(|verdict| format!("{}{}", wording::verdict(verdict), report.headline));
+        let lines =
+            headline.into_iter().chain(indented(report.summary.clone())).chain(report.body.clone()).collect();
+        Self { lines, json, exit_code: report.outcome.exit_code(), report: Some(report), script: None }
+    }
+
+    /// What a command prints that judges nothing. A listing that is not whole is exit 2.
+    pub fn listing(lines: Vec<String>, fields: &impl Serialize, is_whole: bool) -> Self {
         Self {
             lines,
-            json: json::object(fields),
-            exit_code,
-            findings: None,
-            cases: Vec::new(),
-            is_only_an_error: false,
+            json: view::to_json(fields),
+            report: None,
+            exit_code: if is_whole { 0 } else { 2 },
             script: None,
         }
     }
 
-    pub fn headline(&self) -> &str {
+    pub fn script(script: String) -> Self {
+        let listing = Self::listing(Vec::new(), &serde_json::json!({"script": script}), true);
+        Self { script: Some(script), ..listing }
+    }
+
+    pub fn exit_code(&self) -> u8 {
+        self.exit_code
+    }
+
+    pub(super) fn headline(&self) -> &str {
         self.lines.first().map_or("", String::as_str)
     }
 
-    /// The word in capitals that a headline with a verdict starts with.
-    pub fn verdict_word(&self) -> &str {
-        let headline = self.headline();
-        let end = headline
-            .find(|letter: char| !letter.is_ascii_uppercase() && letter != ' ')
-            .unwrap_or(headline.len());
-        Some(headline[..end].trim_end()).filter(|word| word.len() > 3).unwrap_or_default()
+    /// The lines that belong to the headline.
+    pub(super) fn summary(&self) -> &[String] {
+        let count = self.report.as_ref().map_or(0, |report| report.summary.len());
+        self.lines.get(1..=count).unwrap_or_default()
+    }
+
+    /// The word in capitals that a headline with a verdict starts with, or else nothing.
+    pub fn verdict_word(&self) -> &'static str {
+        self.report.as_ref().and_then(|report| report.outcome.verdict()).map_or("", wording::verdict)
     }
 
     /// What goes to standard output, ending in a line feed.

@@ -1,16 +1,15 @@
 //! The text report, and then annotations for GitHub Actions.
 
 use super::escape::plain;
-use super::{Document, lines_to_text, text};
+use super::{Document, lines_to_text};
 
 pub fn render(document: &Document) -> String {
     let mut output = lines_to_text(document.lines.iter().cloned());
-    if document.exit_code != 0 {
-        let details = document.lines.iter().skip(1).take_while(|line| line.starts_with(' '));
-        output += &annotation("error", document.lines.iter().take(1).chain(details));
+    if document.exit_code() != 0 {
+        output += &annotation("error", document.lines.iter().take(1).chain(document.summary()));
     }
-    for warning in document.findings.iter().flat_map(|findings| &findings.warnings) {
-        output += &annotation("warning", [&text::warning(warning)]);
+    for warning in document.report.iter().flat_map(|report| &report.warnings) {
+        output += &annotation("warning", [warning]);
     }
     output
 }

@@ -8,10 +8,10 @@ use super::{Case, Document, lines_to_text};
 /// `command` names the suite, and `subject` the only case of a document that has none.
 pub fn render(document: &Document, command: &str, subject: &str) -> String {
     let whole =
-        Case { name: subject.into(), exit_code: document.exit_code, text: document.headline().into() };
-    let mut cases: Vec<_> = document.cases.iter().collect();
+        Case { name: subject.into(), exit_code: document.exit_code(), text: document.headline().into() };
+    let mut cases: Vec<_> = document.report.iter().flat_map(|report| &report.cases).collect();
     // A vote without a majority fails though no single log does.
-    if !cases.iter().any(|case| case.exit_code == document.exit_code) {
+    if !cases.iter().any(|case| case.exit_code == document.exit_code()) {
         cases.push(&whole);
     }
     let count = |exit_code| cases.iter().filter(|case| case.exit_code == exit_code).count();

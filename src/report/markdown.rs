@@ -2,17 +2,17 @@
 
 use super::escape::plain;
 use super::{Document, lines_to_text};
-use crate::log::import::UNDATED;
 
 pub fn render(document: &Document) -> String {
-    let mark = ["✅", "❌", "⚠️"][usize::from(document.exit_code.min(2))];
-    let first = document.findings.as_ref().and_then(|findings| findings.first.as_ref());
-    let step = first.filter(|first| first.step != UNDATED).map(|first| format!(" at step {}", first.step));
+    let mark = ["✅", "❌", "⚠️"][usize::from(document.exit_code().min(2))];
+    let view = document.report.as_ref().map(|report| &report.view);
+    let first = view.and_then(|view| view.first.as_ref());
+    let step = first.and_then(|first| first.step).map(|step| format!(" at step {step}"));
     let verdict = document.verdict_word().to_lowercase();
     let title = format!("### {mark} samerun {verdict}{}", step.unwrap_or_default());
     let mut page = format!("{}\n\n", title.trim_end());
 
-    let cause = document.findings.as_ref().and_then(|findings| findings.cause.as_ref());
+    let cause = view.and_then(|view| view.cause.as_ref());
     let facts = [
         ("Phase", first.and_then(|first| first.phase).map(|phase| phase.to_string())),
         ("Group", first.and_then(|first| first.group.clone())),

@@ -1,26 +1,37 @@
-//! Findings in, a report out: one file for each format.
+//! Results in, words out. There is one file for each command's result, and one for each format.
 
 mod bisection;
+mod check;
+mod checkpoint;
+mod comparison;
 pub mod csv;
 mod document;
 mod escape;
 mod github;
 pub mod html;
-mod json;
 pub mod junit;
 mod markdown;
+mod next;
 pub mod overview;
-mod text;
+mod run;
+mod selftest;
+#[cfg(test)]
+mod tests;
+mod view;
 mod vote;
-
-use crate::bisect::Bisection;
-use crate::compare::Findings;
-use crate::health::RangeFindings;
-use crate::session::RunSummary;
-use crate::vote::Vote;
+mod wording;
 
 pub use document::{Case, Document};
 pub use escape::lines_to_text;
+pub use next::{NextCommand, Purpose};
+pub use selftest::{Against, MachineCheck};
+pub use view::{CauseView, DriftView, LocationView, View};
+
+use crate::trace::Trace;
+use crate::verdict::{Outcome, Question, Verdict, Warnings};
+use wording::Remedies;
+
+const MOST_LISTED: usize = 12;
 
 /// How a report is written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -38,60 +49,82 @@ pub enum Format {
     Csv,
 }
 
-/// What a command has to say.
-#[derive(Default)]
+/// A result in words. Its exit code is always that of the outcome which it was made from.
+#[derive(Debug)]
 pub struct Report {
-    /// The comparison, if there was one.
-    pub findings: Option<Findings>,
-    /// The run, if there was one.
-    pub run: Option<RunSummary>,
-    /// What `bisect` found beyond that.
-    pub bisection: Option<Bisection>,
-    /// What `check --range` found.
-    pub range: Option<RangeFindings>,
-    /// What `vote` found.
-    pub vote: Option<Vote>,
-    /// The command to run next.
-    pub next: Option<NextCommand>,
-}
-
-/// A command that takes the user further.
-pub struct NextCommand {
-    /// What it is for.
-    pub purpose: &'static str,
-    /// The command, quoted for a shell.
-    pub command: String,
+    outcome: Outcome,
+    view: View,
+    /// What follows the verdict's word on the first line.
+    headline: String,
+    /// The lines that belong to the headline.
+    summary: Vec<String>,
+    /// The lines after those.
+    body: Vec<String>,
+    warnings: Vec<String>,
+    cases: Vec<Case>,
+    trace: Option<Box<Trace>>,
 }
 
 impl Report {
     /// A report of nothing but an error.
-    pub fn failed(error: &anyhow::Error) -> Self {
-        Self { findings: Some(Findings::failed(error)), ..Self::default() }
+    pub fn of_error(error: anyhow::Error) -> Self {
+        Self::new(&Outcome::of_failure(Question::IsSame, error), Remedies { can_choose_steps: false })
     }
 
-    /// A report of a run, and of its comparison if it had one.
-    pub fn of_run(mut run: RunSummary) -> Self {
-        let failure =
-            || run.error.clone().map(|error| Findings { error: Some(error), ..Findings::default() });
-        Self { findings: run.findings.take().or_else(failure), run: Some(run), ..Self::default() }
+    /// Starts with what every outcome says: the finding and its cause, or why there is no verdict.
+    fn new(outcome: &Outcome, remedies: Remedies) -> Self {
+        let view = View::new(outcome, remedies);
+        let (mut headline, mut summary) = (String::new(), Vec::new());
+        if outcome.is(Verdict::Incomplete) {
+            let mut lines = view.error.iter().flat_map(|error| error.lines());
+            headline = format!(": {}", lines.next().unwrap_or_default());
+            summary.extend(lines.map(String::from));
+        } else {
+            summary.extend(view.first.iter().map(|first| first.text.clone()));
+            summary.extend(view.cause.iter().map(|cause| cause.text.clone()));
+            summary.extend(view.error.iter().map(|error| format!("Also: {error}")));
+        }
+        let (body, warnings, cases) = Default::default();
+        Self { outcome: outcome.clone(), view, headline, summary, body, warnings, cases, trace: None }
     }
 
-    /// 0 for a pass, 1 for a difference, 2 for no verdict.
-    pub fn exit_code(&self) -> u8 {
-        self.findings.as_ref().map_or(0, Findings::exit_code)
+    pub fn outcome(&self) -> &Outcome {
+        &self.outcome
     }
 
-    /// In a form that every format can be written from.
-    pub fn into_document(self) -> Document {
-        let cases = self
-            .vote
-            .as_ref()
-            .zip(self.findings.as_ref())
-            .map(|(vote, findings)| vote::cases(vote, findings));
-        Document {
-            cases: cases.unwrap_or_default(),
-            findings: self.findings.clone(),
-            ..Document::new(text::lines(&self), &json::fields(&self), self.exit_code())
+    pub fn view(&self) -> &View {
+        &self.view
+    }
+
+    fn add_warnings(&mut self, warnings: &Warnings) {
+        self.view.warnings = view::warnings(warnings);
+        self.warnings = warnings.0.iter().map(wording::warning).collect();
+        self.body.extend_from_slice(&self.warnings);
+    }
+
+    /// Lists what differs in the settings, and what was left out.
+    fn add_context(&mut self) {
+        let differences = &self.view.differences;
+        if !differences.is_empty() {
+            self.body.push("Settings that differ (reference → run):".into());
+            let line = |difference: &crate::verdict::SettingDifference| {
+                format!("{}: {}", difference.name, wording::change(difference))
+            };
+            self.body.extend(indented(shortened(differences.iter().map(line))));
+        }
+        if !self.view.not_compared.is_empty() {
+            let is_check = self.outcome.evidence().question == Question::IsHealthy;
+            self.body.push(if is_check { "Not checked:" } else { "Not compared:" }.into());
+            self.body.extend(indented(self.view.not_compared.iter().cloned()));
         }
     }
+}
+
+fn indented(lines: impl IntoIterator<Item = String>) -> impl Iterator<Item = String> {
+    lines.into_iter().map(|line| format!("  {line}"))
+}
+
+fn shortened(lines: impl ExactSizeIterator<Item = String>) -> impl Iterator<Item = String> {
+    let rest = lines.len().checked_sub(MOST_LISTED).filter(|&rest| rest > 0);
+    lines.take(MOST_LISTED).chain(rest.map(|rest| format!("and {rest} more, which --format json lists")))
 }

@@ -1,72 +1,116 @@
-//! A vote, for people and as cases.
+//! The report on a vote.
 
-use super::Case;
-use super::text::{self, place, shortened};
-use crate::compare::{Findings, Location};
-use crate::text::listing;
-use crate::vote::{Camp, Standing, Vote};
+use serde_json::{Value, json};
 
-pub fn lines(vote: &Vote, findings: &Findings) -> Vec<String> {
-    let mut lines = vec![headline(vote, findings)];
-    let outliers = vote
-        .outliers
-        .iter()
-        .map(|outlier| format!("  {}{}", outlier.voter.name, parting(outlier.first.as_ref(), findings)));
-    lines.extend(shortened(outliers));
-    lines.extend(findings.cause.iter().filter(|_| !findings.passed).map(|cause| format!("  {}", cause.text)));
-    let camps: Vec<_> = vote.camps.iter().filter(|camp| camp.standing != Standing::Outlier).collect();
-    lines.extend((!camps.is_empty()).then(|| "Camps of logs that agree:".into()));
-    lines.extend(shortened(camps.into_iter().map(|camp| camp_line(camp, findings))));
-    lines.extend((!vote.incomplete.is_empty()).then(|| "No verdict on:".into()));
-    lines.extend(shortened(vote.incomplete.iter().map(|log| format!("  {}: {}", log.voter.name, log.error))));
-    lines.extend(findings.warnings.iter().map(text::warning));
-    lines.extend(text::context(findings));
-    lines
-}
+use super::wording::{self, Remedies, listing, place};
+use super::{Case, CauseView, LocationView, Report, indented, shortened};
+use crate::verdict::Location;
+use crate::vote::{Camp, Incomplete, Outlier, Standing, Tally, Vote, Voter};
 
-fn headline(vote: &Vote, findings: &Findings) -> String {
-    let count = |standing| -> usize {
-        vote.camps.iter().filter(|camp| camp.standing == standing).map(|camp| camp.members.len()).sum()
-    };
-    let all = vote.incomplete.len() + vote.camps.iter().map(|camp| camp.members.len()).sum::<usize>();
-    let word = text::verdict_word(findings.verdict);
-    match (count(Standing::Undecided), count(Standing::Outlier), &findings.error) {
-        (0, 0, Some(error)) => format!("{word}: {error}"),
-        (0, 0, None) if vote.camps.len() == 1 => format!("{word}: all {all} logs agree"),
-        (0, 0, None) => format!("{word}: no outlier among {all} logs, in {} setups", vote.camps.len()),
-        (0, 1, _) => format!("{word}: 1 of {all} logs disagrees with the majority"),
-        (0, outliers, _) => format!("{word}: {outliers} of {all} logs disagree with the majority"),
-        (undecided, ..) => format!("{word}: there is no majority among {undecided} logs"),
+const REMEDIES: Remedies = Remedies { can_choose_steps: true };
+
+impl Report {
+    pub fn of_vote(Vote { comparison, tally }: &Vote) -> Self {
+        let mut report = Self::start_comparison(comparison, REMEDIES);
+        let parting = |first: &Location| {
+            format!(", from {}: {}", place(first, comparison.ranks), wording::location(first))
+        };
+        if let Some(first) = tally.incomplete.first() {
+            let count = tally.incomplete.len();
+            report.view.error = Some(format!(
+                "{count} of the logs could not be compared; {}: {}",
+                first.voter.name,
+                reason(first)
+            ));
+        }
+        report.headline = headline(tally, report.view.error.as_deref());
+        let outlier =
+            |outlier: &Outlier| format!("{}{}", outlier.voter.name, parting(&outlier.finding.location));
+        report.summary = shortened(tally.outliers.iter().map(outlier)).collect();
+        report.summary.extend(
+            report.view.cause.iter().filter(|_| comparison.outcome.failed()).map(|cause| cause.text.clone()),
+        );
+
+        let camps: Vec<_> = tally.camps.iter().filter(|camp| camp.standing != Standing::Outlier).collect();
+        if !camps.is_empty() {
+            report.body.push("Camps of logs that agree:".into());
+            let line = |camp: &Camp| members(camp) + &camp.first.as_ref().map(parting).unwrap_or_default();
+            report.body.extend(indented(shortened(camps.into_iter().map(line))));
+        }
+        if !tally.incomplete.is_empty() {
+            report.body.push("No verdict on:".into());
+            let line = |log: &Incomplete| format!("{}: {}", log.voter.name, reason(log));
+            report.body.extend(indented(shortened(tally.incomplete.iter().map(line))));
+        }
+        report.add_warnings(&comparison.warnings);
+        report.add_context();
+        report.cases = cases(tally, parting);
+        report.add_tally(tally);
+        report
+    }
+
+    fn add_tally(&mut self, tally: &Tally) {
+        let with = |voter: &Voter, more: Value| -> Value {
+            let fields = [json!(voter), more].into_iter().filter_map(|part| part.as_object().cloned());
+            fields.flatten().collect()
+        };
+        let outlier = |Outlier { voter, finding }: &Outlier| {
+            with(
+                voter,
+                json!({"first": LocationView::from(&finding.location), "cause": CauseView::from(&finding.cause)}),
+            )
+        };
+        let camp = |Camp { members, standing, setup, differences, first }: &Camp| {
+            let first = first.as_ref().map(LocationView::from);
+            json!({"members": members, "standing": standing, "setup": setup, "differences": differences, "first": first})
+        };
+        self.view.outliers = tally.outliers.iter().map(outlier).collect();
+        self.view.camps = tally.camps.iter().map(camp).collect();
+        self.view.incomplete =
+            tally.incomplete.iter().map(|log| with(&log.voter, json!({"error": reason(log)}))).collect();
     }
 }
 
-fn parting(first: Option<&Location>, findings: &Findings) -> String {
-    first.map(|first| format!(", from {}: {}", place(first, findings), first.text)).unwrap_or_default()
+fn reason(log: &Incomplete) -> String {
+    wording::obstacle(&log.outcome, REMEDIES).unwrap_or_default()
 }
 
-fn camp_line(camp: &Camp, findings: &Findings) -> String {
-    let members = listing(camp.members.iter().map(String::as_str).collect());
-    let changes: Vec<_> =
-        camp.differences.iter().map(|change| format!("{} {}", change.name, change.change())).collect();
+fn headline(tally: &Tally, error: Option<&str>) -> String {
+    let count = |standing| -> usize {
+        tally.camps.iter().filter(|camp| camp.standing == standing).map(|camp| camp.members.len()).sum()
+    };
+    let all = tally.incomplete.len() + tally.camps.iter().map(|camp| camp.members.len()).sum::<usize>();
+    match (count(Standing::Undecided), count(Standing::Outlier), error) {
+        (0, 0, Some(error)) => format!(": {error}"),
+        (0, 0, None) if tally.camps.len() == 1 => format!(": all {all} logs agree"),
+        (0, 0, None) => format!(": no outlier among {all} logs, in {} setups", tally.camps.len()),
+        (0, 1, _) => format!(": 1 of {all} logs disagrees with the majority"),
+        (0, outliers, _) => format!(": {outliers} of {all} logs disagree with the majority"),
+        (undecided, ..) => format!(": there is no majority among {undecided} logs"),
+    }
+}
+
+fn members(camp: &Camp) -> String {
+    let changes: Vec<_> = camp
+        .differences
+        .iter()
+        .map(|change| format!("{} {}", change.name, wording::change(change)))
+        .collect();
     let setup = match camp.setup {
         0 => String::new(),
-        _ => format!(" in another setup ({})", listing(changes.iter().map(String::as_str).collect())),
+        _ => format!(" in another setup ({})", listing(&changes)),
     };
-    format!("  {}{setup}: {members}{}", camp.members.len(), parting(camp.first.as_ref(), findings))
+    format!("{}{setup}: {}", camp.members.len(), listing(&camp.members))
 }
 
-/// One for each log that has a verdict of its own.
-pub fn cases(vote: &Vote, findings: &Findings) -> Vec<Case> {
+/// There is one for each log that has a verdict of its own.
+fn cases(tally: &Tally, parting: impl Fn(&Location) -> String) -> Vec<Case> {
     let case = |name: &String, exit_code, text| Case { name: name.clone(), exit_code, text };
-    let majorities = vote.camps.iter().filter(|camp| camp.standing == Standing::Majority);
+    let majorities = tally.camps.iter().filter(|camp| camp.standing == Standing::Majority);
     let agreeing = majorities.flat_map(|camp| &camp.members).map(|name| case(name, 0, String::new()));
-    let outliers = vote.outliers.iter().map(|outlier| {
-        case(
-            &outlier.voter.name,
-            1,
-            format!("disagrees with the majority{}", parting(outlier.first.as_ref(), findings)),
-        )
+    let outliers = tally.outliers.iter().map(|Outlier { voter, finding }| {
+        case(&voter.name, 1, format!("disagrees with the majority{}", parting(&finding.location)))
     });
-    let incomplete = vote.incomplete.iter().map(|log| case(&log.voter.name, 2, log.error.clone()));
+    let incomplete = tally.incomplete.iter().map(|log| case(&log.voter.name, 2, reason(log)));
     outliers.chain(incomplete).chain(agreeing).collect()
 }

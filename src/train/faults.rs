@@ -169,7 +169,8 @@ impl Faults {
             let Effect::BitFlip(flip) = &fault.effect else { continue };
             let name = flip.tensor.as_deref().unwrap_or_default();
             let Some((slot, shape)) = targets().find(|(slot, _)| slot.name == name) else {
-                let suggestion = crate::text::suggestion(name, targets().map(|(slot, _)| slot.name.as_str()));
+                let suggestion =
+                    crate::spelling::Suggestion::new(name, targets().map(|(slot, _)| slot.name.as_str()));
                 bail!(
                     "--inject: {name} is no gradient, parameter or activation (samerun show LOG --step 1 lists them){suggestion}"
                 );
@@ -195,7 +196,7 @@ impl Faults {
 impl Fault {
     fn flip_at(&self, step: u64, place: &Place) -> Option<&Flip> {
         let Effect::BitFlip(flip) = &self.effect else { return None };
-        (self.step == step && flip.tensor.as_deref() == Some(place.name) && can_be_flipped(&place.role))
+        (self.step == step && flip.tensor.as_deref() == Some(place.name) && can_be_flipped(place.role))
             .then_some(flip)
     }
 }

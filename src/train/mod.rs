@@ -26,7 +26,7 @@ pub use resume::{Resume, Saving};
 pub use runtime::{DeviceName, can_be_portable};
 
 use crate::log::{Header, Step, to_settings};
-use crate::session::{Plan, RunSummary};
+use crate::session::{Plan, Run};
 use memory::Estimate;
 use trainer::Trainer;
 
@@ -45,7 +45,7 @@ pub struct Job {
 /// Trains, and hands each step to the plan. An error from `after_step` ends the run.
 ///
 /// libtorch's settings hold for a whole process, so a process trains once.
-pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<()>) -> Result<RunSummary> {
+pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<()>) -> Result<Run> {
     let Job { mut config, faults, resume, saving, anonymous, records } = job;
     let (first, last) =
         (resume.as_ref().map_or(1, |resume| resume.step.saturating_add(1)), config.num_steps.get());
@@ -73,11 +73,11 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
     let config = &trainer.config;
     let mut header = Header::new("train", to_settings(config)?, environment);
     header.repeatable = config.determinism || gpu.is_none();
-    (header.has_kinks, header.injected) = (architecture.has_kinks(), injected);
+    (header.has_discrete_choices, header.injected) = (architecture.has_discrete_choices(), injected);
     header.host.take_if(|_| anonymous);
     let mut session = plan.start(&header, &config.recording)?;
 
-    let may_stop = session.may_stop();
+    let may_stop = plan.may_stop();
     let is_saved = |number: u64| {
         let is_due =
             |saving: &Saving| number == last || saving.every.is_some_and(|every| number % every == 0);
@@ -115,8 +115,10 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
         }
         Ok(())
     };
-    let result = run();
-    Ok(RunSummary { warnings: trainer.warnings(), ..session.finish(result) })
+    let failure: Option<anyhow::Error> = run().err();
+    let mut run = session.finish(failure.map(Into::into));
+    run.facts.warnings = trainer.warnings();
+    Ok(run)
 }
 
 /// Roughly how many bytes of memory a run on the CPU needs.

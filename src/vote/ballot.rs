@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::compare::{Findings, Options, SettingDifference, compare_logs, compare_scalars};
+use crate::compare::{CompareError, Comparison, Options, compare_logs, compare_scalars, is_inert_config};
 use crate::log::import::{Kind, Scalars};
 use crate::log::{Layout, Log, Reader, Settings};
 
@@ -57,15 +57,15 @@ impl Content {
         })
     }
 
-    pub fn compare(&self, run: &Self, options: &Options) -> Findings {
-        let findings = || match (self, run) {
+    pub fn compare(&self, run: &Self, options: &Options) -> Comparison {
+        let compare = || match (self, run) {
             (Self::Own(reference), Self::Own(run)) => {
                 Ok(compare_logs(Reader::open(reference)?, Reader::open(run)?, options.clone()))
             }
             (Self::Foreign(reference), Self::Foreign(run)) => compare_scalars(reference, run, options),
-            _ => anyhow::bail!("the two logs are of different tools"),
+            _ => Err(CompareError::DifferentTools.into()),
         };
-        findings().unwrap_or_else(|error| Findings::failed(&error))
+        compare().unwrap_or_else(Comparison::failed)
     }
 }
 
@@ -83,7 +83,7 @@ fn of_own(path: &Path, mut log: Reader, options: &Options) -> Ballot {
         .into_iter()
         .find_map(|settings| settings.get("device")?.as_str());
     let voter = Voter::new(path, header.host.clone(), device.map(String::from));
-    let config = header.config.iter().filter(|(name, _)| !SettingDifference::is_inert_config(name));
+    let config = header.config.iter().filter(|(name, _)| !is_inert_config(name));
     let mut setup: Settings =
         config.chain(&header.environment).map(|(name, value)| (name.clone(), value.clone())).collect();
     setup.insert("source".into(), header.source.as_str().into());
@@ -128,7 +128,7 @@ fn of_foreign(path: &Path, node: Scalars) -> Ballot {
             .iter()
             .for_each(|point| (point.step, point.value.to_bits(), point.excess).hash(&mut hasher));
     }
-    node.failure.hash(&mut hasher);
+    node.failure.as_ref().map(ToString::to_string).hash(&mut hasher);
     let mut setup = node.config.clone();
     setup.insert("source".into(), serde_json::to_value(node.format).unwrap_or(Value::Null));
     Ballot {

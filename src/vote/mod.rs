@@ -13,39 +13,50 @@ use serde_json::Value;
 
 pub use ballot::Voter;
 
-use crate::compare::{
-    Cause, Findings, Location, Options, SettingDifference, Verdict, Warning, list_differences, merge,
-};
+use crate::compare::{Comparison, Options, list_differences};
 use crate::log::Settings;
-use crate::text::listing;
+use crate::verdict::{Concern, Finding, Gap, Location, Outcome, Question, SettingDifference};
 use election::{Class, Election};
 
-/// What a vote found, beside the findings on its first outlier.
-#[derive(Default, Serialize)]
+/// The result of a vote.
 pub struct Vote {
+    /// The comparison of the first outlier with its majority. Its outcome is that of the whole vote.
+    pub comparison: Comparison,
+    pub tally: Tally,
+}
+
+/// How each log fared.
+#[derive(Default)]
+pub struct Tally {
     pub outliers: Vec<Outlier>,
     pub camps: Vec<Camp>,
     /// Logs that could not be read or compared to their end.
     pub incomplete: Vec<Incomplete>,
 }
 
-#[derive(Serialize)]
 pub struct Outlier {
-    #[serde(flatten)]
     pub voter: Voter,
-    pub first: Option<Location>,
-    pub cause: Option<Cause>,
+    pub finding: Finding,
 }
 
-#[derive(Serialize)]
 pub struct Incomplete {
-    #[serde(flatten)]
     pub voter: Voter,
-    pub error: String,
+    /// It has no verdict, and its evidence tells why.
+    pub outcome: Outcome,
+}
+
+/// Why a vote cannot be held.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "a vote needs two logs or more, and found {count}{}; name their files or their folder",
+    .unreadable.as_ref().map(|failure| format!(" ({failure})")).unwrap_or_default()
+)]
+struct TooFewLogs {
+    count: usize,
+    unreadable: Option<crate::failure::Failure>,
 }
 
 /// Logs that agree with each other.
-#[derive(Serialize)]
 pub struct Camp {
     pub members: Vec<String>,
     pub standing: Standing,
@@ -68,63 +79,52 @@ pub enum Standing {
     Alone,
 }
 
+/// The logs of one configuration and environment, which owe each other the same bits.
 #[derive(Default)]
-struct Constituency {
+struct SetupGroup {
     setup: Settings,
     classes: Vec<Class>,
     by_hash: HashMap<u64, usize>,
 }
 
-impl Constituency {
+impl SetupGroup {
     fn size(&self) -> usize {
         self.classes.iter().map(|class| class.voters.len()).sum()
     }
 }
 
-pub fn vote(paths: &[PathBuf], options: &Options) -> Result<(Findings, Vote)> {
-    let mut vote = Vote::default();
-    let (mut constituencies, skipped) = gather(paths, options, &mut vote)?;
-    let count = constituencies.iter().map(Constituency::size).sum::<usize>() + vote.incomplete.len();
-    let unreadable = vote.incomplete.first().map(|log| format!(" ({})", log.error)).unwrap_or_default();
-    ensure!(
-        count >= 2,
-        "a vote needs two logs or more, and found {count}{unreadable}; name their files or their folder"
-    );
+pub fn vote(paths: &[PathBuf], options: &Options) -> Result<Vote> {
+    let mut tally = Tally::default();
+    let (mut groups, skipped) = gather(paths, options, &mut tally)?;
+    let count = groups.iter().map(SetupGroup::size).sum::<usize>() + tally.incomplete.len();
+    let unreadable = tally.incomplete.first().and_then(|log| log.outcome.evidence().failure.clone());
+    ensure!(count >= 2, TooFewLogs { count, unreadable });
 
-    constituencies.sort_by_cached_key(|constituency| std::cmp::Reverse(constituency.size()));
-    let common = constituencies.first().map(|first| first.setup.clone()).unwrap_or_default();
+    groups.sort_by_cached_key(|group| std::cmp::Reverse(group.size()));
+    let common = groups.first().map(|first| first.setup.clone()).unwrap_or_default();
     let mut all = Vec::new();
     let untraced = Options { trace: false, ..options.clone() };
-    for (setup, Constituency { setup: settings, classes, .. }) in constituencies.into_iter().enumerate() {
+    for (setup, SetupGroup { setup: settings, classes, .. }) in groups.into_iter().enumerate() {
         let mut differences = Vec::new();
         list_differences("setup", "", &common, &settings, &mut differences);
         let mut election = election::hold(classes, &untraced);
         if options.trace {
             trace_first_dissent(&mut election, options);
         }
-        all.extend(vote.add(election, setup, &differences));
+        all.extend(tally.add(election, setup, &differences));
     }
 
-    let mut findings = merge(all);
-    findings.error = vote.error();
-    if findings.first.is_none() || findings.passed {
-        findings.passed &= findings.error.is_none();
-        findings.verdict = if findings.passed { findings.verdict } else { Verdict::Incomplete };
-    }
-    let alone =
-        vote.camps.iter().filter(|camp| camp.standing == Standing::Alone).flat_map(|camp| &camp.members);
-    for (names, remark) in
-        [(alone.collect::<Vec<_>>(), "no other log has its setup"), (skipped.iter().collect(), "no logs")]
-    {
-        let names: Vec<_> = names.into_iter().map(String::as_str).collect();
-        findings.not_compared.extend((!names.is_empty()).then(|| format!("{}: {remark}", listing(names))));
-    }
-    Ok((findings, vote))
+    let mut comparison = Comparison::merge(all);
+    comparison.outcome.revise(|evidence| {
+        evidence.gaps.splice(0..0, tally.gaps());
+        evidence.gaps.extend((!skipped.is_empty()).then_some(Gap::FilesThatAreNoLogs(skipped)));
+    });
+    Ok(Vote { comparison, tally })
 }
 
 /// Reads each log once. Also returns the files in the folders that are no logs.
-fn gather(paths: &[PathBuf], options: &Options, vote: &mut Vote) -> Result<(Vec<Constituency>, Vec<String>)> {
-    let (mut constituencies, mut by_setup) = (Vec::<Constituency>::new(), HashMap::new());
+fn gather(paths: &[PathBuf], options: &Options, tally: &mut Tally) -> Result<(Vec<SetupGroup>, Vec<String>)> {
+    let (mut groups, mut by_setup) = (Vec::<SetupGroup>::new(), HashMap::new());
     let (mut failures, mut logs) = (Vec::new(), Vec::new());
     for candidate in files::find(paths)? {
         let ballots = match ballot::cast(&candidate.path, options) {
@@ -138,11 +138,11 @@ fn gather(paths: &[PathBuf], options: &Options, vote: &mut Vote) -> Result<(Vec<
         for ballot in ballots {
             let mut key = Value::Object(ballot.setup.clone());
             key.sort_all_objects();
-            let index = *by_setup.entry(key.to_string()).or_insert(constituencies.len());
-            if index == constituencies.len() {
-                constituencies.push(Constituency { setup: ballot.setup, ..Constituency::default() });
+            let index = *by_setup.entry(key.to_string()).or_insert(groups.len());
+            if index == groups.len() {
+                groups.push(SetupGroup { setup: ballot.setup, ..SetupGroup::default() });
             }
-            let Constituency { classes, by_hash, .. } = &mut constituencies[index];
+            let SetupGroup { classes, by_hash, .. } = &mut groups[index];
             let class = *by_hash.entry(ballot.hash).or_insert(classes.len());
             match classes.get_mut(class) {
                 Some(class) => class.voters.push(ballot.voter),
@@ -152,30 +152,31 @@ fn gather(paths: &[PathBuf], options: &Options, vote: &mut Vote) -> Result<(Vec<
     }
     let [damaged, skipped] = files::sort_out(&logs, failures);
     for (file, error) in damaged {
-        vote.incomplete
-            .push(Incomplete { voter: Voter::new(&file.path, None, None), error: format!("{error:#}") });
+        let outcome = Outcome::of_failure(Question::IsSame, error);
+        tally.incomplete.push(Incomplete { voter: Voter::new(&file.path, None, None), outcome });
     }
-    Ok((constituencies, skipped.iter().map(|(file, _)| file.path.display().to_string()).collect()))
+    Ok((groups, skipped.iter().map(|(file, _)| file.path.display().to_string()).collect()))
 }
 
 /// The page shows the earliest outlier against the majority.
 fn trace_first_dissent(election: &mut Election, options: &Options) {
     let classes = &mut election.classes;
-    let Some(winner) = classes.iter().position(|(_, findings)| findings.passed) else { return };
-    let dissent = (0..classes.len()).filter(|&index| election::differs(&classes[index].1));
-    let shown =
-        dissent.min_by_key(|&index| classes[index].1.first.as_ref().map(Location::moment)).unwrap_or(winner);
+    let Some(winner) = classes.iter().position(|(_, comparison)| comparison.outcome.passed()) else { return };
+    let dissent = (0..classes.len()).filter(|&index| classes[index].1.outcome.failed());
+    let shown = dissent
+        .min_by_key(|&index| classes[index].1.outcome.location().map(Location::moment))
+        .unwrap_or(winner);
     classes[shown].1.trace = classes[winner].0.content.compare(&classes[shown].0.content, options).trace;
 }
 
-impl Vote {
-    /// Returns the findings that speak for this setup.
+impl Tally {
+    /// Returns the comparisons that speak for this setup.
     fn add(
         &mut self,
         Election { classes, has_majority }: Election,
         setup: usize,
         differences: &[SettingDifference],
-    ) -> Vec<Findings> {
+    ) -> Vec<Comparison> {
         let camp = |members, standing, first| Camp {
             members,
             standing,
@@ -184,30 +185,33 @@ impl Vote {
             first,
         };
         let (mut agreeing, mut dissenting, mut all) = (Vec::new(), Vec::new(), Vec::new());
-        for (Class { voters, .. }, mut findings) in classes {
-            for warning in &mut findings.warnings {
-                let name = warning.text.trim_end_matches(Warning::ON_BOTH_SIDES);
-                warning.text = format!(
-                    "{name} is NaN or infinite in {}",
-                    listing(voters.iter().map(|voter| voter.name.as_str()).collect())
-                );
+        for (Class { voters, .. }, mut comparison) in classes {
+            let names: Vec<_> = voters.iter().map(|voter| voter.name.clone()).collect();
+            for warning in &mut comparison.warnings.0 {
+                if let Concern::NonFiniteOnBothSides { metric } = &warning.concern {
+                    warning.concern =
+                        Concern::NonFiniteInLogs { metric: metric.clone(), logs: names.clone() };
+                }
             }
-            let names = voters.iter().map(|voter| voter.name.clone());
-            if findings.passed {
-                agreeing.extend(names);
-            } else if election::differs(&findings) {
-                let standing = if has_majority { Standing::Outlier } else { Standing::Undecided };
-                dissenting.push(camp(names.collect(), standing, findings.first.clone()));
-                let outlier =
-                    |voter| Outlier { voter, first: findings.first.clone(), cause: findings.cause.clone() };
-                self.outliers.extend(voters.into_iter().filter(|_| has_majority).map(outlier));
-            } else {
-                let error = findings.error.unwrap_or_default();
-                self.incomplete
-                    .extend(voters.into_iter().map(|voter| Incomplete { voter, error: error.clone() }));
-                continue;
+            let outcome = &comparison.outcome;
+            match outcome.finding().filter(|_| outcome.failed()) {
+                _ if outcome.passed() => agreeing.extend(names),
+                Some(finding) if has_majority => {
+                    dissenting.push(camp(names, Standing::Outlier, Some(finding.location.clone())));
+                    self.outliers
+                        .extend(voters.into_iter().map(|voter| Outlier { voter, finding: finding.clone() }));
+                }
+                Some(finding) => {
+                    dissenting.push(camp(names, Standing::Undecided, Some(finding.location.clone())))
+                }
+                None => {
+                    self.incomplete.extend(
+                        voters.into_iter().map(|voter| Incomplete { voter, outcome: outcome.clone() }),
+                    );
+                    continue;
+                }
             }
-            all.push(findings);
+            all.push(comparison);
         }
         let standing = match agreeing.len() {
             0 => return all,
@@ -220,19 +224,18 @@ impl Vote {
         all
     }
 
-    /// Why the vote cannot pass, even with no outlier.
-    fn error(&self) -> Option<String> {
-        if let Some(Incomplete { voter, error }) = self.incomplete.first() {
-            return Some(format!(
-                "{} of the logs could not be compared; {}: {error}",
-                self.incomplete.len(),
-                voter.name
-            ));
+    /// What the vote has left out, beside what its comparisons have.
+    fn gaps(&self) -> Vec<Gap> {
+        let is_alone = |camp: &&Camp| camp.standing == Standing::Alone;
+        let mut gaps = Vec::new();
+        if !self.incomplete.is_empty() {
+            gaps.push(Gap::LogsWithoutVerdict { count: self.incomplete.len() });
+        } else if self.camps.iter().all(|camp| is_alone(&camp)) {
+            gaps.push(Gap::NoTwoLogsAlike);
         }
-        self.camps.iter().all(|camp| camp.standing == Standing::Alone).then(|| {
-            "nothing was compared: no two logs have the same configuration, environment and rank; run one workload \
-             on equal machines, or use samerun compare"
-                .into()
-        })
+        let alone: Vec<_> =
+            self.camps.iter().filter(is_alone).flat_map(|camp| camp.members.clone()).collect();
+        gaps.extend((!alone.is_empty()).then_some(Gap::LogsAlone(alone)));
+        gaps
     }
 }

@@ -14,7 +14,7 @@ fn unusable_logs_give_no_verdict_and_name_the_cause() {
             log.replacen(r#""step":3,"layout":1,"loss":5"#, r#""step":3,"layout":1,"loss":4"#, 1),
             "edited or damaged: line 10",
         ),
-        (log.replacen(r#"{"samerun":1"#, r#"{"samerun":2"#, 1), "version 2, newer"),
+        (log.replacen(r#"{"samerun":2"#, r#"{"samerun":3"#, 1), "version 3, newer"),
         ("Dear reader,\n".into(), "not a samerun log"),
         (log.repeat(2), "goes on after its end"),
     ];

@@ -8,21 +8,20 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use super::Arguments;
-use crate::bisect::{Bisection, Lab, Request, Runner, bisect_microbatches, bisect_settings};
+use crate::bisect::{Bisection, Request, Reruns, Runner, bisect_microbatches, bisect_settings};
 use crate::cli::train::settings::find_again;
-use crate::compare::{Findings, compare_logs};
+use crate::compare::compare_logs;
 use crate::log::{Reader, Settings, to_settings};
 use crate::train::{Action, Config};
 
-pub fn bisect(lab: &mut Lab, arguments: Arguments) -> Result<(Findings, Bisection)> {
+pub fn bisect(reruns: &mut Reruns, arguments: Arguments) -> Result<Bisection> {
     if let [reference, run] = &arguments.compared[..] {
         let configs = [config_of(reference)?, config_of(run)?];
-        let findings = compare_logs(Reader::open(reference)?, Reader::open(run)?, lab.options.clone());
+        let comparison = compare_logs(Reader::open(reference)?, Reader::open(run)?, reruns.options.clone());
         let workload = |config| {
             Ok(Box::new(Training(serde_json::from_value(Value::Object(config))?)) as Box<dyn Runner>)
         };
-        let bisection = bisect_settings(lab, &findings, configs.each_ref(), &workload)?;
-        return Ok((findings, bisection));
+        return bisect_settings(reruns, comparison, configs.each_ref(), &workload);
     }
     let config = arguments.training.resolve(None)?;
     ensure!(
@@ -34,7 +33,7 @@ pub fn bisect(lab: &mut Lab, arguments: Arguments) -> Result<(Findings, Bisectio
         Box::new(Training(Config { microbatch_size: NonZeroU32::new(size), ..config.clone() }))
             as Box<dyn Runner>
     };
-    bisect_microbatches(lab, &arguments.microbatch_sizes, &workload)
+    bisect_microbatches(reruns, &arguments.microbatch_sizes, &workload)
 }
 
 fn config_of(log: &Path) -> Result<Settings> {

@@ -4,19 +4,93 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::compare::Options;
+use crate::compare::{CompareError, Options};
 use crate::log::import::{Format, Kind, Scalars, Series, names};
-use crate::text::{listing, suggestion};
+use crate::spelling::Suggestion;
+use crate::text::NotUtf8;
+use crate::verdict::{Coverage, Gap, Item, Side};
 
 pub struct Pairing<'a> {
-    /// In the reference's order, but with the loss first unless that order is one of execution.
-    pub pairs: Vec<[&'a Series; 2]>,
-    pub not_compared: Vec<String>,
-    /// Why the comparison cannot pass.
-    pub gap: Option<String>,
+    /// They are in the reference's order, but the loss and the other results come first.
+    pub pairs: Vec<Pair<'a>>,
+    pub gaps: Vec<Gap>,
 }
 
-pub fn pair<'a>(reference: &'a Scalars, run: &'a Scalars, options: &Options) -> Result<Pairing<'a>> {
+/// One metric in the reference and in the run.
+pub struct Pair<'a> {
+    pub sides: [&'a Series; 2],
+    /// Whether the comparison is about this metric, so that a step which holds it counts as compared.
+    pub is_subject: bool,
+}
+
+/// Tells `coverage` of each metric that has no partner.
+pub fn pair<'a>(
+    reference: &'a Scalars,
+    run: &'a Scalars,
+    options: &Options,
+    coverage: &mut Coverage,
+) -> Result<Pairing<'a>> {
+    let (partners, asked_for) = find_partners(reference, run, options)?;
+    let (mut pairs, mut costs, mut lone) = (Vec::new(), Vec::new(), Vec::new());
+    for ((old, partner), is_asked_for) in reference.series.iter().zip(&partners.of_reference).zip(asked_for) {
+        let new = partner.map(|partner| &run.series[partner]);
+        // Both names are tried, so that each pattern that matches counts as used.
+        if coverage.ignores(&old.name) | new.is_some_and(|new| coverage.ignores(&new.name)) {
+            continue;
+        }
+        match new {
+            _ if old.kind == Kind::Cost && !is_asked_for => costs.push(old.name.clone()),
+            Some(new) => {
+                require_whole_name(reference, old).and_then(|()| require_whole_name(run, new))?;
+                pairs.push(Pair { sides: [old, new], is_subject: is_asked_for || old.kind == Kind::Result });
+            }
+            None => lone.push((Side::Reference, old)),
+        }
+    }
+    for (new, _) in run.series.iter().zip(&partners.is_taken).filter(|(_, is_taken)| !**is_taken) {
+        match new.kind {
+            _ if coverage.ignores(&new.name) => {}
+            Kind::Cost => costs.push(new.name.clone()),
+            _ => lone.push((Side::Run, new)),
+        }
+    }
+
+    let training_loss = reference.loss().map(|loss| &reference.series[loss].name);
+    let is_training_loss = |pair: &Pair| Some(&pair.sides[0].name) == training_loss;
+    let is_loss = |pair: &Pair| names::is_loss(&pair.sides[0].name);
+    let has_loss = pairs.iter().any(is_loss);
+    let logs = [reference, run];
+    for (side, series) in lone {
+        let log = logs[side as usize];
+        require_whole_name(log, series)?;
+        let lacks_training_loss = side == Side::Reference && Some(&series.name) == training_loss;
+        let item = if lacks_training_loss || (!has_loss && names::is_loss(&series.name)) {
+            Item::Loss
+        } else if reference.format == run.format {
+            Item::Metric
+        } else {
+            Item::MetricOfOtherTool
+        };
+        coverage.add_lone_name(side, item, &series.name);
+    }
+    // Steps without the training loss say too little, whatever else agrees in them.
+    if options.metrics.is_empty() && pairs.iter().any(is_training_loss) {
+        for pair in &mut pairs {
+            pair.is_subject &= is_loss(pair);
+        }
+    }
+    pairs.sort_by_key(|pair| (pair.sides[0].kind != Kind::Result, !is_training_loss(pair)));
+
+    let mut gaps = Vec::new();
+    if !pairs.iter().any(|pair| pair.is_subject) {
+        gaps.push(no_common_metric(logs));
+    }
+    gaps.extend((!costs.is_empty()).then_some(Gap::Costs(costs)));
+    Ok(Pairing { pairs, gaps })
+}
+
+/// Also returns, for each of the reference's metrics, whether `--metric` has named it.
+fn find_partners(reference: &Scalars, run: &Scalars, options: &Options) -> Result<(Partners, Vec<bool>)> {
     let mut partners = Partners {
         of_reference: vec![None; reference.series.len()],
         is_taken: vec![false; run.series.len()],
@@ -26,80 +100,36 @@ pub fn pair<'a>(reference: &'a Scalars, run: &'a Scalars, options: &Options) -> 
         partners.join(old, new);
         ensure!(
             partners.of_reference[old] == Some(new),
-            "--metric pairs {} or {} twice; give each metric one partner",
-            pair.reference,
-            pair.run
+            CompareError::MetricPairedTwice { reference: pair.reference.clone(), run: pair.run.clone() }
         );
     }
     let asked_for: Vec<_> = partners.of_reference.iter().map(Option::is_some).collect();
     partners.join_by(reference, run, str::to_owned);
     partners.join_by(reference, run, names::normal);
-    let is_one_format = reference.format == run.format;
     if let Some((old, new)) = reference.loss().zip(run.loss()) {
         partners.join(old, new);
     }
-
-    let is_ignored = |series: &Series| options.ignore.iter().any(|pattern| pattern.matches(&series.name));
-    let (mut pairs, mut costs, mut missing) = (Vec::new(), Vec::new(), Vec::new());
-    let mut has_subject = false;
-    for ((old, partner), is_asked_for) in reference.series.iter().zip(&partners.of_reference).zip(asked_for) {
-        match partner.map(|partner| &run.series[partner]) {
-            new if is_ignored(old) || new.is_some_and(is_ignored) => {}
-            _ if old.kind == Kind::Cost && !is_asked_for => costs.push(old.name.as_str()),
-            Some(new) => {
-                has_subject |= is_asked_for || old.kind == Kind::Result;
-                pairs.push([old, new]);
-            }
-            None => missing.push(old.name.as_str()),
-        }
-    }
-    let unpaired =
-        run.series.iter().zip(&partners.is_taken).filter(|(series, taken)| !**taken && !is_ignored(series));
-    let (more_costs, extra): (Vec<_>, Vec<_>) =
-        unpaired.map(|(series, _)| series).partition(|series| series.kind == Kind::Cost);
-    costs.extend(more_costs.iter().map(|series| series.name.as_str()));
-    let extra: Vec<_> = extra.iter().map(|series| series.name.as_str()).collect();
-    let loss = reference.loss().map(|loss| &reference.series[loss].name);
-    pairs.sort_by_key(|[old, _]| (old.kind != Kind::Result, Some(&old.name) != loss));
-
-    let line = |names: &[&str], remark: &str| {
-        (!names.is_empty()).then(|| format!("{}: {remark}", listing(names.to_vec())))
-    };
-    let lines = [
-        line(&costs, "timings and memory figures, unless --metric names them"),
-        line(&missing, "only in the reference"),
-        line(&extra, "only in the run"),
-    ];
-    let ignored = options.ignored(|_, pattern| {
-        reference.series.iter().chain(&run.series).any(|series| pattern.matches(&series.name))
-    });
-    let gap = if !has_subject {
-        Some(no_common_result(reference, run))
-    } else {
-        (is_one_format && !missing.is_empty()).then(|| {
-            format!(
-                "the run lacks metrics that the reference has ({}); pair them with --metric A=B, or leave them out with --ignore",
-                listing(missing)
-            )
-        })
-    };
-    Ok(Pairing { pairs, not_compared: ignored.chain(lines.into_iter().flatten()).collect(), gap })
+    Ok((partners, asked_for))
 }
 
-fn no_common_result(reference: &Scalars, run: &Scalars) -> String {
-    let [old, new] = [reference, run].map(|log| {
+fn require_whole_name(log: &Scalars, series: &Series) -> Result<(), CompareError> {
+    let Some(line) = series.damaged_on_line else { return Ok(()) };
+    Err(CompareError::DamagedName {
+        log: log.name.clone(),
+        metric: series.name.clone(),
+        source: NotUtf8 { line },
+    })
+}
+
+fn no_common_metric(logs: [&Scalars; 2]) -> Gap {
+    let names: [Vec<_>; 2] = logs.map(|log| {
         let results = log.series.iter().filter(|series| series.kind == Kind::Result);
-        Some(listing(results.map(|series| series.name.as_str()).collect())).filter(|names| !names.is_empty())
+        results.map(|series| series.name.clone()).collect()
     });
-    let remedy = match reference.format {
-        Format::Superbench if old.is_none() => "run SuperBench with --enable_determinism",
-        _ => "pair two with --metric A=B",
-    };
-    let [old, new] = [old, new].map(|names| names.unwrap_or("none".into()));
-    format!(
-        "nothing was compared: no metric that training computed is left in common \
-         (the reference has {old}, the run {new}); {remedy}"
-    )
+    Gap::NoCommonMetric {
+        needs_superbench_flag: logs[0].format == Format::Superbench && names[0].is_empty(),
+        names,
+    }
 }
 
 fn find(log: &Scalars, name: &str) -> Result<usize> {
@@ -107,12 +137,10 @@ fn find(log: &Scalars, name: &str) -> Result<usize> {
     let found = names()
         .position(|known| known == name)
         .or_else(|| names().position(|known| names::normal(known) == names::normal(name)));
-    found.with_context(|| {
-        format!(
-            "--metric: {} has no {name} (samerun show lists its metrics){}",
-            log.name,
-            suggestion(name, names())
-        )
+    found.with_context(|| CompareError::UnknownMetric {
+        log: log.name.clone(),
+        metric: name.into(),
+        suggestion: Suggestion::new(name, names()),
     })
 }
 
@@ -132,7 +160,9 @@ impl Partners {
         let free = run.series.iter().enumerate().filter(|&(index, _)| !self.is_taken[index]);
         let by_key: HashMap<_, _> = free.map(|(index, series)| (key(&series.name), index)).collect();
         for (index, series) in reference.series.iter().enumerate() {
-            by_key.get(&key(&series.name)).into_iter().for_each(|&partner| self.join(index, partner));
+            if let Some(&partner) = by_key.get(&key(&series.name)) {
+                self.join(index, partner);
+            }
         }
     }
 }

@@ -1,49 +1,75 @@
-//! Walks two series step by step, and keeps track of the steps that only one has.
+//! Walks two series step by step, and finds the steps that only one has.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::compare::StepRange;
-use crate::compare::coverage::Spans;
-use crate::log::import::{Point, Series, UNDATED};
+use super::pairing::Pair;
+use crate::log::import::{Point, Series, UNDATED, names};
+use crate::verdict::{Coverage, Gap, Side, StepRange};
 
-#[derive(Default)]
-pub struct StepCoverage {
-    pub compared: BTreeSet<u64>,
-    /// By the side that has them: the reference, then the run.
-    unmatched: [BTreeSet<u64>; 2],
-    /// The first metric with such a step.
-    unmatched_in: [Option<String>; 2],
-    /// One side logged less often than the other.
-    has_coarser_side: bool,
-    has_restart: bool,
+pub struct StepPairing {
+    range: StepRange,
     /// Whether logging less often is no excuse for a step that is missing.
-    pub is_strict: bool,
-    ambiguity: Option<String>,
+    is_strict: bool,
+    /// Each step that both sides have, and whether it holds a metric that the comparison is about.
+    compared: BTreeMap<u64, bool>,
+    /// How often such a metric is logged.
+    interval: u64,
+    /// The steps that only the reference has, and those that only the run has.
+    lone: [BTreeSet<u64>; 2],
+    /// The first metric with such a step.
+    lone_in: [Option<String>; 2],
+    gaps: Vec<Gap>,
 }
 
-impl StepCoverage {
+impl StepPairing {
+    pub fn new(range: StepRange, is_strict: bool) -> Self {
+        let (lone, lone_in) = Default::default();
+        Self {
+            range,
+            is_strict,
+            compared: BTreeMap::new(),
+            interval: u64::MAX,
+            lone,
+            lone_in,
+            gaps: Vec::new(),
+        }
+    }
+
+    pub fn compared(&self) -> impl Iterator<Item = u64> {
+        self.compared.keys().copied()
+    }
+
     /// Both values, wherever both sides have one.
-    pub fn pair(&mut self, sides: [&Series; 2], range: StepRange) -> Vec<[Point; 2]> {
-        let [old, new] = sides.map(|series| series.by_step().collect::<Vec<_>>());
-        let intervals = sides.map(|series| if self.is_strict { 0 } else { series.interval() });
+    pub fn pair(&mut self, pair: &Pair) -> Vec<[Point; 2]> {
+        let by_step = pair.sides.map(|series| series.by_step().collect::<Vec<_>>());
+        let intervals = pair.sides.map(|series| if self.is_strict { 0 } else { series.interval() });
+        if pair.is_subject {
+            let first_gap = |points: &Vec<&[Point]>| Some(points.get(1)?[0].step - points[0][0].step);
+            let usual = intervals[0].max(intervals[1]);
+            let fallback = by_step.iter().filter_map(first_gap).max().unwrap_or(1);
+            self.interval = self.interval.min(if usual > 0 { usual } else { fallback });
+        }
+        let range = self.range;
+        let is_wanted = |step| if step == UNDATED { range.is_everything() } else { range.contains(step) };
         let mut pairs = Vec::new();
-        for (side, (own, others)) in [(&old, &new), (&new, &old)].into_iter().enumerate() {
-            let is_wanted =
-                |step| if step == UNDATED { range == StepRange::default() } else { range.contains(step) };
-            for points in own.iter().filter(|points| is_wanted(points[0].step)) {
+        for side in Side::BOTH {
+            let (own, other) = (side as usize, side.other() as usize);
+            for &points in by_step[own].iter().filter(|points| is_wanted(points[0].step)) {
                 let step = points[0].step;
-                match others.binary_search_by_key(&step, |points| points[0].step) {
-                    Ok(found) if side == 0 => self.pair_step(sides, [points, others[found]], &mut pairs),
+                match by_step[other].binary_search_by_key(&step, |points| points[0].step) {
+                    Ok(found) if side == Side::Reference => {
+                        self.pair_step(pair, [points, by_step[other][found]], &mut pairs)
+                    }
                     Ok(_) => {}
                     Err(after)
-                        if intervals[1 - side] > intervals[side]
-                            && is_between_logs(step, others, after, intervals[1 - side]) =>
+                        if intervals[other] > intervals[own]
+                            && is_between_logs(step, &by_step[other], after, intervals[other]) =>
                     {
-                        self.has_coarser_side = true;
+                        self.skip_step(side, pair.sides[own], points[points.len() - 1])
                     }
                     Err(_) => {
-                        self.unmatched[side].insert(step);
-                        self.unmatched_in[side].get_or_insert_with(|| sides[side].name.clone());
+                        self.lone[own].insert(step);
+                        self.lone_in[own].get_or_insert_with(|| pair.sides[own].name.clone());
                     }
                 }
             }
@@ -51,76 +77,60 @@ impl StepCoverage {
         pairs
     }
 
-    /// Where only one side repeats a step, it was restarted, and its last value counts.
-    fn pair_step(&mut self, sides: [&Series; 2], [old, new]: [&[Point]; 2], pairs: &mut Vec<[Point; 2]>) {
-        let step = old[0].step;
-        self.compared.insert(step);
-        if old.len() == new.len() {
-            return pairs.extend(old.iter().zip(new).map(|(&old, &new)| [old, new]));
+    /// Hands the steps to `coverage`, and returns the gaps that only scalars have.
+    pub fn finish(self, coverage: &mut Coverage) -> Vec<Gap> {
+        coverage.set_interval(if self.interval == u64::MAX { 1 } else { self.interval });
+        for (step, is_subject) in self.compared {
+            coverage.add_step(step, is_subject);
         }
+        for ((side, steps), metric) in Side::BOTH.into_iter().zip(self.lone).zip(self.lone_in) {
+            for step in steps {
+                coverage.add_lone_step(side, step);
+            }
+            if let Some(metric) = metric {
+                coverage.name_lone_steps(side, &metric);
+            }
+        }
+        self.gaps
+    }
+
+    /// Where only one side repeats a step, it was restarted, and its last value counts.
+    fn pair_step(&mut self, pair: &Pair, [old, new]: [&[Point]; 2], pairs: &mut Vec<[Point; 2]>) {
+        let (step, sides) = (old[0].step, pair.sides);
+        *self.compared.entry(step).or_default() |= pair.is_subject;
         let has_several =
             |points: &[Point]| points.iter().any(|point| point.value.to_bits() != points[0].value.to_bits());
-        if (sides[0].is_interleaved && has_several(old)) || (sides[1].is_interleaved && has_several(new)) {
-            let counts = format!(
-                "{} values of {} at step {step}, and the run {}",
-                old.len(),
-                sides[0].name,
-                new.len()
-            );
-            self.ambiguity
-                .get_or_insert(format!("the reference has {counts}; tell the rows apart by a rank column"));
-            return;
+        if old.len() == new.len() {
+            pairs.extend(old.iter().zip(new).map(|(&old, &new)| [old, new]));
+        } else if (sides[0].is_interleaved && has_several(old))
+            || (sides[1].is_interleaved && has_several(new))
+        {
+            self.add_gap(Gap::AmbiguousRows {
+                metric: sides[0].name.clone(),
+                step,
+                counts: [old.len(), new.len()],
+            });
+        } else {
+            self.add_gap(Gap::Restart);
+            pairs.push([old[old.len() - 1], new[new.len() - 1]]);
         }
-        self.has_restart = true;
-        pairs.push([old[old.len() - 1], new[new.len() - 1]]);
     }
 
-    /// Why this comparison cannot pass, if it cannot.
-    pub fn gap(&self, range: StepRange) -> Option<String> {
-        let Some((&first, &last)) = self.compared.first().zip(self.compared.last()) else {
-            let within =
-                if range == StepRange::default() { String::new() } else { format!(" in --steps {range}") };
-            return Some(format!("nothing was compared: the two sides have no step in common{within}"));
-        };
-        let has_hole = self.unmatched.iter().any(|steps| steps.range(first..=last).next().is_some());
-        let remedy = match has_hole {
-            true => {
-                "compare the steps on either side with --steps, or leave the metric out with --ignore".into()
-            }
-            false => format!("to compare only what both have, pass --steps {first}..{last}"),
-        };
-        let lacks = |side: usize, who: &str| {
-            Some(format!(
-                "the {who} lacks {} of {}; {remedy}",
-                self.describe(side)?,
-                self.unmatched_in[side].as_ref()?
-            ))
-        };
-        let spacing = self.compared.iter().rev().nth(1).map_or(1, |before| last - before);
-        let asks_too_much = range.last.is_some_and(|asked| asked >= last.saturating_add(spacing));
-        let too_much = || {
-            asks_too_much.then(|| format!("--steps {range} asks for steps that neither side has; {remedy}"))
-        };
-        lacks(0, "run").or_else(|| lacks(1, "reference")).or_else(too_much).or(self.ambiguity.clone())
+    /// Passes over a step that the other side had no reason to log, unless the run broke down in it.
+    fn skip_step(&mut self, side: Side, series: &Series, point: Point) {
+        self.add_gap(Gap::StepsBetweenLogs);
+        // Under a loss scaler, a gradient norm is infinite now and then.
+        let recovers = || series.points.last().is_some_and(|last| last.value.is_finite());
+        if !point.value.is_finite() && (names::is_loss(&series.name) || !recovers()) {
+            self.add_gap(Gap::NonFiniteOnlyIn { side, metric: series.name.clone(), step: point.step });
+        }
     }
 
-    pub fn not_compared(&self, range: StepRange) -> impl Iterator<Item = String> {
-        [
-            (range != StepRange::default()).then(|| format!("steps outside --steps {range}")),
-            self.describe(0).map(|steps| format!("{steps}: only in the reference")),
-            self.describe(1).map(|steps| format!("{steps}: only in the run")),
-            self.has_coarser_side.then(|| "the steps between those of the side that logs less often".into()),
-            self.has_restart
-                .then(|| "values that were logged again after a restart: the last one counts".into()),
-        ]
-        .into_iter()
-        .flatten()
-    }
-
-    fn describe(&self, side: usize) -> Option<String> {
-        let mut spans = Spans::default();
-        self.unmatched[side].range(..UNDATED).for_each(|&step| spans.add(step));
-        spans.describe().or_else(|| self.unmatched[side].contains(&UNDATED).then(|| "the mean".into()))
+    /// Keeps the first gap of each kind.
+    fn add_gap(&mut self, gap: Gap) {
+        if self.gaps.iter().all(|known| std::mem::discriminant(known) != std::mem::discriminant(&gap)) {
+            self.gaps.push(gap);
+        }
     }
 }
 

@@ -2,8 +2,53 @@
 
 use crate::compare::*;
 use crate::fingerprint::{Dtype, keys::mix};
-use crate::log::{Ending, Phase, Role, Settings, Writer};
+use crate::log::{Ending, Header, Phase, Reader, Role, Settings, Step, Writer};
 use crate::record::{Place, Recorder, TensorView};
+use crate::report::{CauseView, DriftView, LocationView, Report, View};
+use crate::verdict::{CauseKind, Verdict};
+
+/// A comparison, and what its JSON report says of it.
+#[derive(Debug)]
+pub struct Reported {
+    pub verdict: Verdict,
+    pub passed: bool,
+    pub exit_code: u8,
+    pub first: Option<LocationView>,
+    pub cause: Option<CauseView>,
+    pub drift: Option<DriftView>,
+    pub error: Option<String>,
+    pub not_compared: Vec<String>,
+    pub json: String,
+    pub comparison: Comparison,
+}
+
+impl From<Comparison> for Reported {
+    fn from(comparison: Comparison) -> Self {
+        let view = Report::of_comparison(&comparison).view().clone();
+        let (json, exit_code) = (serde_json::to_string(&view).unwrap(), comparison.outcome.exit_code());
+        let View { verdict, passed, first, cause, drift, error, not_compared, .. } = view;
+        Self {
+            verdict: verdict.unwrap(),
+            passed,
+            exit_code,
+            first,
+            cause,
+            drift,
+            error,
+            not_compared,
+            json,
+            comparison,
+        }
+    }
+}
+
+pub fn reported(reference: Reader, run: Reader, options: Options) -> Reported {
+    compare_logs(reference, run, options).into()
+}
+
+pub fn steps_of(mut log: Reader) -> Vec<Step> {
+    std::iter::from_fn(|| log.next_step().ok().flatten()).collect()
+}
 
 pub struct Tensor {
     pub name: &'static str,
@@ -72,10 +117,14 @@ pub struct Run {
     pub source: &'static str,
     pub steps: std::ops::RangeInclusive<u64>,
     pub ending: Ending,
+    /// A live run has the detail of every step.
+    pub has_every_detail: bool,
 }
 
-pub const BASE: Run = Run { threads: 1, source: "train", steps: 0..=9, ending: Ending::FINISHED };
-pub const THREADED: Run = Run { threads: 2, source: "train", steps: 0..=9, ending: Ending::FINISHED };
+pub const BASE: Run =
+    Run { threads: 1, source: "train", steps: 0..=9, ending: Ending::FINISHED, has_every_detail: false };
+pub const THREADED: Run =
+    Run { threads: 2, source: "train", steps: 0..=9, ending: Ending::FINISHED, has_every_detail: false };
 
 impl Run {
     /// Steps 0 to 2 and the last are check steps.
@@ -106,13 +155,13 @@ impl Run {
             }
             let mut step = recorder.finish_step(number).unwrap();
             edit(&mut step);
-            writer.step(&step, number <= 2).unwrap();
+            writer.step(&step, number <= 2 || self.has_every_detail).unwrap();
         }
         Reader::open(&writer.finish(&self.ending).unwrap()).unwrap()
     }
 
-    pub fn compare(self, options: Options, change: impl Fn(u64, &mut Content)) -> Findings {
-        compare_logs(BASE.log(|_, _| {}), self.log(change), options)
+    pub fn compare(self, options: Options, change: impl Fn(u64, &mut Content)) -> Reported {
+        reported(BASE.log(|_, _| {}), self.log(change), options)
     }
 }
 
@@ -141,11 +190,11 @@ pub fn flip(value: &mut f32, bit: u32) {
 }
 
 #[track_caller]
-pub fn assert_found(findings: &Findings, verdict: Verdict, step: u64, tensor: &str, cause: CauseKind) {
+pub fn assert_found(findings: &Reported, verdict: Verdict, step: u64, tensor: &str, cause: CauseKind) {
     let first = findings.first.as_ref().unwrap();
     let found = (
         findings.verdict,
-        first.step,
+        first.step.unwrap(),
         first.tensor.as_deref().unwrap_or("?"),
         findings.cause.as_ref().unwrap().kind,
     );
@@ -153,7 +202,7 @@ pub fn assert_found(findings: &Findings, verdict: Verdict, step: u64, tensor: &s
 }
 
 #[track_caller]
-pub fn assert_no_verdict(findings: &Findings, complaint: &str) {
-    assert_eq!((findings.verdict, findings.exit_code()), (Verdict::Incomplete, 2));
+pub fn assert_no_verdict(findings: &Reported, complaint: &str) {
+    assert_eq!((findings.verdict, findings.exit_code), (Verdict::Incomplete, 2));
     assert!(findings.error.as_ref().unwrap().contains(complaint), "{findings:#?}");
 }

@@ -4,6 +4,7 @@ use super::fixture::*;
 use crate::compare::*;
 use crate::fingerprint::Dtype;
 use crate::log::Role;
+use crate::verdict::{CauseKind, Verdict};
 
 const SCRIPT: Run = Run { source: "record", ..BASE };
 
@@ -13,13 +14,12 @@ fn rounding_from(onset: u64) -> impl Fn(u64, &mut Content) {
 
 #[test]
 fn a_script_may_differ_by_rounding_from_its_first_steps_but_not_later() {
-    let verdict = |onset| {
-        compare_logs(SCRIPT.log(|_, _| {}), SCRIPT.log(rounding_from(onset)), Options::default()).verdict
-    };
+    let verdict =
+        |onset| reported(SCRIPT.log(|_, _| {}), SCRIPT.log(rounding_from(onset)), Options::default()).verdict;
     assert_eq!([1, 2, 3].map(verdict), [Verdict::Rounding, Verdict::Rounding, Verdict::Diverged]);
     let at_start = SCRIPT.log(at(0, |content| content.scale("head.weight", 1.0 + 2e-7)));
     assert_found(
-        &compare_logs(SCRIPT.log(|_, _| {}), at_start, Options::default()),
+        &reported(SCRIPT.log(|_, _| {}), at_start, Options::default()),
         Verdict::Diverged,
         0,
         "head.weight",
@@ -34,7 +34,7 @@ fn in_another_environment_late_rounding_is_not_blamed_for_a_later_fault() {
         content.scale_if(step == 9, "a_second", 2.0);
     });
     assert_found(&findings, Verdict::Diverged, 9, "a_second", CauseKind::Unknown);
-    assert_eq!(findings.drift.unwrap().onset.step, 4);
+    assert_eq!(findings.drift.unwrap().onset.step, Some(4));
 }
 
 #[test]
@@ -64,19 +64,34 @@ fn one_nan_or_infinity_among_rounding_is_a_divergence() {
         }
     };
     for value in [f32::NAN, f32::INFINITY] {
-        let findings = compare_logs(BASE.log(with(0.0)), THREADED.log(with(value)), allowing_rounding());
+        let findings = reported(BASE.log(with(0.0)), THREADED.log(with(value)), allowing_rounding());
         assert_found(&findings, Verdict::Diverged, 2, "a_second", CauseKind::NonFinite);
     }
 }
 
 #[test]
-fn an_activation_that_cannot_be_sized_is_listed_and_withholds_no_pass() {
+fn an_activation_that_cannot_be_sized_withholds_the_pass() {
     let findings =
         THREADED.compare(Options { allow_rounding: true, ..ignoring("z_first") }, |step, content| {
             content.drift(2e-7);
             content.scale_if(step == 5, "z_first", 1.1);
         });
-    assert!(findings.passed && findings.not_compared[1].contains("the size of changes to activations"));
+    assert_no_verdict(&findings, "at step 5, a_second differs and the logs cannot tell by how much");
+}
+
+#[test]
+fn a_tensor_that_only_the_live_run_has_does_not_keep_its_role_from_being_sized() {
+    let exit_code = |factor| {
+        let run = Run { has_every_detail: true, ..THREADED }.log(|step, content| {
+            content.drift(2e-7);
+            content.scale_if(step == 5, "a_second", factor);
+            content
+                .tensors
+                .extend((step > 0).then(|| Tensor { name: "new", ..Content::new(step).tensors.remove(2) }));
+        });
+        reported(BASE.log(|_, _| {}), run, allowing_rounding()).exit_code
+    };
+    assert_eq!([1.0, 1.1].map(exit_code), [0, 1]);
 }
 
 #[test]
@@ -93,7 +108,7 @@ fn a_computed_index_may_follow_rounding_but_not_lead_it_and_a_counter_neither() 
             as_integers(step, content);
             rounding_from(1)(step, content);
         });
-        compare_logs(BASE.log(as_integers), run, Options::default()).verdict
+        reported(BASE.log(as_integers), run, Options::default()).verdict
     };
     assert_eq!(
         ["a_second", "z_first", "norm.running_mean"].map(verdict),
@@ -112,7 +127,7 @@ fn a_new_shape_or_hyperparameter_shows_even_if_every_digest_agrees() {
                 }
             },
         );
-        compare_logs(BASE.log(|_, _| {}), run, Options::default()).first.unwrap().text
+        reported(BASE.log(|_, _| {}), run, Options::default()).first.unwrap().text
     };
     assert_eq!(
         edited(|step| std::sync::Arc::make_mut(&mut step.shapes)[2].reverse()),
@@ -136,7 +151,7 @@ fn the_optimizers_count_of_steps_must_be_exact_and_its_moments_need_not() {
             as_state(step, content);
             rounding_from(1)(step, content);
         });
-        compare_logs(BASE.log(as_state), run, Options::default()).verdict
+        reported(BASE.log(as_state), run, Options::default()).verdict
     };
     assert_eq!(["step", "exp_avg"].map(verdict), [Verdict::Diverged, Verdict::Rounding]);
 }
@@ -149,7 +164,7 @@ fn what_is_small_depends_on_the_size_of_the_tensor_and_its_role() {
             large(step, content);
             at(2, |content| flip(&mut content.values("z_first")[3], bit))(step, content);
         });
-        compare_logs(BASE.log(large), run, Options::default()).cause.unwrap().kind
+        reported(BASE.log(large), run, Options::default()).cause.unwrap().kind
     };
     assert_eq!([4, 12].map(cause), [CauseKind::Unknown, CauseKind::Corruption]);
 }

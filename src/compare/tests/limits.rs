@@ -7,11 +7,13 @@ use crate::compare::differences::{Changed, Measure};
 use crate::compare::limits::{Circumstances, Limits, at_onset, exceeds_tolerance, of_changed_bits};
 use crate::compare::*;
 use crate::fingerprint::{Distance, Dtype, Values};
-use crate::log::{Phase, Role, Slot};
+use crate::log::{Phase, Role, Slot, Step};
+use crate::verdict::Verdict;
 
 const EPSILON: f64 = f32::EPSILON as f64;
 const ONSET: f64 = 256.0 * EPSILON;
-const CALM: Circumstances = Circumstances { epsilon: EPSILON, gradient_distance: 0.0, kink_distance: None };
+const CALM: Circumstances =
+    Circumstances { epsilon: EPSILON, gradient_distance: 0.0, forward_distance: None };
 
 /// A role of 10,000 values with a norm of 50, and a tensor of it.
 #[derive(Clone)]
@@ -135,18 +137,18 @@ fn gradients_are_measured_against_their_fading_peak() {
 }
 
 #[test]
-fn a_kink_allows_for_the_root_of_what_differs_before_it() {
+fn a_discrete_choice_allows_for_the_root_of_what_differs_before_it() {
     let [activations, gradients] =
         [Case::role(Phase::Forward, Role::Activation), Case::role(Phase::Backward, Role::Gradient)];
-    let kinked = |distance| Circumstances { kink_distance: Some(distance), ..CALM };
-    activations.assert_limit(&Limits::default(), kinked(1e-6), 50.0 * ONSET / 2.0);
-    gradients.assert_limit(&Limits::default(), kinked(1e-6), 50.0 * 30e-3);
-    gradients.assert_limit(&Limits::default(), kinked(1.0), 50.0 * 2.0);
-    activations.assert_limit(&after(&activations, 50.0 * 1e-6), kinked(0.0), 50.0 * 30e-3);
-    for (case, has_kinks, drift) in
+    let with_choices = |distance| Circumstances { forward_distance: Some(distance), ..CALM };
+    activations.assert_limit(&Limits::default(), with_choices(1e-6), 50.0 * ONSET / 2.0);
+    gradients.assert_limit(&Limits::default(), with_choices(1e-6), 50.0 * 30e-3);
+    gradients.assert_limit(&Limits::default(), with_choices(1.0), 50.0 * 2.0);
+    activations.assert_limit(&after(&activations, 50.0 * 1e-6), with_choices(0.0), 50.0 * 30e-3);
+    for (case, has_discrete_choices, drift) in
         [(&activations, true, 1.0 / 900.0), (&activations, false, 1.0 / 30.0), (&gradients, true, 1.0 / 30.0)]
     {
-        let found = boundary(|distance| after(case, distance).is_blind(has_kinks));
+        let found = boundary(|distance| after(case, distance).is_blind(has_discrete_choices));
         assert_relative_eq!(found, 50.0 * drift, max_relative = 1e-6);
     }
 }
@@ -227,7 +229,7 @@ fn gradients_that_differ_below_resolution_still_earn_that_share() {
             with_specks(content, size);
             content.scale("head.weight", 1.0 + 1e-3);
         }));
-        compare_logs(reference, run, Options::default()).verdict
+        reported(reference, run, Options::default()).verdict
     };
     assert_eq!([2e-20, 1e-20].map(verdict), [Verdict::Rounding, Verdict::Diverged]);
 }

@@ -1,4 +1,4 @@
-mod fixture;
+pub(crate) mod fixture;
 mod judging;
 mod limits;
 mod progress;
@@ -11,19 +11,23 @@ use fixture::*;
 
 use super::*;
 use crate::fingerprint::Dtype;
-use crate::log::{Ending, Phase};
+use crate::log::{Ending, Phase, Step};
+use crate::verdict::{CauseKind, Verdict};
 
 #[test]
 fn equal_runs_are_identical() {
     let findings = BASE.compare(Options::default(), |_, _| {});
-    assert_eq!((findings.verdict, findings.exit_code(), findings.steps_compared), (Verdict::Identical, 0, 9));
+    assert_eq!(
+        (findings.verdict, findings.exit_code, findings.comparison.steps_compared),
+        (Verdict::Identical, 0, 9)
+    );
 }
 
 #[test]
 fn first_means_the_order_of_execution() {
     let findings = BASE.compare(Options::default(), at(5, |content| content.drift(0.1)));
     assert_found(&findings, Verdict::Diverged, 5, "z_first", CauseKind::Unknown);
-    assert_eq!((findings.steps_compared, findings.identical_steps), (5, Some([0, 4])));
+    assert_eq!((findings.comparison.steps_compared, findings.comparison.identical_steps), (5, Some([0, 4])));
     approx::assert_abs_diff_eq!(findings.first.unwrap().relative_l2.unwrap(), 0.1, epsilon = 0.05);
 }
 
@@ -53,7 +57,7 @@ fn elements_narrower_and_wider_than_a_word_are_located() {
             retype(step, content);
             at(5, |content| flip(&mut content.values("head.weight")[47], 19))(step, content);
         });
-        let first = compare_logs(BASE.log(retype), run, Options::default()).first.unwrap();
+        let first = reported(BASE.log(retype), run, Options::default()).first.unwrap();
         assert_eq!((first.element, first.bit), (Some(element.into()), Some(bit)), "{dtype}");
     }
 }
@@ -107,8 +111,8 @@ fn rounding_passes_only_when_allowed_and_needs_a_reason() {
     let growing = |step: u64, content: &mut Content| content.drift(1e-7 * 3f32.powi(step as i32));
     let strict = THREADED.compare(Options::default(), growing);
     assert_found(&strict, Verdict::Rounding, 1, "z_first", CauseKind::Rounding);
-    assert!(strict.exit_code() == 1 && strict.cause.unwrap().text.contains("threads (1 → 2)"));
-    assert_eq!(THREADED.compare(allowing_rounding(), growing).exit_code(), 0);
+    assert!(strict.exit_code == 1 && strict.cause.unwrap().text.contains("threads (1 → 2)"));
+    assert_eq!(THREADED.compare(allowing_rounding(), growing).exit_code, 0);
     assert_found(
         &BASE.compare(allowing_rounding(), growing),
         Verdict::Diverged,
@@ -144,7 +148,7 @@ fn rounding_does_not_hide_a_later_fault() {
             at(fault_step, change)(step, content);
         });
         assert_found(&findings, Verdict::Diverged, fault_step, tensor, cause);
-        assert_eq!(findings.drift.unwrap().onset.step, 1);
+        assert_eq!(findings.drift.unwrap().onset.step, Some(1));
     }
 }
 
@@ -165,7 +169,7 @@ fn a_tensor_that_is_mathematically_zero_does_not_decide() {
             }
         }
     };
-    let findings = compare_logs(BASE.log(noise(1e-8)), THREADED.log(noise(-2e-8)), Options::default());
+    let findings = reported(BASE.log(noise(1e-8)), THREADED.log(noise(-2e-8)), Options::default());
     assert_eq!(findings.verdict, Verdict::Rounding);
 }
 
@@ -200,7 +204,7 @@ fn steps_that_one_side_lacks_are_never_skipped_in_silence() {
     assert_no_verdict(&run(0..=9, within("15..")), "nothing was compared");
     assert_no_verdict(&run(20..=29, Options::default()), "nothing was compared");
     let part = run(4..=12, within("4..9"));
-    assert_eq!((part.exit_code(), part.steps_compared, part.not_compared.len()), (0, 6, 1));
+    assert_eq!((part.exit_code, part.comparison.steps_compared, part.not_compared.len()), (0, 6, 1));
 }
 
 #[test]
@@ -213,7 +217,10 @@ fn a_run_that_broke_off_cannot_pass_but_can_fail() {
     );
     let keep_going = Options { keep_going: true, ..Options::default() };
     let diverged = broken().compare(keep_going, at(3, |content| content.drift(0.1)));
-    assert_eq!((diverged.exit_code(), diverged.steps_compared, diverged.steps_differing), (1, 9, 1));
+    assert_eq!(
+        (diverged.exit_code, diverged.comparison.steps_compared, diverged.comparison.steps_differing),
+        (1, 9, 1)
+    );
 }
 
 #[test]
@@ -221,13 +228,13 @@ fn tensors_are_left_out_only_by_name() {
     let without_activation =
         |_: u64, content: &mut Content| content.tensors.retain(|tensor| tensor.name != "z_first");
     assert_no_verdict(&BASE.compare(Options::default(), without_activation), "z_first");
-    assert_eq!(BASE.compare(ignoring("z_*"), without_activation).exit_code(), 0);
+    assert_eq!(BASE.compare(ignoring("z_*"), without_activation).exit_code, 0);
     assert_no_verdict(&BASE.compare(ignoring("*"), |_, _| {}), "nothing was compared");
 
     let both_change = at(5, |content| {
         ["head.weight.grad", "embed.weight.grad"].into_iter().for_each(|name| content.scale(name, 2.0))
     });
-    assert_eq!(BASE.compare(ignoring("*.grad"), &both_change).exit_code(), 0);
+    assert_eq!(BASE.compare(ignoring("*.grad"), &both_change).exit_code, 0);
     assert_found(
         &BASE.compare(ignoring("head"), &both_change),
         Verdict::Diverged,
@@ -241,11 +248,11 @@ fn tensors_are_left_out_only_by_name() {
 fn a_colliding_tag_is_caught_by_the_role() {
     let mut run = BASE.log(at(5, |content| flip(&mut content.values("a_second")[1], 4)));
     let mut tags = BASE.log(|_, _| {});
-    let mut comparison = Comparison::new(BASE.log(|_, _| {}), run.header(), Options::default());
+    let mut comparison = LiveComparison::new(BASE.log(|_, _| {}), run.header(), Options::default());
     while let Some(step) = run.next_step().unwrap() {
         comparison.push(&Step { tags: tags.next_step().unwrap().unwrap().tags, ..step });
     }
-    assert_eq!(comparison.finish(Ok(()), &[]).first.map(|first| first.step), Some(5));
+    assert_eq!(Reported::from(comparison.finish(None, &[])).first.and_then(|first| first.step), Some(5));
 }
 
 #[test]
@@ -259,19 +266,19 @@ fn ignoring_a_tensor_does_not_blind_the_rest_of_its_role() {
             },
         )
     };
-    assert_eq!(with(|_| {}, 5).exit_code(), 0);
+    assert_eq!(with(|_| {}, 5).exit_code, 0);
     let spike = with(|content| flip(&mut content.values("embed.weight.grad")[0], 30), 5);
     assert_found(&spike, Verdict::Diverged, 5, "embed.weight.grad", CauseKind::Corruption);
     assert_no_verdict(&with(|content| content.scale("embed.weight.grad", 1.1), 5), "--check-frequency 1");
     assert_eq!(with(|content| content.scale("embed.weight.grad", 1.1), 2).verdict, Verdict::Diverged);
-    assert_eq!(with(|content| content.scale("head.weight.grad", 1.1), 2).exit_code(), 0);
+    assert_eq!(with(|content| content.scale("head.weight.grad", 1.1), 2).exit_code, 0);
 }
 
 #[test]
 fn drift_from_before_the_range_is_no_fault_but_a_bug_from_before_it_is() {
     let options = || Options { allow_rounding: true, ..within("7..") };
     let growing = THREADED.compare(options(), |step, content| content.drift(1e-7 * 4f32.powi(step as i32)));
-    assert_eq!((growing.exit_code(), growing.steps_compared), (0, 3));
+    assert_eq!((growing.exit_code, growing.comparison.steps_compared), (0, 3));
     assert_eq!(THREADED.compare(options(), |_, content| content.drift(1e-3)).verdict, Verdict::Diverged);
 }
 
@@ -285,7 +292,7 @@ fn a_gradient_that_shrinks_by_cancellation_keeps_its_earlier_scale() {
         })
     };
     let verdict = |error| {
-        compare_logs(BASE.log(converged(0.0)), THREADED.log(converged(error)), Options::default()).verdict
+        reported(BASE.log(converged(0.0)), THREADED.log(converged(error)), Options::default()).verdict
     };
     assert_eq!((verdict(2e-7), verdict(1e-4)), (Verdict::Rounding, Verdict::Diverged));
 }
@@ -295,7 +302,7 @@ fn a_few_values_that_cancel_do_not_decide() {
     let cancelling =
         |value: f32| at(2, move |content| *content.values("embed.weight.grad") = vec![value; 20]);
     let verdict = |value| {
-        compare_logs(BASE.log(cancelling(1e-3)), THREADED.log(cancelling(value)), Options::default()).verdict
+        reported(BASE.log(cancelling(1e-3)), THREADED.log(cancelling(value)), Options::default()).verdict
     };
     assert_eq!((verdict(1.004e-3), verdict(1.1e-3)), (Verdict::Rounding, Verdict::Diverged));
 }

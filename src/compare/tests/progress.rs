@@ -2,25 +2,23 @@
 
 use super::fixture::*;
 use crate::compare::*;
-use crate::log::{Ending, Number, Phase, Role, Step};
-
-fn steps_of(mut log: Reader) -> Vec<Step> {
-    std::iter::from_fn(|| log.next_step().ok().flatten()).collect()
-}
+use crate::log::{Ending, Number, Phase, Reader, Role, UnseenKind};
+use crate::trace::{self, Label, TensorState};
+use crate::verdict::{CauseKind, Verdict};
 
 /// The first step that is not answered with `Continue`, and the findings.
-fn feed(reference: Run, run: Reader, options: Options) -> (Option<(u64, Progress)>, Findings) {
-    let mut comparison = Comparison::new(reference.log(|_, _| {}), run.header(), options);
+fn feed(reference: Run, run: Reader, options: Options) -> (Option<(u64, Progress)>, Reported) {
+    let mut comparison = LiveComparison::new(reference.log(|_, _| {}), run.header(), options);
     let answers = steps_of(run).into_iter().map(|step| (step.number, comparison.push(&step)));
     let last = answers.into_iter().find(|(_, progress)| *progress != Progress::Continue);
-    (last, comparison.finish(Ok(()), &["a note".into(), "a note".into()]))
+    (last, comparison.finish(None, &[UnseenKind::MetaTensor.into(), UnseenKind::MetaTensor.into()]).into())
 }
 
 fn tolerating(relative: f64, absolute: f64) -> Options {
     Options { tolerance: Tolerance::new(Some(relative), Some(absolute)), ..Options::default() }
 }
 
-fn left_out(findings: &Findings) -> String {
+fn left_out(findings: &Reported) -> String {
     findings.not_compared.join("; ")
 }
 
@@ -36,11 +34,11 @@ fn a_run_is_told_to_stop_as_soon_as_there_is_an_answer() {
     let (last, findings) = feed(BASE, BASE.log(at(3, |content| content.drift(0.1))), Options::default());
     assert_eq!(
         (last, left_out(&findings), findings.error),
-        (Some((3, Progress::Diverged)), "a note".into(), None)
+        (Some((3, Progress::Diverged)), "tensors on the meta device".into(), None)
     );
     let (last, findings) = feed(Run { steps: 0..=5, ..BASE }, same(), Options::default());
     assert_eq!(last, Some((6, Progress::Exhausted)));
-    assert_eq!(left_out(&findings), "step 6 and any later ones: only in the run; a note");
+    assert_eq!(left_out(&findings), "step 6 and any later ones: only in the run; tensors on the meta device");
 }
 
 #[test]
@@ -48,7 +46,10 @@ fn a_broken_reference_passes_only_as_far_as_it_goes() {
     let broken = || Run { steps: 0..=5, ending: Ending::failed("out of memory"), ..BASE };
     let (last, findings) = feed(broken(), BASE.log(|_, _| {}), Options::default());
     assert_no_verdict(&findings, "out of memory");
-    assert_eq!((last, left_out(&findings)), (Some((6, Progress::Exhausted)), "a note".into()));
+    assert_eq!(
+        (last, left_out(&findings)),
+        (Some((6, Progress::Exhausted)), "tensors on the meta device".into())
+    );
     assert!(feed(broken(), BASE.log(|_, _| {}), within("..5")).1.passed);
     assert_no_verdict(&feed(broken(), BASE.log(|_, _| {}), within("..6")).1, "out of memory");
 }
@@ -74,22 +75,25 @@ fn steps_before_the_reference_count_only_within_the_range() {
 }
 
 #[test]
-fn a_rank_that_was_stopped_for_another_lacks_nothing() {
+fn a_rank_that_was_stopped_for_another_lacks_nothing_and_cannot_pass_alone() {
     let run = BASE.log(|_, _| {});
-    let mut comparison = Comparison::new(BASE.log(|_, _| {}), run.header(), Options::default());
+    let mut comparison = LiveComparison::new(BASE.log(|_, _| {}), run.header(), Options::default());
     steps_of(run).iter().take(4).for_each(|step| _ = comparison.push(step));
     comparison.stop();
-    let findings = comparison.finish(Ok(()), &[]);
-    assert_eq!((left_out(&findings), findings.error), (String::new(), None));
+    let findings = Reported::from(comparison.finish(None, &[]));
+    assert_eq!((left_out(&findings), findings.exit_code), (String::new(), 2));
+    let diverged = BASE.compare(Options::default(), at(3, |content| content.drift(0.1)));
+    let both = Reported::from(Comparison::merge([findings.comparison, diverged.comparison]));
+    assert_eq!((both.exit_code, both.error), (1, None));
 }
 
 #[test]
 fn what_only_one_side_has_is_listed_up_to_a_limit() {
     let long = || Run { steps: 0..=20, ..BASE }.log(|_, _| {});
-    let mut comparison = Comparison::new(long(), long().header(), Options::default());
+    let mut comparison = LiveComparison::new(long(), long().header(), Options::default());
     steps_of(long()).iter().step_by(2).for_each(|step| _ = comparison.push(step));
     assert_eq!(
-        left_out(&comparison.finish(Ok(()), &[])),
+        left_out(&Reported::from(comparison.finish(None, &[]))),
         "steps 1, 3, 5, 7, 9, 11, 13, 15 and any later ones: only in the reference"
     );
 
@@ -149,7 +153,7 @@ fn a_tolerance_replaces_the_limits_of_rounding_but_not_what_is_discrete() {
     };
     assert!(flipped(0).passed);
     assert_found(&flipped(30), Verdict::Diverged, 5, "z_first", CauseKind::Corruption);
-    assert_eq!(BASE.compare(tolerating(9.0, 9.0), at(2, |content| content.scale("x", 1.001))).exit_code(), 1);
+    assert_eq!(BASE.compare(tolerating(9.0, 9.0), at(2, |content| content.scale("x", 1.001))).exit_code, 1);
 
     let broken = || Run { ending: Ending::failed("out of memory"), ..THREADED };
     let rounding = |_, content: &mut Content| content.drift(2e-7);
@@ -166,13 +170,15 @@ fn a_loss_that_is_nan_on_both_sides_is_pointed_out() {
                 |step| step.loss = Some(Number(if step.number == 4 { loss } else { 1.0 })),
             )
         };
-        compare_logs(with_loss(), with_loss(), Options::default())
+        reported(with_loss(), with_loss(), Options::default())
+            .comparison
             .warnings
+            .0
             .iter()
             .map(|warning| warning.step)
             .collect::<Vec<_>>()
     };
-    assert_eq!((warnings(f64::NAN), warnings(2.0)), (vec![Some(4)], vec![]));
+    assert_eq!((warnings(f64::NAN), warnings(2.0)), (vec![4], vec![]));
 }
 
 #[test]
@@ -181,13 +187,17 @@ fn the_trace_goes_on_past_the_divergence_and_keeps_its_step() {
         content.drift(2e-7);
         content.scale_if(step == 4, "embed.weight.grad", 2.0);
     });
-    let trace = findings.trace.unwrap();
-    let (_, gradients) = trace.charts[1].curves.iter().find(|(name, _)| name == "gradients").unwrap();
+    let trace = findings.comparison.trace.unwrap();
+    let (_, gradients) =
+        trace.charts[1].curves.iter().find(|(label, _)| *label == Label::Role(Role::Gradient)).unwrap();
     let drawn: Vec<_> = gradients.bins.iter().map(|bin| (bin.steps[0], bin.values[1] > 0.1)).collect();
     assert_eq!(drawn, (1..=8).map(|step| (step, step == 4)).collect::<Vec<_>>());
     // Step 1, where rounding began, is a check step and would have sizes.
-    assert_eq!(trace.layers.rows[5].cells[1], "differs");
-    assert_eq!(findings.steps_compared, 4);
+    assert!(matches!(
+        trace.layers[5].content,
+        trace::Content::Tensor { state: TensorState::Differs(None), .. }
+    ));
+    assert_eq!(findings.comparison.steps_compared, 4);
 }
 
 #[test]
@@ -217,7 +227,7 @@ fn replicas_are_compared_by_their_parameters_alone() {
         )
     };
     assert!(replicas("x").passed);
-    assert_eq!(replicas("head.weight").first.unwrap().step, 3);
+    assert_eq!(replicas("head.weight").first.unwrap().step, Some(3));
 }
 
 #[test]
@@ -228,21 +238,14 @@ fn the_trace_draws_each_role_apart_and_lists_the_step_that_the_verdict_names() {
             content.scale_if(step == 2, "a_second", 1.0 + 2e-7);
             content.scale_if(step == 9, "head.weight", factor);
         });
-        findings.trace.unwrap()
+        findings.comparison.trace.unwrap()
     };
     let standing_out = |factor| {
-        trace(factor)
-            .layers
-            .rows
-            .into_iter()
-            .filter(|row| row.stands_out)
-            .map(|row| row.name)
-            .collect::<Vec<_>>()
+        trace(factor).layers.into_iter().filter(|row| row.stands_out).map(|row| row.name).collect::<Vec<_>>()
     };
     assert_eq!([1.0, 2.0].map(standing_out), [["z_first"], ["head.weight"]]);
-    let is_far = |(name, curve): &(String, crate::trace::Curve)| {
-        (name.clone(), curve.bins.last().unwrap().values[1] > 0.5)
-    };
+    let is_far =
+        |(name, curve): &(Label, trace::Curve)| (name.clone(), curve.bins.last().unwrap().values[1] > 0.5);
     let found: Vec<_> = trace(2.0).charts[1].curves.iter().map(is_far).collect();
-    assert_eq!(found, [("parameters".into(), true), ("gradients".into(), false)]);
+    assert_eq!(found, [(Label::Role(Role::Parameter), true), (Label::Role(Role::Gradient), false)]);
 }

@@ -5,7 +5,7 @@ use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
 use super::fixture::*;
-use crate::compare::{Options, Verdict, compare_files, compare_logs};
+use crate::compare::{Options, compare_files};
 
 const LOG: &[u8] = include_bytes!("../../../tests/data/format-1/log.jsonl");
 
@@ -16,10 +16,10 @@ fn assert_never_passes(changed: &[u8]) {
         std::fs::write(folder.path().join(name), bytes).unwrap();
         folder.path().join(name)
     });
-    assert!(compare_files(&good, &good, &Options::default()).unwrap().0.passed);
+    assert!(compare_files(&good, &good, &Options::default()).unwrap().0.outcome.passed());
     for (reference, run) in [(&good, &bad), (&bad, &good), (&bad, &bad)] {
         if let Ok((findings, _)) = compare_files(reference, run, &allowing_rounding()) {
-            assert_eq!((findings.exit_code(), findings.verdict), (2, Verdict::Incomplete));
+            assert_eq!(findings.outcome.exit_code(), 2);
         }
     }
 }
@@ -52,8 +52,8 @@ proptest! {
             content.tensors[tensor].values[..8].copy_from_slice(&bits.map(f32::from_bits));
             content.lr = lr;
         });
-        let findings = compare_logs(BASE.log(&change), BASE.log(&change), Options::default());
-        prop_assert_eq!(findings.identical_steps, Some([0, 9]));
+        let findings = reported(BASE.log(&change), BASE.log(&change), Options::default());
+        prop_assert_eq!(findings.comparison.identical_steps, Some([0, 9]));
         prop_assert!(findings.passed);
     }
 }

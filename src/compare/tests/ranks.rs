@@ -4,7 +4,11 @@ use std::path::PathBuf;
 
 use super::fixture::*;
 use crate::compare::*;
-use crate::log::{Ending, Writer, ranks};
+use crate::health::check_replicas;
+use crate::log::import::Unread;
+use crate::log::{Ending, Header, Reader, Writer, ranks};
+use crate::report::Report;
+use crate::verdict::{CauseKind, Verdict};
 
 type Change = fn(u64, &mut Content);
 
@@ -43,14 +47,14 @@ impl Set {
         Self { _folder: folder, path }
     }
 
-    fn compare(&self, run: &Self, rank: u32) -> anyhow::Result<Findings> {
+    fn compare(&self, run: &Self, rank: u32) -> anyhow::Result<Reported> {
         let [reference, run] = [self, run].map(|set| ranks::path(&set.path, rank));
-        compare_files(&reference, &run, &Options::default()).map(|(findings, _)| findings)
+        compare_files(&reference, &run, &Options::default()).map(|(comparison, _)| comparison.into())
     }
 }
 
-fn place(findings: &Findings) -> Option<(u64, u32)> {
-    findings.first.as_ref().map(|first| (first.step, first.rank))
+fn place(findings: &Reported) -> Option<(u64, u32)> {
+    findings.first.as_ref().map(|first| (first.step.unwrap(), first.rank))
 }
 
 #[test]
@@ -58,7 +62,7 @@ fn the_earliest_divergence_of_any_rank_speaks_for_a_set() {
     let (reference, run) = (Set::new(&[SAME; 3]), Set::new(&[SAME, OFF_FROM_5, OFF_FROM_3]));
     let whole = reference.compare(&run, 0).unwrap();
     assert_eq!(
-        (place(&whole), whole.identical_steps, whole.not_compared.len()),
+        (place(&whole), whole.comparison.identical_steps, whole.not_compared.len()),
         (Some((3, 2)), Some([0, 2]), 0)
     );
     let one = reference.compare(&run, 1).unwrap();
@@ -76,27 +80,6 @@ fn a_set_that_lacks_a_rank_never_passes() {
 }
 
 #[test]
-fn the_rank_that_fared_worst_gives_the_verdict_and_all_add_their_remarks() {
-    let rank = |verdict, passed, remark: &'static str| Findings {
-        verdict,
-        passed,
-        not_compared: vec![remark.into()],
-        warnings: vec![Warning { kind: remark, step: None, text: String::new(), count: 1 }],
-        ..Findings::default()
-    };
-    for (is_allowed, verdict) in [(false, Verdict::Rounding), (true, Verdict::Incomplete)] {
-        let merged = merge(vec![
-            rank(Verdict::Identical, true, "b"),
-            rank(Verdict::Incomplete, false, "a"),
-            rank(Verdict::Rounding, is_allowed, "a"),
-        ]);
-        assert_eq!((merged.verdict, merged.passed), (verdict, false));
-        assert_eq!(merged.not_compared, ["a", "b"]);
-        assert_eq!(merged.warnings.iter().map(|warning| warning.kind).collect::<Vec<_>>(), ["a", "b"]);
-    }
-}
-
-#[test]
 fn the_replica_that_parts_from_the_others_is_named() {
     for (changes, expected) in [
         (&[SAME, OTHER_DATA][..], None),
@@ -107,18 +90,17 @@ fn the_replica_that_parts_from_the_others_is_named() {
         (&[SAME, OFF_FROM_3, FURTHER_FROM_3], Some((3, 1, CauseKind::Unknown))),
         (&[SAME, OFF_FROM_3, OFF_FROM_3, OFF_FROM_5], Some((3, 1, CauseKind::Unknown))),
     ] {
-        let findings = check_replicas(&Set::new(changes).path, changes.len() as u32).unwrap().unwrap();
+        let outcome = check_replicas(&Set::new(changes).path, changes.len() as u32).unwrap().unwrap().outcome;
         let found =
-            place(&findings).zip(findings.cause).map(|((step, rank), cause)| (step, rank, cause.kind));
+            outcome.finding().map(|found| (found.location.step, found.location.rank, found.cause.kind()));
         assert_eq!(found, expected);
-        assert_eq!(findings.verdict, if expected.is_some() { Verdict::Faulty } else { Verdict::Healthy });
+        assert!(outcome.is(if expected.is_some() { Verdict::Faulty } else { Verdict::Healthy }));
     }
     let cut = Set::new(&[SAME; 2]);
     let file = std::fs::File::options().write(true).open(ranks::path(&cut.path, 1)).unwrap();
     file.set_len(file.metadata().unwrap().len() / 2).unwrap();
-    let findings = check_replicas(&cut.path, 2).unwrap().unwrap();
-    assert_no_verdict(&findings, "cut off");
-    assert!(findings.not_compared.is_empty());
+    let view = Report::of_check(&check_replicas(&cut.path, 2).unwrap().unwrap()).view().clone();
+    assert!(!view.passed && view.error.unwrap().contains("cut off") && view.not_compared.is_empty());
     let shards = Set::sharded(&[SAME, OTHER_START], |rank| Some(rank.to_string()));
     assert!(check_replicas(&shards.path, 2).unwrap().is_none());
 }
@@ -126,8 +108,8 @@ fn the_replica_that_parts_from_the_others_is_named() {
 #[test]
 fn beside_a_table_a_set_is_the_loss_of_one_rank() {
     let notes = |changes: &[Change]| {
-        crate::log::import::Scalars::of_own(Reader::open(&Set::new(changes).path).unwrap()).unwrap().notes
+        crate::log::import::Scalars::of_own(Reader::open(&Set::new(changes).path).unwrap()).unwrap().unread
     };
     assert!(notes(&[SAME]).is_empty());
-    assert!(notes(&[SAME; 2])[0].ends_with("log but 0"));
+    assert!(matches!(notes(&[SAME; 2])[..], [Unread::OtherRanks { rank: 0, .. }]));
 }

@@ -5,6 +5,9 @@ use crate::compare::scalars::compare_nodes;
 use crate::compare::*;
 use crate::log::import::{Format, Scalars};
 use crate::log::{Log, Number};
+use crate::report::LocationView;
+use crate::trace::Label;
+use crate::verdict::Verdict;
 
 /// A space ends a row.
 fn read(rows: &str) -> Vec<Scalars> {
@@ -14,8 +17,8 @@ fn read(rows: &str) -> Vec<Scalars> {
     }
 }
 
-fn compare(reference: &str, run: &str, options: &Options) -> Findings {
-    compare_nodes(&read(reference), &read(run), options).unwrap_or_else(|error| Findings::failed(&error))
+fn compare(reference: &str, run: &str, options: &Options) -> Reported {
+    compare_nodes(&read(reference), &read(run), options).unwrap_or_else(Comparison::failed).into()
 }
 
 fn losses(values: &str) -> String {
@@ -30,9 +33,9 @@ fn logged_at(steps: &str) -> String {
 
 /// The exit code, and all that the report says.
 #[track_caller]
-fn assert_says(findings: Findings, code: u8, text: &str) {
-    let report = serde_json::to_string(&findings).unwrap();
-    assert!(findings.exit_code() == code && report.contains(text), "{report}");
+fn assert_says(findings: Reported, code: u8, text: &str) {
+    let report = findings.json;
+    assert!(findings.exit_code == code && report.contains(text), "{report}");
 }
 
 #[test]
@@ -63,7 +66,7 @@ fn numbers_agree_only_as_far_as_both_were_printed() {
     ] {
         for [reference, run] in [[reference, run], [run, reference]] {
             let findings = compare(&losses(reference), &losses(run), &Options::default());
-            assert_eq!(findings.exit_code(), u8::from(!agree), "{reference} against {run}");
+            assert_eq!(findings.exit_code, u8::from(!agree), "{reference} against {run}");
         }
     }
 }
@@ -75,7 +78,7 @@ fn a_float32_may_lie_just_beyond_what_was_printed_of_it() {
         events[0].series[0].points[0].value = value.into();
         events[0].series[0].precision =
             crate::log::import::Precision { decimals: 400, digits: 17, is_float32: true };
-        compare_nodes(&read(&losses("1.5002")), &events, &Options::default()).unwrap().passed
+        compare_nodes(&read(&losses("1.5002")), &events, &Options::default()).unwrap().outcome.passed()
     };
     let edge = 1.50025f32;
     assert_eq!([edge, edge.next_up().next_up()].map(passes), [true, false]);
@@ -151,24 +154,24 @@ fn the_first_difference_is_the_earliest_and_among_those_the_loss() {
     assert_says(first("1,1,1,nan 2,1,0,1 3,1,1,1", false), 1, "on one side only");
     let counts = |keep_going| {
         let findings = first("1,1,1,4 2,1,0,2 3,1,1,2", keep_going);
-        (findings.steps_compared, findings.steps_differing)
+        (findings.comparison.steps_compared, findings.comparison.steps_differing)
     };
     assert_eq!([false, true].map(counts), [(2, 1), (3, 2)]);
 
     let findings = first("1,1,1,5 2,1,0,1", false);
-    let Location { old, new, relative_l2, tensor, .. } = findings.first.unwrap();
+    let LocationView { old, new, relative_l2, tensor, .. } = findings.first.unwrap();
     assert_eq!(
         (old, new, relative_l2, tensor),
         (Some(Number(4.0)), Some(Number(5.0)), Some(0.25), Some("loss".into()))
     );
-    let trace = findings.trace.unwrap();
-    let rows: Vec<_> = trace.layers.rows.iter().map(|row| (row.name.as_str(), row.stands_out)).collect();
+    let trace = findings.comparison.trace.unwrap();
+    let rows: Vec<_> = trace.layers.iter().map(|row| (row.name.as_str(), row.stands_out)).collect();
     assert_eq!(rows, [("loss", true), ("acc", false), ("lr", false)]);
     assert_eq!(
-        trace.heat.curves[0].1.bins.iter().map(|bin| bin.values[1]).collect::<Vec<_>>(),
+        trace.heat.unwrap().curves[0].1.bins.iter().map(|bin| bin.values[1]).collect::<Vec<_>>(),
         [0.0, 0.25, 0.0]
     );
-    assert_eq!(trace.charts[1].curves[0].0, "loss");
+    assert_eq!(trace.charts[1].curves[0].0, Label::Name("loss".into()));
     assert_eq!(trace.charts[0].curves.iter().map(|(_, curve)| curve.bins.len()).collect::<Vec<_>>(), [4, 3]);
     assert_eq!(findings.error, None);
 }
@@ -217,7 +220,10 @@ fn a_mean_is_compared_only_over_a_whole_run_and_its_settings_are_listed() {
     assert_says(compare(&summary(1), &summary(1), &Options::default()), 0, "only their mean");
     assert_says(compare(&summary(1), &summary(1), &within("1..")), 2, "nothing was compared");
     let findings = compare(&summary(1), &summary(2), &Options::default());
-    assert_eq!(findings.differences[0].change(), "1 → 2");
+    assert!(
+        findings.json.contains(r#""reference":1,"run":2"#)
+            || findings.json.contains(r#""reference":"1","run":"2""#)
+    );
     assert_says(findings, 1, "\"step\":null");
 }
 
@@ -226,7 +232,7 @@ fn our_steps_take_the_numbers_of_a_tool_that_counts_from_zero() {
     let mut ours = read(&losses("5 6")).remove(0);
     ours.format = Format::Samerun;
     for (other, is_renumbered) in [("step,loss 0,5 1,6", true), ("step,loss 1,5 2,6", false)] {
-        let findings = compare_scalars(&ours, &read(other)[0], &Options::default()).unwrap();
+        let findings = Reported::from(compare_scalars(&ours, &read(other)[0], &Options::default()).unwrap());
         assert!(findings.passed);
         assert_eq!(findings.not_compared[0].contains("counts from 0"), is_renumbered);
     }

@@ -3,21 +3,23 @@
 use super::fixture::*;
 use crate::compare::*;
 use crate::fingerprint::Dtype;
-use crate::log::{Phase, Role, Settings};
+use crate::log::{Header, Phase, Role, Settings};
+use crate::report::LocationView;
+use crate::verdict::{CauseKind, Scope};
 
 const GRADIENT: &str = "head.weight.grad";
 
 /// Both runs are changed by `both`, and then the second by `change`.
-fn findings(step: u64, both: impl Fn(&mut Content), change: impl Fn(&mut Content)) -> Findings {
+fn findings(step: u64, both: impl Fn(&mut Content), change: impl Fn(&mut Content)) -> Reported {
     let changed = at(step, |content| {
         both(content);
         change(content);
     });
-    compare_logs(BASE.log(at(step, &both)), BASE.log(changed), Options::default())
+    reported(BASE.log(at(step, &both)), BASE.log(changed), Options::default())
 }
 
 /// The gradient is all 2 in the reference, and starts with `start` in the run.
-fn first(step: u64, start: &[f32]) -> Location {
+fn first(step: u64, start: &[f32]) -> LocationView {
     let twos = |content: &mut Content| content.values(GRADIENT).fill(2.0);
     findings(step, twos, |content| content.values(GRADIENT)[..start.len()].copy_from_slice(start))
         .first
@@ -94,7 +96,7 @@ fn after_drift_only_an_outlier_is_named() {
                 content.values("embed.weight.grad")[0] = peak;
             }
         });
-        let first = compare_logs(BASE.log(flat), run, Options::default()).first.unwrap();
+        let first = reported(BASE.log(flat), run, Options::default()).first.unwrap();
         (first.tensor, first.microbatch)
     };
     assert_eq!([8.0, 8.1].map(first), [(None, Some(0)), (Some("embed.weight.grad".into()), Some(0))]);
@@ -102,7 +104,7 @@ fn after_drift_only_an_outlier_is_named() {
 
 #[test]
 fn each_cause_has_its_own_advice() {
-    let text = |findings: Findings| findings.cause.unwrap().text;
+    let text = |findings: Reported| findings.cause.unwrap().text;
     let without = |phase: Phase, role: Role| {
         findings(
             1,
@@ -147,18 +149,6 @@ fn one_value_is_corruption_if_a_bit_flipped_or_training_computed_it() {
 }
 
 #[test]
-fn warnings_of_one_kind_are_counted_and_the_earliest_speaks() {
-    let mut warnings = Vec::new();
-    for (kind, step, text) in
-        [("a", 5, "first"), ("b", 1, ""), ("a", 3, "earliest"), ("a", 3, ""), ("a", 9, "")]
-    {
-        Warning::add(&mut warnings, kind, step, text.into());
-    }
-    assert_eq!(warnings[0], Warning { kind: "a", step: Some(3), text: "earliest".into(), count: 4 });
-    assert_eq!(warnings.len(), 2);
-}
-
-#[test]
 fn settings_that_differ_are_listed_once_and_by_their_paths() {
     let header = |config: serde_json::Value, threads: u8| {
         let environment = serde_json::json!({"threads": threads, "compute_dtype": "tf32"});
@@ -171,24 +161,31 @@ fn settings_that_differ_are_listed_once_and_by_their_paths() {
         header(serde_json::json!({"threads": 2, "model": {"width": 8, "name": "b"}, "new": true}), 2);
     run.producer = "other".into();
     let setup = setup::Setup::new(&reference, &run);
-    let listed = setup
-        .differences
-        .iter()
-        .map(|found| (format!("{} {}", found.name, found.change()), found.is_inert()));
+    let listed = setup.differences.iter().map(|found| {
+        (format!("{} {} → {}", found.name, found.reference, found.run).replace('"', ""), is_inert(found))
+    });
     let expected = [
         ("model.name a → b".into(), false),
-        ("num_steps 1 → (none)".into(), true),
-        ("new (none) → true".into(), false),
+        ("num_steps 1 → null".into(), true),
+        ("new null → true".into(), false),
         ("threads 1 → 2".into(), false),
         (format!("producer {} → other", reference.producer), false),
     ];
     assert_eq!(listed.collect::<Vec<_>>(), expected);
     assert_eq!((setup.epsilon, setup.programs_match), (Dtype::Float16.epsilon(), false));
 
-    let unsure = Header { repeatable: false, has_kinks: true, source: "record".into(), ..reference.clone() };
+    let unsure = Header {
+        repeatable: false,
+        has_discrete_choices: true,
+        source: "record".into(),
+        ..reference.clone()
+    };
     for setup in [setup::Setup::new(&reference, &unsure), setup::Setup::new(&unsure, &reference)] {
         assert!(
-            setup.has_kinks && setup.programs_match && !setup.environments_match && !setup.config_is_complete
+            setup.has_discrete_choices
+                && setup.programs_match
+                && !setup.environments_match
+                && !setup.config_is_complete
         );
     }
 }

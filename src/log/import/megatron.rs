@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::cell::{self, Reading};
-use super::{Format, Scalars};
+use super::{Format, Scalars, Unread};
 use crate::log::Settings;
 
 pub fn recognises(metrics: &Settings) -> bool {
@@ -45,8 +45,6 @@ fn drop_steps_not_run(scalars: &mut Scalars) {
     let before = count(scalars);
     scalars.series.iter_mut().for_each(|series| series.points.retain(|point| point.step >= first));
     if count(scalars) < before {
-        scalars.note(&format!(
-            "\"nan\" before step {first}, which Megatron-LM writes for steps that a leg did not run"
-        ));
+        scalars.leave_out(Unread::StepsNotRun { before: first });
     }
 }

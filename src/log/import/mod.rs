@@ -22,37 +22,44 @@ use anyhow::{Result, bail, ensure};
 use regex::Regex;
 
 pub use cell::Precision;
-pub use scalars::{Format, Kind, Point, Scalars, Series, UNDATED};
+pub use scalars::{Format, Kind, Point, Scalars, Series, UNDATED, Unread};
 
 use super::compression::Input;
+use crate::text::{self, Decoded};
 
 /// Such a log is held in memory.
 const LARGEST_TEXT: u64 = 256 << 20;
 /// How far down a header or a first record may be.
 const MOST_TITLE_LINES: usize = 100;
 
-static TERMINAL_CODES: LazyLock<Regex> = LazyLock::new(|| regex(r"\x1b\[[0-9;?]*[A-Za-z]"));
+static COLOUR_CODES: LazyLock<Regex> = LazyLock::new(|| regex(r"\x1b\[[0-9;?]*[A-Za-z]"));
 
 /// The file is of no format that samerun knows.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "it is not a samerun log, nor one of SuperBench, Megatron-LM, torchtitan, Hugging Face, TensorBoard or \
+     Piranha, nor CSV, TSV or JSON Lines with a column named step; make one with --generate-log"
+)]
 pub struct Unrecognised;
 
-impl std::fmt::Display for Unrecognised {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(
-            "it is not a samerun log, nor one of SuperBench, Megatron-LM, torchtitan, Hugging Face, TensorBoard or \
-             Piranha, nor CSV, TSV or JSON Lines with a column named step; make one with --generate-log",
-        )
-    }
+/// Why a log that could be read is not that of a whole run.
+#[derive(Debug, thiserror::Error)]
+enum ImportFailure {
+    #[error("an event file is cut off inside a record: its run was killed or is still going")]
+    EventsCutOff,
+    #[error("the benchmark failed: {metric} is {value}; run it again")]
+    BenchmarkFailed { metric: String, value: String },
+    #[error(
+        "{name} ends at step {last} while the rows go on to {end}; if it became NaN, save the file with nan for the blanks"
+    )]
+    LossStops { name: String, last: u64, end: u64 },
 }
-
-impl std::error::Error for Unrecognised {}
 
 /// `start` is a copy of the first bytes of `input`.
 pub fn read(start: &[u8], input: Input, name: &str) -> Result<Vec<Scalars>> {
     let mut nodes = match tensorboard::recognises(start) {
         true => vec![tensorboard::read_file(input)?],
-        false => read_text(&decode(start, input)?)?,
+        false => read_file(input)?,
     };
     ensure!(
         nodes.iter().any(|node| !node.series.is_empty()),
@@ -62,8 +69,7 @@ pub fn read(start: &[u8], input: Input, name: &str) -> Result<Vec<Scalars>> {
     Ok(nodes)
 }
 
-fn decode(start: &[u8], input: Input) -> Result<String> {
-    ensure!(!crate::text::is_binary(start), Unrecognised);
+fn read_file(input: Input) -> Result<Vec<Scalars>> {
     let mut bytes = Vec::new();
     input.take(LARGEST_TEXT + 1).read_to_end(&mut bytes)?;
     ensure!(
@@ -71,8 +77,14 @@ fn decode(start: &[u8], input: Input) -> Result<String> {
         "it is larger than the limit of {} MiB for another tool's log; split it by steps",
         LARGEST_TEXT >> 20
     );
-    let text = crate::text::decode_leniently(&bytes)?;
-    Ok(if text.contains('\x1b') { TERMINAL_CODES.replace_all(&text, "").into_owned() } else { text })
+    let Decoded { text, has_stray_bytes } = text::decode(&bytes);
+    // Without its NULs, UTF-16 that has no byte-order mark is plain text.
+    let text = text::with_unix_line_ends(COLOUR_CODES.replace_all(&text.replace('\0', ""), "").into_owned());
+    let mut nodes = read_text(&text)?;
+    if has_stray_bytes {
+        nodes.iter_mut().for_each(|node| node.mark_damaged_names(&text));
+    }
+    Ok(nodes)
 }
 
 fn read_text(text: &str) -> Result<Vec<Scalars>> {

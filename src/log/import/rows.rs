@@ -6,7 +6,8 @@ use anyhow::{Result, bail, ensure};
 
 use super::cell::{self, Reading};
 use super::scalars::Nodes;
-use super::{Format, Kind, Scalars, Series, names};
+use super::{Format, ImportFailure, Kind, Scalars, Series, Unread, names};
+use crate::failure::Failure;
 
 /// In a long table, one of these columns names the metric whose number is under `value`.
 const METRIC_COLUMNS: [&str; 4] = ["tag", "metric", "key", "name"];
@@ -155,15 +156,14 @@ impl Rows {
         if let Some((name, number)) = self.undated.iter().find(|(name, _)| is_metric(name)) {
             bail!("{unit} {number} has a value of {name} but no step; give it one, or remove the {unit}");
         }
-        let listed = |names: Vec<&str>| (!names.is_empty()).then(|| crate::text::listing(names));
-        let notes = [
-            listed(self.texts.keys().map(String::as_str).collect()).map(|names| format!("text: {names}")),
-            listed(self.undated.keys().map(String::as_str).collect())
-                .map(|names| format!("values without a step: {names}")),
-            self.has_nulls.then(|| "losses written as null or NA, which may stand for NaN".into()),
+        let unread = [
+            (!self.texts.is_empty()).then(|| Unread::Text(self.texts.keys().cloned().collect())),
+            (!self.undated.is_empty())
+                .then(|| Unread::ValuesWithoutStep(self.undated.keys().cloned().collect())),
+            self.has_nulls.then_some(Unread::NullLosses),
         ];
         for node in &mut nodes {
-            node.notes.extend(notes.iter().flatten().cloned());
+            node.unread.extend(unread.iter().flatten().cloned());
             (node.has_nulls, node.failure) = (self.has_nulls, loss_that_stops(node));
         }
         // Plain columns beside those of named runs, such as the epoch, are no run of their own.
@@ -177,14 +177,13 @@ impl Rows {
 }
 
 /// pandas writes NaN as a blank, which would pass for a loss that was not logged.
-fn loss_that_stops(node: &Scalars) -> Option<String> {
+fn loss_that_stops(node: &Scalars) -> Option<Failure> {
     let last = |series: &Series| series.points.last().map(|point| point.step);
     let loss = &node.series[node.loss()?];
     let (own, end) = (last(loss)?, node.series.iter().filter_map(last).max()?);
     let interval = Some(loss.interval()).filter(|&interval| interval > 0).unwrap_or(own.max(1));
-    (end - own >= 2 * interval).then(|| {
-        format!("{} ends at step {own} while the rows go on to {end}; if it became NaN, save the file with nan for the blanks", loss.name)
-    })
+    (end - own >= 2 * interval)
+        .then(|| ImportFailure::LossStops { name: loss.name.clone(), last: own, end }.into())
 }
 
 /// Weights & Biases names the columns of a chart `RUN - METRIC`.

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::cell::{Precision, Reading};
 use super::names;
+use crate::failure::Failure;
 use crate::log::{Phase, Reader, Settings};
 
 const MOST_SERIES: usize = 1 << 16;
@@ -29,20 +30,24 @@ pub enum Format {
     Table,
 }
 
-impl std::fmt::Display for Format {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(match self {
-            Self::Samerun => "A samerun log",
-            Self::Superbench => "SuperBench results",
-            Self::SuperbenchConsole => "SuperBench console output",
-            Self::Megatron => "Megatron-LM golden values",
-            Self::Torchtitan => "A torchtitan loss file",
-            Self::HuggingFace => "A Hugging Face trainer state",
-            Self::Tensorboard => "TensorBoard events",
-            Self::Piranha => "Piranha debug output",
-            Self::Table => "A table of metrics",
-        })
-    }
+/// What an importer left out.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Unread {
+    /// Columns that hold text.
+    Text(Vec<String>),
+    ValuesWithoutStep(Vec<String>),
+    /// Several JSON writers turn NaN into `null`.
+    NullLosses,
+    /// Whatever an event file holds beside scalars.
+    OtherEvents,
+    /// Megatron-LM writes "nan" for the steps before a resumed leg's first.
+    StepsNotRun {
+        before: u64,
+    },
+    OtherRanks {
+        log: String,
+        rank: u32,
+    },
 }
 
 /// What a metric can tell about a run.
@@ -68,10 +73,9 @@ pub struct Scalars {
     pub config: Settings,
     /// In the order in which the file first names them.
     pub series: Vec<Series>,
-    /// What was not read.
-    pub notes: Vec<String>,
+    pub unread: Vec<Unread>,
     /// Why the run or its log broke off, if it did.
-    pub failure: Option<String>,
+    pub failure: Option<Failure>,
     /// Some losses are `null`, which several JSON writers make of NaN.
     pub has_nulls: bool,
     index: HashMap<String, usize>,
@@ -87,6 +91,8 @@ pub struct Series {
     pub points: Vec<Point>,
     /// Most steps have several values in a row, as of ranks or batches, so none replaces another.
     pub is_interleaved: bool,
+    /// The line on which its name, or its node's, has a byte that is not UTF-8.
+    pub damaged_on_line: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -135,7 +141,7 @@ impl Scalars {
             host: None,
             config: Settings::new(),
             series: Vec::new(),
-            notes: Vec::new(),
+            unread: Vec::new(),
             failure: None,
             has_nulls: false,
             index: HashMap::new(),
@@ -149,11 +155,11 @@ impl Scalars {
             match step.map(|step| (step.number, step.loss)) {
                 Ok((step, Some(loss))) => _ = scalars.add("loss", step, Reading::float64(loss.0))?,
                 Ok(_) => {}
-                Err(error) => scalars.failure = Some(format!("{error:#}")),
+                Err(error) => scalars.failure = Some(error.into()),
             }
         }
         if log.header().world_size > 1 {
-            scalars.notes.push(format!("all ranks of {} but {}", log.name(), log.header().rank));
+            scalars.leave_out(Unread::OtherRanks { log: log.name().into(), rank: log.header().rank });
         }
         Ok(scalars)
     }
@@ -181,13 +187,29 @@ impl Scalars {
             precision,
             points: Vec::new(),
             is_interleaved: false,
+            damaged_on_line: None,
         });
         Ok(self.series.len() - 1)
     }
 
-    pub(super) fn note(&mut self, text: &str) {
-        if self.notes.iter().all(|known| known != text) {
-            self.notes.push(text.into());
+    pub(super) fn leave_out(&mut self, unread: Unread) {
+        if !self.unread.contains(&unread) {
+            self.unread.push(unread);
+        }
+    }
+
+    /// Two names that differ only in stray bytes read alike, so such a name must not be compared.
+    pub(super) fn mark_damaged_names(&mut self, text: &str) {
+        let is_damaged = |text: &&str| text.contains(char::REPLACEMENT_CHARACTER);
+        let damaged_lines: Vec<_> =
+            (1..).zip(text.lines()).filter(|(_, line)| is_damaged(line)).take(1000).collect();
+        let line_of = |name: &str| {
+            let word = name.split(|letter: char| letter.is_ascii_punctuation()).find(is_damaged)?;
+            let found = damaged_lines.iter().find(|(_, line)| line.contains(word));
+            found.or(damaged_lines.first()).map(|&(number, _)| number)
+        };
+        for series in &mut self.series {
+            series.damaged_on_line = line_of(&series.name).or_else(|| line_of(self.host.as_ref()?));
         }
     }
 
@@ -199,6 +221,11 @@ impl Scalars {
         }
         self.series.retain(|series| !series.points.is_empty());
         Self { index: HashMap::new(), ..self }
+    }
+
+    /// What a file of several nodes calls this one.
+    pub fn node_name(&self) -> &str {
+        self.host.as_deref().unwrap_or("an unnamed node")
     }
 
     /// The index of the training loss, if one series clearly is it.

@@ -95,7 +95,9 @@ fn add(node: &mut Scalars, name: &str, text: &str) -> Result<()> {
         node.config.insert(name.into(), setting(text));
     }
     if starts(&["return_code"]) && reading.value != 0.0 {
-        node.failure.get_or_insert_with(|| format!("the benchmark failed: {name} is {text}; run it again"));
+        node.failure.get_or_insert_with(|| {
+            super::ImportFailure::BenchmarkFailed { metric: name.into(), value: text.into() }.into()
+        });
     }
     node.add(name, UNDATED, reading)?.kind = kind;
     Ok(())

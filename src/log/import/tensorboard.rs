@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use prost::Message;
 
+use super::ImportFailure;
 use super::cell::Reading;
 use super::{Format, Scalars};
 use crate::log::compression::{self, Input};
@@ -150,11 +151,10 @@ fn add_events(mut input: Input, prefix: &str, scalars: &mut Scalars) -> Result<(
             let reading = simple.map(Reading::float32).or_else(|| tensor?.scalar());
             match reading.zip(u64::try_from(event.step).ok()) {
                 Some((reading, step)) => _ = scalars.add(&format!("{prefix}{tag}"), step, reading)?,
-                None => scalars.note("histograms, images, text and whatever has a negative step"),
+                None => scalars.leave_out(super::Unread::OtherEvents),
             }
         }
     }
-    scalars.failure =
-        Some("an event file is cut off inside a record: its run was killed or is still going".into());
+    scalars.failure = Some(ImportFailure::EventsCutOff.into());
     Ok(())
 }

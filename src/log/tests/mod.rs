@@ -43,7 +43,7 @@ fn written(steps: &[Step]) -> Vec<u8> {
     let mut writer = Writer::create(&folder.path().join("log"), false, &header()).unwrap();
     for step in steps {
         writer.step(step, step.number == 1).unwrap();
-        writer.note("a note").unwrap();
+        writer.gap(&a_gap()).unwrap();
     }
     std::fs::read(writer.finish(&Ending::FINISHED).unwrap()).unwrap()
 }
@@ -144,7 +144,7 @@ fn sealed_lines_that_make_no_sense_are_refused() {
         (r#""peaks":[0,1]"#, r#""peaks":[0,9]"#, "does not fit"),
         (r#""settings":["0"]"#, r#""settings":[]"#, "does not fit"),
         (r#""detail","step":1"#, r#""detail","step":0"#, "does not fit"),
-        (r#""type":"note""#, r#""type":"novel""#, "unknown"),
+        (r#""type":"gap""#, r#""type":"novel""#, "unknown"),
     ];
     for (old, new, complaint) in edits {
         let resealed = resealed(&text.replacen(old, new, 1));
@@ -206,7 +206,7 @@ fn errors_name_the_line_the_version_and_the_folder() {
     let text = String::from_utf8(written(&steps(1))).unwrap();
     let complaint = |old, new| read(text.replacen(old, new, 1).as_bytes()).1.unwrap_err().to_string();
     assert!(complaint("\"id\":0", "\"id\":1").contains("line 2 does not match"));
-    assert!(complaint("\"samerun\":1", "\"samerun\":2").contains("version 2, newer"));
+    assert!(complaint("\"samerun\":2", "\"samerun\":3").contains("version 3, newer"));
     assert!(
         Writer::check_path("absent/log".as_ref(), false)
             .unwrap_err()
@@ -231,7 +231,7 @@ fn a_layout_counts_its_microbatches_and_values() {
     let layout = Layout::new(vec![slot(Some(2)), slot(None)], Vec::new(), Vec::new()).unwrap();
     assert_eq!((layout.microbatch_count(), slot(None).value_count(&[3, 5])), (3, 30));
     assert_eq!([Role::Activation, Role::Gradient].map(|role| role.may_be_mask()), [true, false]);
-    assert_eq!(format!("{} {}", Phase::Rng, Role::Input.plural()), "rng inputs");
+    assert_eq!(Phase::Rng.to_string(), "rng");
     assert_eq!([64, 65].map(|rank| layout::check_rank(&vec![1; rank]).is_ok()), [true, false]);
 }
 
@@ -243,8 +243,29 @@ fn an_ordinary_fingerprint_packs_small_and_without_loss() {
     assert_eq!((unpacked(&text).unwrap(), text.len()), (ordinary, 154));
 }
 
+fn a_gap() -> Unseen {
+    Unseen { code: UnseenKind::TensorSubclass, subject: Some("a note".into()) }
+}
+
 #[test]
-fn a_reader_tells_its_notes_and_how_the_log_ended() {
+fn the_notes_of_format_1_get_their_codes() {
+    let text = String::from_utf8(written(&steps(2))).unwrap();
+    let read = |note: &str| {
+        let old = text.replace(
+            r#""gap","code":"tensor-subclass","subject":"a note""#,
+            &format!(r#""note","text":"{note}""#),
+        );
+        let mut reader = Reader::new(Cursor::new(resealed(&old)), "log".into()).unwrap();
+        while reader.next_step().unwrap().is_some() {}
+        reader.unseen()[0].clone()
+    };
+    assert_eq!(read("tensors of the type a note"), a_gap());
+    assert_eq!(read("tensors whose storage was freed"), UnseenKind::FreedStorage.into());
+    assert_eq!(read("anything"), Unseen { code: UnseenKind::Note, subject: Some("anything".into()) });
+}
+
+#[test]
+fn a_reader_tells_its_gaps_and_how_the_log_ended() {
     let bytes = written(&steps(2));
     for (length, is_whole) in [(bytes.len(), true), (bytes.len() - 1, false)] {
         let Log::Own(mut reader) = Log::new(Cursor::new(bytes[..length].to_vec()), "log".into()).unwrap()
@@ -252,11 +273,8 @@ fn a_reader_tells_its_notes_and_how_the_log_ended() {
             panic!()
         };
         while let Ok(Some(_)) = reader.next_step() {}
-        assert_eq!((reader.name(), reader.notes()), ("log", &["a note".to_owned(), "a note".to_owned()][..]));
-        assert_eq!(
-            (reader.is_cut_off(), reader.ending()),
-            (!is_whole, is_whole.then_some(&Ending::FINISHED))
-        );
+        assert_eq!((reader.name(), reader.unseen()), ("log", &[a_gap(), a_gap()][..]));
+        assert_eq!(reader.ending(), is_whole.then_some(&Ending::FINISHED));
     }
 }
 
@@ -264,14 +282,14 @@ fn a_reader_tells_its_notes_and_how_the_log_ended() {
 fn only_a_hundred_notes_are_kept() {
     let mut reader = Reader::new(Cursor::new(written(&steps(101))), "log".into()).unwrap();
     while reader.next_step().unwrap().is_some() {}
-    assert_eq!(reader.notes().len(), 100);
+    assert_eq!(reader.unseen().len(), 100);
 }
 
 #[test]
 fn a_cut_log_says_how_much_of_it_can_be_used() {
     let bytes = written(&steps(3));
-    let message = read(&bytes[..bytes.len() - 1]).1.unwrap_err().to_string();
-    assert!(message.contains("after step 2") && message.contains("--steps ..2"), "{message}");
+    let error = read(&bytes[..bytes.len() - 1]).1.unwrap_err();
+    assert_eq!(error.downcast_ref().and_then(LogError::last_good_step), Some(2));
 }
 
 #[test]

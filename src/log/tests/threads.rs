@@ -21,7 +21,7 @@ fn a_second_thread_changes_no_step_and_no_error() {
         (text[..text.len() - 200].into(), "cut off after step 3"),
         (text.repeat(2), "goes on after its end"),
         (late("aa", "ab"), "does not match its seal"),
-        (String::from_utf8(resealed(&late("\"note\"", "\"novel\""))).unwrap(), &malformed),
+        (String::from_utf8(resealed(&late("\"gap\"", "\"novel\""))).unwrap(), &malformed),
     ] {
         let [alone, helped] = [|_: &mut Reader| {}, Reader::read_ahead].map(|prepare| {
             let (steps, ending) = read_with(text.as_bytes(), prepare);

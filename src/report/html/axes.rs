@@ -18,7 +18,7 @@ pub struct Steps {
 
 impl Steps {
     pub fn new(trace: &Trace, onset: Option<u64>) -> Option<Self> {
-        let curves = trace.charts.iter().chain([&trace.heat]).flat_map(|chart| &chart.curves);
+        let curves = trace.charts.iter().chain(&trace.heat).flat_map(|chart| &chart.curves);
         let steps = curves.flat_map(|(_, curve)| &curve.bins).flat_map(|bin| bin.steps);
         let span = [steps.clone().min()?, steps.max()?];
         let span = onset.map_or(span, |onset| [span[0].min(onset), span[1].max(onset)]);

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::axes::{Steps, TOP, Values, WIDTH};
-use crate::report::escape::plain;
+use super::labels;
 use crate::trace::{Bin, Chart, Curve};
 
 const BOTTOM: f64 = 150.0;
@@ -11,23 +11,23 @@ const BOTTOM: f64 = 150.0;
 pub fn draw(chart: &Chart, steps: &Steps) -> Markup {
     let bins = chart.curves.iter().flat_map(|(_, curve)| &curve.bins);
     let finite: Vec<_> = bins.clone().flat_map(|bin| bin.values).filter(|value| value.is_finite()).collect();
-    let values = Values::new(&finite, chart.is_logarithmic, BOTTOM);
+    let values = Values::new(&finite, labels::is_logarithmic(&chart.subject), BOTTOM);
     let crosses: String = bins
         .clone()
         .filter(|bin| bin.has_non_finite)
         .map(|bin| cross(steps.x(bin.steps[0], 0.5), TOP + 4.0))
         .collect();
     html! {
-        h2 { (plain(&chart.title)) @if chart.raised_the_alarm { span.alarm { " ▲ raised the alarm" } } }
+        h2 { (labels::title(&chart.subject)) @if chart.raised_the_alarm { span.alarm { " ▲ raised the alarm" } } }
         p.legend {
             @for (index, (name, _)) in chart.curves.iter().enumerate().filter(|_| chart.curves.len() > 1) {
-                span { svg { path class={ "curve" (index % 2) } d="M1 6H25" {} } (plain(name)) }
+                span { svg { path class={ "curve" (index % 2) } d="M1 6H25" {} } (labels::curve(name)) }
             }
             @if !crosses.is_empty() { span { svg { path.cross d=(cross(18.0, 6.0)) {} } "NaN or infinity" } }
             @if bins.clone().any(|bin| bin.steps[0] != bin.steps[1]) { span { "Each point spans the least to the largest of several steps." } }
         }
         figure {
-            svg viewBox={ "0 0 " (WIDTH) " " (BOTTOM + 22.0) } role="img" aria-label=(plain(&chart.title)) {
+            svg viewBox={ "0 0 " (WIDTH) " " (BOTTOM + 22.0) } role="img" aria-label=(labels::title(&chart.subject)) {
                 (values.draw())
                 (steps.draw(BOTTOM))
                 @for (index, (_, curve)) in chart.curves.iter().enumerate() {

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::axes::{LEFT, RIGHT, Steps, TOP, WIDTH};
-use crate::report::escape::plain;
+use super::labels;
 use crate::trace::{Bin, Chart};
 
 const ROW: f64 = 18.0;
@@ -21,17 +21,17 @@ const LEVELS: [(f64, &str); 6] = [
 pub fn draw(chart: &Chart, steps: &Steps) -> Markup {
     let bottom = TOP + ROW * chart.curves.len() as f64;
     html! {
-        h2 { (plain(&chart.title)) }
+        h2 { (labels::title(&chart.subject)) }
         p.legend {
             @for (level, (_, name)) in LEVELS.iter().enumerate() {
                 span { svg { rect class={ "heat" (level) } width="26" height="12" {} } (name) }
             }
         }
         figure {
-            svg #heat viewBox={ "0 0 " (WIDTH) " " (bottom + 22.0) } role="img" aria-label=(plain(&chart.title)) {
+            svg #heat viewBox={ "0 0 " (WIDTH) " " (bottom + 22.0) } role="img" aria-label=(labels::title(&chart.subject)) {
                 @for (row, (name, curve)) in chart.curves.iter().enumerate() {
                     @let y = TOP + ROW * row as f64;
-                    text.end.name x=(LEFT - 8.0) y=(y + 12.0) { title { (plain(name)) } (label(name)) }
+                    text.end.name x=(LEFT - 8.0) y=(y + 12.0) { title { (labels::curve(name)) } (shortened(&labels::curve(name))) }
                     g.heat {
                         @for (level, from, to) in stretches(&curve.bins, steps) {
                             rect class={ "heat" (level) } x=(from) y=(y) width=(format!("{:.1}", to - from)) height=(ROW - 2.0) {}
@@ -65,8 +65,8 @@ fn stretches(bins: &[Bin], steps: &Steps) -> Vec<(usize, f64, f64)> {
 }
 
 /// The end of a long name tells it from its neighbours.
-fn label(name: &str) -> String {
-    let name: Vec<_> = plain(name).chars().collect();
+fn shortened(name: &str) -> String {
+    let name: Vec<_> = name.chars().collect();
     let cut = name.len().saturating_sub(LONGEST_LABEL);
     (cut > 0).then_some(&'…').into_iter().chain(&name[cut..]).collect()
 }

@@ -3,14 +3,14 @@
 mod axes;
 mod chart;
 mod heat;
+mod labels;
 mod layers;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::escape::plain;
-use super::{Document, lines_to_text};
-use crate::compare::{Findings, SettingDifference};
-use crate::log::import::UNDATED;
+use super::{Document, Report, lines_to_text, wording};
+use crate::verdict::SettingDifference;
 use axes::Steps;
 
 pub fn render(document: &Document, subject: &str) -> String {
@@ -25,18 +25,18 @@ pub fn render(document: &Document, subject: &str) -> String {
                 title { "samerun: " (plain(document.headline())) }
                 style { (PreEscaped(include_str!("style.css"))) }
             }
-            body class={ "exit" (document.exit_code) } {
+            body class={ "exit" (document.exit_code()) } {
                 header {
                     h1 {
-                        strong { (["✓ ", "✗ ", "? "][usize::from(document.exit_code.min(2))]) (word) }
+                        strong { (["✓ ", "✗ ", "? "][usize::from(document.exit_code().min(2))]) (word) }
                         (plain(&document.headline()[word.len()..]))
                     }
-                    @for line in document.lines.iter().skip(1).take_while(|line| line.starts_with(' ')).take(12) {
+                    @for line in document.summary().iter().take(12) {
                         p { (plain(line)) }
                     }
                 }
                 p.note { "samerun " (plain(subject)) }
-                @if let Some(findings) = &document.findings { (evidence(findings)) }
+                @if let Some(report) = &document.report { (evidence(report)) }
                 h2 { "The whole report" }
                 pre { (lines_to_text(document.lines.iter().cloned())) }
             }
@@ -45,19 +45,19 @@ pub fn render(document: &Document, subject: &str) -> String {
     page.into_string() + "\n"
 }
 
-fn evidence(findings: &Findings) -> Markup {
-    let onset = findings.first.as_ref().map(|first| first.step).filter(|&step| step != UNDATED);
+fn evidence(report: &Report) -> Markup {
+    let onset = report.view.first.as_ref().and_then(|first| first.step);
     html! {
-        @if let Some(trace) = &findings.trace {
+        @if let Some(trace) = &report.trace {
             @if let Some(steps) = Steps::new(trace, onset) {
                 @for chart in trace.charts.iter().filter(|chart| !chart.curves.is_empty()) { (chart::draw(chart, &steps)) }
-                @if !trace.heat.curves.is_empty() { (heat::draw(&trace.heat, &steps)) }
+                @for chart in trace.heat.iter().filter(|chart| !chart.curves.is_empty()) { (heat::draw(chart, &steps)) }
             }
-            @if let Some(first) = findings.first.as_ref().filter(|_| !trace.layers.rows.is_empty()) {
+            @if let Some(first) = report.outcome.location().filter(|_| !trace.layers.is_empty()) {
                 (layers::draw(&trace.layers, first, &onset.map_or("The means".into(), |step| format!("Step {step}, in order"))))
             }
         }
-        (settings(&findings.differences))
+        (settings(&report.view.differences))
     }
 }
 
@@ -71,7 +71,7 @@ fn settings(differences: &[SettingDifference]) -> Markup {
                     tr {
                         td { (difference.section) }
                         td { (plain(&difference.name)) }
-                        @for side in difference.sides() { td { (plain(&side)) } }
+                        @for side in wording::setting_values(difference) { td { (plain(&side)) } }
                     }
                 }
             }

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::list_settings;
 use crate::log::{Header, Number, Reader, Step};
+use crate::report::wording;
 
 const MOST_CHECK_STEPS: usize = 12;
 
@@ -16,7 +17,7 @@ pub struct LogOverview {
     first_loss: Option<Number>,
     last_loss: Option<Number>,
     first_non_finite_step: Option<u64>,
-    /// The first few.
+    /// Only the first few are listed.
     check_steps: Vec<u64>,
     check_step_count: u64,
     tensors_per_step: usize,
@@ -47,7 +48,7 @@ impl LogOverview {
                 Err(error) => overview.error = Some(format!("{error:#}")),
             }
         }
-        Self { notes: reader.notes().into(), ..overview }
+        Self { notes: reader.unseen().iter().map(wording::unseen).collect(), ..overview }
     }
 
     fn add(&mut self, step: &Step) {

@@ -6,6 +6,7 @@ use serde::Serialize;
 use super::{list_settings, table};
 use crate::log::import::{Format, Kind, Point, Scalars, Series, UNDATED};
 use crate::log::{Number, Phase, Settings};
+use crate::report::wording;
 
 #[derive(Serialize)]
 pub struct ScalarsOverview {
@@ -63,7 +64,7 @@ impl ScalarsOverview {
             host: log.host.clone(),
             config: log.config.clone(),
             metrics: log.series.iter().filter_map(|series| Metric::new(series, step)).collect(),
-            notes: log.notes.clone(),
+            notes: log.unread.iter().map(wording::unread).collect(),
         };
         let nodes: Vec<_> = logs.iter().map(node).collect();
         ensure!(
@@ -71,14 +72,15 @@ impl ScalarsOverview {
             "the log has no step {}; without --step, show says which steps it holds",
             step.unwrap_or_default()
         );
-        let error = logs.iter().find_map(|log| log.failure.clone());
+        let error = logs.iter().find_map(|log| log.failure.as_ref().map(ToString::to_string));
         Ok(Self { format: logs.first().map(|log| log.format), step, nodes, error })
     }
 
     /// As text.
     pub fn lines(&self) -> Vec<String> {
         let step = self.step.map(|step| format!(", at step {step}")).unwrap_or_default();
-        let mut lines: Vec<_> = self.format.iter().map(|format| format!("{format}{step}")).collect();
+        let mut lines: Vec<_> =
+            self.format.iter().map(|format| format!("{}{step}", title(*format))).collect();
         for node in &self.nodes {
             lines.extend(node.host.iter().map(|host| format!("Of {host}:")));
             let titles: &[&str] = if self.step.is_some() {
@@ -120,5 +122,19 @@ impl ScalarsOverview {
             _ => metric.first_non_finite_step.map(|step| format!("not finite at step {step}")),
         });
         cells
+    }
+}
+
+fn title(format: Format) -> &'static str {
+    match format {
+        Format::Samerun => "A samerun log",
+        Format::Superbench => "SuperBench results",
+        Format::SuperbenchConsole => "SuperBench console output",
+        Format::Megatron => "Megatron-LM golden values",
+        Format::Torchtitan => "A torchtitan loss file",
+        Format::HuggingFace => "A Hugging Face trainer state",
+        Format::Tensorboard => "TensorBoard events",
+        Format::Piranha => "Piranha debug output",
+        Format::Table => "A table of metrics",
     }
 }

@@ -106,8 +106,8 @@ impl Architecture for Options {
         )
     }
 
-    fn has_kinks(&self) -> bool {
-        self.hidden_act.has_kink()
+    fn has_discrete_choices(&self) -> bool {
+        self.hidden_act.makes_discrete_choices()
     }
 
     fn build(&self, store: &mut Store) -> Result<Box<dyn Model>> {

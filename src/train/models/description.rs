@@ -76,8 +76,8 @@ impl Description {
         if !Path::new(model).is_dir() {
             bail!(
                 "unknown model {model}: it is neither a preset (samerun models lists them) nor a folder{}",
-                match crate::text::suggestion(model, preset_names()) {
-                    suggestion if !model.contains('/') => suggestion,
+                match crate::spelling::Suggestion::new(model, preset_names()) {
+                    suggestion if !model.contains('/') => suggestion.to_string(),
                     _ => format!("; for a model on the hub, first run: hf download {model} --local-dir DIR"),
                 }
             );

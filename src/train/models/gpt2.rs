@@ -68,8 +68,8 @@ impl Architecture for Options {
         )
     }
 
-    fn has_kinks(&self) -> bool {
-        self.activation_function.has_kink()
+    fn has_discrete_choices(&self) -> bool {
+        self.activation_function.makes_discrete_choices()
     }
 
     fn build(&self, store: &mut Store) -> Result<Box<dyn Model>> {

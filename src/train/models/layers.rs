@@ -159,7 +159,7 @@ pub enum Activation {
 }
 
 impl Activation {
-    pub fn has_kink(self) -> bool {
+    pub fn makes_discrete_choices(self) -> bool {
         matches!(self, Self::Relu)
     }
 

@@ -139,8 +139,8 @@ impl Architecture for Options {
         kept_values(length, [layers, heads, self.hidden_size.get(), inner, self.vocab_size.get()])
     }
 
-    fn has_kinks(&self) -> bool {
-        self.hidden_act.has_kink() || self.routing.num_local_experts.is_some()
+    fn has_discrete_choices(&self) -> bool {
+        self.hidden_act.makes_discrete_choices() || self.routing.num_local_experts.is_some()
     }
 
     fn build(&self, store: &mut Store) -> Result<Box<dyn Model>> {

@@ -47,7 +47,7 @@ impl Architecture for Options {
         vec![Operator::Rnn]
     }
 
-    fn has_kinks(&self) -> bool {
+    fn has_discrete_choices(&self) -> bool {
         false
     }
 

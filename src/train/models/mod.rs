@@ -32,7 +32,7 @@ pub trait Architecture {
     /// Roughly how many values one sample of this length keeps for backward.
     fn kept_values(&self, length: f64) -> f64;
     /// Whether the smallest change can flip a ReLU, a maximum or a routing decision.
-    fn has_kinks(&self) -> bool;
+    fn has_discrete_choices(&self) -> bool;
     /// Those of its operators that have a float32 precision of their own.
     fn operators(&self) -> Vec<Operator> {
         Vec::new()

@@ -45,7 +45,7 @@ impl Architecture for Options {
         vec![Operator::Conv]
     }
 
-    fn has_kinks(&self) -> bool {
+    fn has_discrete_choices(&self) -> bool {
         true
     }
 

@@ -35,7 +35,7 @@ fn a_scalar_is_read_from_any_of_its_fields() {
     }
     let picture = record(2, &tensor(7, 8, b"png"));
     let node = &read([record(1, SIMPLE), picture.clone(), picture].concat()).unwrap()[0];
-    assert!(matches!(&node.notes[..], [note] if note.contains("images")) && node.failure.is_none());
+    assert!(node.unread == [crate::log::import::Unread::OtherEvents] && node.failure.is_none());
 }
 
 #[test]
@@ -44,7 +44,10 @@ fn a_cut_record_is_a_failure_and_a_changed_one_an_error() {
     let events = [first.clone(), record(2, SIMPLE)].concat();
     for place in first.len()..events.len() {
         let failure = read(&events[..place]).unwrap().remove(0).failure;
-        assert_eq!(failure.is_some_and(|failure| failure.contains("cut off")), place > first.len());
+        assert_eq!(
+            failure.is_some_and(|failure| failure.to_string().contains("cut off")),
+            place > first.len()
+        );
         let mut changed = events.clone();
         changed[place] ^= 1;
         assert!(brief(changed).contains("record 2 is damaged"), "byte {place}");

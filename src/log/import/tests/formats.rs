@@ -75,18 +75,18 @@ fn a_file_that_only_resembles_a_format_is_a_table() {
 fn a_setting_is_the_same_as_a_whole_number_and_as_a_float() {
     let node = only(r#"{"max_steps": 4.0, "log_history": [{"loss": 2, "step": 5}]}"#);
     assert_eq!(
-        (json!(node.config), node.format.to_string()),
-        (json!({"max_steps": 4}), "A Hugging Face trainer state".into())
+        (json!(node.config), node.format),
+        (json!({"max_steps": 4}), crate::log::import::Format::HuggingFace)
     );
 }
 
 #[test]
 fn steps_that_a_leg_of_megatron_did_not_run_are_noted() {
     let notes = |first: &str| {
-        only(&format!(r#"{{"loss": {{"start_step": 1, "values": {{"1": {first}, "2": 3}}}}}}"#)).notes
+        only(&format!(r#"{{"loss": {{"start_step": 1, "values": {{"1": {first}, "2": 3}}}}}}"#)).unread
     };
     assert!(notes("4").is_empty());
-    assert!(notes("\"nan\"")[0].contains("before step 2"));
+    assert_eq!(notes("\"nan\""), [crate::log::import::Unread::StepsNotRun { before: 2 }]);
 }
 
 #[test]

@@ -99,8 +99,9 @@ fn rows_fall_to_their_runs_and_metrics() {
 #[test]
 fn what_is_not_read_is_noted_unless_it_is_a_timing() {
     let node = only("step,loss,remark,date,best,epoch\n1,2,fine,today,,\n,,,,3,4\n");
-    assert_eq!(node.notes, ["text: remark", "values without a step: best"]);
-    assert!(only("step,loss\n1,2\n").notes.is_empty());
+    use crate::log::import::Unread::{Text, ValuesWithoutStep};
+    assert_eq!(node.unread, [Text(vec!["remark".into()]), ValuesWithoutStep(vec!["best".into()])]);
+    assert!(only("step,loss\n1,2\n").unread.is_empty());
 }
 
 #[test]
@@ -116,7 +117,7 @@ fn a_loss_that_is_missing_twice_at_the_end_is_a_failure() {
             steps.iter().fold("step,lr,loss\n".to_owned(), |text, step| text + &format!("{step},1,2\n"));
         only(&format!("{rows}{end},1,\n"))
             .failure
-            .is_some_and(|failure| failure.contains("loss ends at step"))
+            .is_some_and(|failure| failure.to_string().contains("loss ends at step"))
     };
     assert_eq!([39, 40].map(|end| fails(&[20, 25, 30], end)), [false, true]);
     assert_eq!([29, 30].map(|end| fails(&[10], end)), [false, true]);

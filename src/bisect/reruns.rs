@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::Bisection;
-use crate::compare::{Findings, Options, StepRange, compare_sets};
+use super::{Bisection, Search};
+use crate::compare::{Comparison, Options, compare_sets};
 use crate::log::{Reader, Step, ranks};
 use crate::record::Recording;
 use crate::session::Plan;
+use crate::verdict::StepRange;
 
 /// Runs are this long at first, and this many times longer on each further round, so that an early
 /// difference does not wait for a whole reference.
@@ -35,7 +36,7 @@ pub trait Runner {
 }
 
 /// The runs of one bisection.
-pub struct Lab<'a> {
+pub struct Reruns<'a> {
     folder: PathBuf,
     runs: u32,
     progress: &'a dyn Fn(&str),
@@ -45,7 +46,7 @@ pub struct Lab<'a> {
     pub most_steps: u64,
 }
 
-/// What to run, beside which workload.
+/// How to run a workload once.
 #[derive(Clone, Copy)]
 pub(super) struct Trial<'a> {
     pub label: &'a str,
@@ -64,7 +65,7 @@ impl<'a> Trial<'a> {
     }
 }
 
-impl<'a> Lab<'a> {
+impl<'a> Reruns<'a> {
     /// Keeps its logs in a new folder inside `parent`.
     pub fn new(parent: &Path, options: Options, progress: &'a dyn Fn(&str)) -> Result<Self> {
         let folder = std::fs::create_dir_all(parent)
@@ -110,17 +111,9 @@ impl<'a> Lab<'a> {
     }
 
     /// Compares two of its logs, up to step `last` if given.
-    pub(super) fn compare(&self, reference: &Path, run: &Path, last: Option<u64>) -> Result<Findings> {
+    pub(super) fn compare(&self, reference: &Path, run: &Path, last: Option<u64>) -> Result<Comparison> {
         let options = Options { steps: StepRange { first: None, last }, ..self.options.clone() };
-        let mut findings =
-            compare_sets((reference, Reader::open(reference)?), (run, Reader::open(run)?), &options)?;
-        // The usual remedy is a flag that `bisect` does not have.
-        if let Some((error, remedy)) = findings.error.as_ref().and_then(|error| error.rsplit_once("; "))
-            && remedy.contains("--steps")
-        {
-            findings.error = Some(error.into());
-        }
-        Ok(findings)
+        compare_sets((reference, Reader::open(reference)?), (run, Reader::open(run)?), &options)
     }
 
     /// The lengths of the rounds.
@@ -131,13 +124,12 @@ impl<'a> Lab<'a> {
         })
     }
 
-    /// The start of a report.
-    pub(super) fn bisection(&self) -> Bisection {
-        Bisection { logs: self.folder.clone(), runs: self.runs, ..Bisection::default() }
+    pub(super) fn conclude(&self, comparison: Comparison, search: Search) -> Bisection {
+        Bisection { comparison, logs: self.folder.clone(), runs: self.runs, search }
     }
 }
 
-impl Drop for Lab<'_> {
+impl Drop for Reruns<'_> {
     /// Removes the folder only if it is empty.
     fn drop(&mut self) {
         _ = std::fs::remove_dir(&self.folder);
@@ -145,8 +137,8 @@ impl Drop for Lab<'_> {
 }
 
 /// Whether a round that compared this much has seen the whole workload.
-pub(super) fn is_whole(findings: &Findings, horizon: u64) -> bool {
-    findings.steps_compared < horizon
+pub(super) fn is_whole(comparison: &Comparison, horizon: u64) -> bool {
+    comparison.steps_compared < horizon
 }
 
 /// How many steps a run of this workload takes to reach step `number`, which a resume makes fewer.

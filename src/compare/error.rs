@@ -1,0 +1,27 @@
+//! Why two files cannot be compared as the user asked.
+
+use crate::spelling::Suggestion;
+use crate::text::NotUtf8;
+
+/// Each message names the cause, and then the remedy.
+#[derive(Debug, thiserror::Error)]
+pub enum CompareError {
+    #[error(
+        "--metric pairs the metrics of other tools' logs; two samerun logs are compared by their tensors"
+    )]
+    MetricOfOwnLogs,
+    #[error("--metric pairs {reference} or {run} twice; give each metric one partner")]
+    MetricPairedTwice { reference: String, run: String },
+    #[error("--metric: {log} has no {metric} (samerun show lists its metrics){suggestion}")]
+    UnknownMetric { log: String, metric: String, suggestion: Suggestion },
+    #[error("cannot read the name {metric} in {log}")]
+    DamagedName { log: String, metric: String, source: NotUtf8 },
+    #[error("{log} lacks {node}, and its own nodes disagree; find the odd one with samerun vote")]
+    NodeWithoutReference { log: String, node: String },
+    #[error("--allow and --steps need logs: a checkpoint has no history")]
+    HistoryOfCheckpoints,
+    #[error("--rtol, --atol and --metric need logs: checkpoints are compared bit for bit")]
+    ToleranceOfCheckpoints,
+    #[error("the two logs are of different tools; vote among the logs of one")]
+    DifferentTools,
+}

@@ -1,0 +1,86 @@
+//! What a comparison of two runs found.
+
+use crate::failure::Failure;
+use crate::trace::Trace;
+use crate::verdict::{Gap, Location, Outcome, Question, SettingDifference, Warnings};
+
+/// The result of comparing two runs.
+#[derive(Clone, Debug)]
+pub struct Comparison {
+    pub outcome: Outcome,
+    /// How many processes the run had, if its log tells.
+    pub ranks: Option<u32>,
+    /// Step 0 is not counted.
+    pub steps_compared: u64,
+    /// Step 0 is counted.
+    pub steps_differing: u64,
+    /// The first and last of the leading steps in which every bit agrees.
+    pub identical_steps: Option<[u64; 2]>,
+    /// The metrics that were compared, in logs of other tools.
+    pub metrics: Vec<String>,
+    /// How far the runs moved apart by rounding, before any divergence.
+    pub drift: Option<Drift>,
+    /// What differs in configuration and environment.
+    pub differences: Vec<SettingDifference>,
+    pub warnings: Warnings,
+    /// What the HTML page draws.
+    pub trace: Option<Box<Trace>>,
+}
+
+/// The course of a rounding difference.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Drift {
+    /// Where it began.
+    pub onset: Location,
+    /// The largest relative L2 distance of any role that was accepted as rounding.
+    pub largest: f64,
+    /// From this step on, only gross faults stand out above the drift.
+    pub too_large_from: Option<u64>,
+}
+
+impl Comparison {
+    /// A comparison of which only the outcome is known.
+    pub fn new(outcome: Outcome) -> Self {
+        Self {
+            outcome,
+            ranks: None,
+            steps_compared: 0,
+            steps_differing: 0,
+            identical_steps: None,
+            metrics: Vec::new(),
+            drift: None,
+            differences: Vec::new(),
+            warnings: Warnings::default(),
+            trace: None,
+        }
+    }
+
+    pub fn failed(failure: impl Into<Failure>) -> Self {
+        Self::new(Outcome::of_failure(Question::IsSame, failure))
+    }
+
+    /// The part that fared worst speaks for all, such as the ranks of a run. The others add their gaps.
+    pub fn merge(parts: impl IntoIterator<Item = Self>) -> Self {
+        let mut parts: Vec<_> = parts.into_iter().collect();
+        parts.sort_by_key(|part| part.outcome.gravity());
+        let merged = parts.into_iter().reduce(|mut merged, other| {
+            merged.outcome.merge(other.outcome);
+            merged.trace = merged.trace.or(other.trace);
+            merged.warnings.merge(other.warnings);
+            let spans = merged.identical_steps.zip(other.identical_steps);
+            merged.identical_steps = spans.map(|([first, own], [_, others])| [first, own.min(others)]);
+            merged
+        });
+        merged.unwrap_or_else(|| Self::new(Outcome::of(crate::verdict::Evidence::none(Question::IsSame))))
+    }
+
+    /// The first place at which any bit differed.
+    pub fn first_difference(&self) -> Option<&Location> {
+        self.drift.as_ref().map(|drift| &drift.onset).or(self.outcome.location())
+    }
+
+    /// Whether the two sides cut any step into other microbatches.
+    pub fn is_across_splits(&self) -> bool {
+        self.outcome.evidence().gaps.iter().any(|gap| matches!(gap, Gap::Microbatches(_)))
+    }
+}

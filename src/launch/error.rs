@@ -1,0 +1,59 @@
+//! Why a recorded command gave no whole run.
+
+use std::path::PathBuf;
+
+/// Each message names the cause, and then the remedy if samerun knows one.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum LaunchError {
+    #[error("the command failed with exit code {0}")]
+    ExitCode(i32),
+    #[error("the command was killed by {0}")]
+    Killed(&'static str),
+    #[error("the command was interrupted by {0}")]
+    Interrupted(&'static str),
+    #[error("the command ended while a process of it was still training; make it wait for that process")]
+    Outlived,
+    /// The process has given this reason itself.
+    #[error("{0}")]
+    ProcessFailed(String),
+    #[error(
+        "the process that trained as rank {rank} died after step {last_step}, killed or crashed; \
+         let it exit by itself, or have samerun stop it with --num-steps"
+    )]
+    ProcessDied { rank: u32, last_step: u64 },
+    #[error("only {found} of {expected} ranks took an optimizer step; check that every rank trains")]
+    MissingRanks { found: u32, expected: u32 },
+    #[error(
+        "two processes train as rank {0} at once; record one run at a time, or give them ranks with torch.distributed"
+    )]
+    RankIsTaken(u32),
+    #[error("the command started a second run from scratch; record one run at a time")]
+    SecondRun,
+    #[error(
+        "a resumed process repeated step {0} with other bits; record that process alone to see where they differ"
+    )]
+    RepeatedWithOtherBits(u64),
+    #[error(
+        "a resumed process repeated step {0}, which is too long ago to be checked; record that process alone"
+    )]
+    RepeatedTooLate(u64),
+    #[error("cannot make a scratch folder in {0}; set TMPDIR")]
+    NoScratchFolder(PathBuf),
+    /// `sitecustomize.py` has given this reason.
+    #[error("{0}")]
+    CannotAttach(String),
+    #[error("{0} before its first optimizer step")]
+    EndedBeforeTraining(Box<LaunchError>),
+    #[error(
+        "the script never took an optimizer step, so there is nothing to record; \
+         check that it trains, with a torch.optim.Optimizer"
+    )]
+    NeverStepped,
+    #[error("the command never imported torch, so it took no optimizer step; give the command that trains")]
+    NeverImportedTorch,
+    #[error(
+        "the command started no Python that samerun could attach to, so it saw no optimizer step; \
+         Python must get this PYTHONPATH, and run without -E, -I or -S"
+    )]
+    NoPython,
+}

@@ -1,0 +1,76 @@
+//! What a recorder could not see. A log keeps it under a code that never changes.
+
+use serde::{Deserialize, Serialize};
+
+/// One kind of thing that a recorder could not see.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum UnseenKind {
+    CompiledActivations,
+    CudaGraph,
+    MetaTensor,
+    /// The subject is the name of the subclass.
+    TensorSubclass,
+    FreedStorage,
+    StepWithoutBackward,
+    StepWithoutModule,
+    BackwardAfterLastStep,
+    UnknownResumeStep,
+    NestedRecording,
+    RepeatedWithOtherBits,
+    RepeatedUnchecked,
+    /// The subject is the name that the script gave to the value.
+    AddedNonNumber,
+    /// A note of format 1 that has no code of its own. The subject is its text.
+    Note,
+    /// The code of a later release.
+    #[serde(untagged)]
+    Later(String),
+}
+
+/// Something that a recorder could not see.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unseen {
+    pub code: UnseenKind,
+    /// What it was, for the kinds that say so.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subject: Option<String>,
+}
+
+impl From<UnseenKind> for Unseen {
+    fn from(code: UnseenKind) -> Self {
+        Self { code, subject: None }
+    }
+}
+
+impl Unseen {
+    /// Format 1 had a sentence where later formats have a code.
+    pub(super) fn from_format_1(note: &str) -> Self {
+        use UnseenKind::*;
+        let about = |code, subject: &str| Self { code, subject: Some(subject.into()) };
+        Self::from(match note {
+            "activations inside torch.compile, and their gradients" => CompiledActivations,
+            "tensors whose storage was freed" => FreedStorage,
+            "forward passes and their gradients, in steps without a call of backward()" => {
+                StepWithoutBackward
+            }
+            "inputs and activations, in steps that call no nn.Module outside torch.compile" => {
+                StepWithoutModule
+            }
+            "backward passes after the last optimizer step" => BackwardAfterLastStep,
+            "the step that this run resumed from: its optimizer keeps no count, so pass --first-step" => {
+                UnknownResumeStep
+            }
+            "the steps inside a samerun.record() block" => NestedRecording,
+            "steps that a resumed process repeated with other bits: the log holds the first take" => {
+                RepeatedWithOtherBits
+            }
+            _ => {
+                return match note.strip_prefix("tensors of the type ") {
+                    Some(subclass) => about(TensorSubclass, subclass),
+                    None => about(Note, note),
+                };
+            }
+        })
+    }
+}

@@ -1,0 +1,102 @@
+//! The report on a comparison of two runs.
+
+use super::wording::{self, Remedies, listing, place, steps};
+use super::{Report, View};
+use crate::compare::Comparison;
+use crate::log::Number;
+use crate::verdict::Verdict;
+
+impl Report {
+    pub fn of_comparison(comparison: &Comparison) -> Self {
+        let mut report = Self::start_comparison(comparison, Remedies { can_choose_steps: true });
+        report.add_warnings(&comparison.warnings);
+        report.add_context();
+        report
+    }
+
+    /// The headline and the summary, after which other commands put lines of their own.
+    pub(super) fn start_comparison(comparison: &Comparison, remedies: Remedies) -> Self {
+        let mut report = Self::new(&comparison.outcome, remedies);
+        match headline(comparison) {
+            Some(headline) => report.headline = headline,
+            None => {
+                let agreeing = comparison.identical_steps.map(identical);
+                report
+                    .summary
+                    .extend(agreeing.map(|steps| format!("As far as they were compared, {steps}.")));
+            }
+        }
+        report.summary.extend(course(comparison));
+        report.trace = comparison.trace.clone();
+        report.view = View {
+            ranks: comparison.ranks,
+            steps_compared: comparison.steps_compared,
+            steps_differing: comparison.steps_differing,
+            identical_steps: comparison.identical_steps,
+            metrics: comparison.metrics.clone(),
+            drift: comparison.drift.as_ref().map(Into::into),
+            differences: comparison.differences.clone(),
+            ..report.view
+        };
+        report
+    }
+}
+
+/// `None` if there is no verdict.
+fn headline(comparison: &Comparison) -> Option<String> {
+    let outcome = &comparison.outcome;
+    let before = comparison.identical_steps.map(|span| format!(" ({})", identical(span))).unwrap_or_default();
+    let place = outcome.location().map(|first| place(first, comparison.ranks)).unwrap_or_default();
+    let metrics = listing(&comparison.metrics);
+    let over = match comparison.steps_compared {
+        0 => String::new(),
+        count => format!(" over {}", steps(count)),
+    };
+    Some(match outcome.verdict()? {
+        Verdict::Identical if !metrics.is_empty() => format!(" as printed{over}: {metrics}"),
+        Verdict::WithinTolerance if !metrics.is_empty() => format!("{over}: {metrics}"),
+        Verdict::Identical => {
+            let ranks = comparison.ranks.filter(|&ranks| ranks > 1).map(|ranks| format!(" ({ranks} ranks)"));
+            format!(
+                ": {}{}",
+                comparison.identical_steps.map(identical).unwrap_or_default(),
+                ranks.unwrap_or_default()
+            )
+        }
+        Verdict::WithinTolerance => format!("{over}{before}"),
+        Verdict::Rounding if outcome.passed() => format!(" (allowed) from {place}{before}"),
+        Verdict::Rounding => format!(" from {place}{before}"),
+        Verdict::Diverged => format!(" at {place}{before}"),
+        Verdict::Healthy | Verdict::Faulty | Verdict::Incomplete => return None,
+    })
+}
+
+/// How the runs went on from their first difference.
+fn course(comparison: &Comparison) -> Option<String> {
+    let compared = steps(comparison.steps_compared);
+    match (&comparison.drift, comparison.outcome.verdict()?) {
+        (Some(drift), verdict @ (Verdict::Rounding | Verdict::WithinTolerance)) => Some(format!(
+            "Over {compared} the runs drifted up to a relative L2 of {:.2}{}.",
+            Number(drift.largest),
+            if verdict == Verdict::Rounding { ", with no jump" } else { "" }
+        )),
+        (Some(drift), _) => Some(format!(
+            "Smaller differences began at {}: {}",
+            place(&drift.onset, comparison.ranks),
+            wording::location(&drift.onset)
+        )),
+        (None, Verdict::Diverged) if comparison.steps_differing > 1 => Some(format!(
+            "Of {compared} compared, {} differ.",
+            comparison.steps_differing.min(comparison.steps_compared)
+        )),
+        (None, _) => None,
+    }
+}
+
+fn identical([first, last]: [u64; 2]) -> String {
+    if first == last {
+        format!("step {first} is bit-identical")
+    } else {
+        format!("steps {first}-{last} are bit-identical")
+    }
+}

@@ -1,0 +1,62 @@
+//! The report on a live run.
+
+use serde_json::json;
+
+use super::Report;
+use super::wording::{self, Remedies, steps};
+use crate::log::Number;
+use crate::session::{Judgement, Run, RunFacts};
+
+impl Report {
+    pub fn of_run(Run { facts, judgement }: &Run) -> Self {
+        let mut report = match judgement {
+            Judgement::Compared(comparison) => Self::of_comparison(comparison),
+            Judgement::Checked(check) => Self::of_check(check),
+            Judgement::Recorded(outcome) => {
+                let mut report = Self::new(outcome, Remedies { can_choose_steps: false });
+                report.view.not_compared.clear();
+                report
+            }
+        };
+        let unseen: Vec<_> = facts.unseen.iter().map(wording::unseen).collect();
+        let [first_loss, last_loss] = [0, 1].map(|end| facts.losses.map(|losses| Number(losses[end])));
+        report.view.run = json!({
+            "steps": facts.steps,
+            "first_loss": first_loss,
+            "last_loss": last_loss,
+            "log": facts.log.as_ref().map(|path| path.to_string_lossy()),
+            "notes": unseen,
+            "warnings": facts.warnings,
+            "device": facts.device,
+            "step_ms": facts.timing.map(|timing| timing.step_ms),
+            "samples_per_second": facts.timing.map(|timing| timing.samples_per_second),
+        });
+
+        let has_verdict = judgement.outcome().verdict().is_some();
+        report.body.extend(facts.warnings.iter().map(|warning| format!("Warning: {warning}")));
+        report.body.extend(what_ran(facts, has_verdict));
+        if let Some((timing, device)) = facts.timing.zip(facts.device.as_ref()) {
+            let [step_ms, speed] = [timing.step_ms, timing.samples_per_second].map(Number);
+            report.body.push(format!("{step_ms:.3} ms a step and {speed:.3} samples a second on {device}"));
+        }
+        if !has_verdict {
+            if let Some(step) = facts.first_non_finite_step {
+                report.body.push(format!("  Warning: the run has NaN or infinity at step {step}."));
+            }
+            report.body.extend(unseen.iter().map(|unseen| format!("  Not recorded: {unseen}")));
+        }
+        report
+    }
+}
+
+fn what_ran(facts: &RunFacts, has_verdict: bool) -> Option<String> {
+    let loss = facts.losses.map(|[first, last]| format!(", loss {:.4} → {:.4}", Number(first), Number(last)));
+    let summary = format!("{}{}", steps(facts.steps), loss.unwrap_or_default());
+    match &facts.log {
+        Some(path) => Some(format!("Wrote {}: {summary}", path.display())),
+        None if has_verdict => None,
+        None => {
+            Some(format!("Ran {summary}. No log was kept or compared: see --generate-log and --compare-log."))
+        }
+    }
+}

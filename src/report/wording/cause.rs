@@ -1,0 +1,185 @@
+//! What each cause means, and what to do about it.
+
+use super::{change, listing, location};
+use crate::log::{Number, Phase};
+use crate::verdict::{Cause, ReplicaDrift, SettingDifference};
+
+const CORRUPTION: &str = "Looks like silent data corruption. Run again: a transient fault will not repeat.";
+
+pub fn cause(found: &Cause) -> String {
+    match found {
+        Cause::OtherStart => {
+            "The runs start from different states. Check the seed, the checkpoint, and that every parameter is initialised."
+        }
+        Cause::OtherStructure => "The models differ in structure, or this tensor is tied to another in only one of them.",
+        Cause::OtherData => {
+            "The model was given other data. Check the data set, its order, and every generator that shuffling and \
+             augmentation use."
+        }
+        Cause::OtherGeneratorState => {
+            "A random generator is in another state: it was seeded differently, drawn from more or less often, or not restored."
+        }
+        Cause::OtherHyperparameter => {
+            "The optimizer was given another hyperparameter. Check its settings, the schedule, and what a resume restores."
+        }
+        Cause::OtherForm => "The dtype or shape changed. Check the model's code and its precision settings.",
+        Cause::OtherState => "The two sides keep different state. Check the optimizer and its options.",
+        Cause::NoGradient => "On one side this parameter has no gradient: it is frozen, detached or unused there.",
+        Cause::OneElement => CORRUPTION,
+        Cause::OneSmallElement => {
+            "One element changed a little. Rounding can do that, and so can corruption: run again to see whether it repeats."
+        }
+        Cause::OneSpike => return format!("One value dwarfs all others. {CORRUPTION}"),
+        Cause::NonFiniteOnOneSide => {
+            "NaN or infinity appears here on one side only: an overflow, or an operator outside its domain."
+        }
+        Cause::RunningStatistics => {
+            "Running statistics moved differently: the layer saw other batches, or ran more often, as under recomputation."
+        }
+        Cause::BeyondTolerance => "This is beyond --rtol and --atol. Without them, samerun says whether it is rounding.",
+        Cause::BeyondRounding => "Rounding cannot explain this. Look at the code that computes this tensor.",
+        Cause::BeyondDrift => "This jump is far above the drift that rounding had caused.",
+        Cause::RoundingWithoutReason => {
+            "The size is that of rounding, but the same program ran in the same environment, so no arithmetic was \
+             reordered. Run again: a transient fault will not repeat."
+        }
+        Cause::Rounding { splits, changes } => return rounding(*splits, changes),
+        Cause::SmallBeginning(later) => {
+            return format!(
+                "It began as small as rounding, but the environments match and the steps before were identical. \
+                 It outgrew rounding at step {} ({}). Run again: a transient fault will not repeat.",
+                later.step,
+                location(later)
+            );
+        }
+        Cause::NonFiniteMetricOnOneSide => "NaN or infinity appears on one side only.",
+        Cause::OtherLearningRate => "The learning rates differ.",
+        Cause::OtherLoss => "Scalars cannot tell rounding from a bug, nor name a tensor.",
+        Cause::OtherMetric => "Scalars cannot tell rounding from a bug. If this one is a timing, leave it out with --ignore.",
+        Cause::OnNodes { cause: first, differing, count } => {
+            return format!("{} Nodes that differ, of {count}: {}.", cause(first), listing(differing));
+        }
+        Cause::OneBitOfCheckpoint => "A single bit differs in all the file, which looks like corruption.",
+        Cause::OtherCheckpoint => "Two checkpoints cannot say when or why: record the runs to find that.",
+        Cause::NonFiniteCheckpoint => "Roll back to an earlier checkpoint.",
+        Cause::NonFiniteFrom { phase, was_received } => non_finite_from(*phase, *was_received),
+        Cause::NonFiniteInLog => {
+            "This is the first value in the log that is not finite. It may have begun earlier, in a tensor that is not logged."
+        }
+        Cause::Overflow { fixed: None, .. } => "It would become infinite or saturate: scale it down, or keep it in a wider format.",
+        Cause::Overflow { fixed: Some(bits), integer_bits_needed } => return fixed_point(*bits, *integer_bits_needed),
+        Cause::LossShift => "Nothing else in the log leaps, and the data is shuffled, so the data itself may have changed.",
+        Cause::LoneSpike => "One value dwarfs all others, which looks like silent data corruption.",
+        Cause::BroadSpike => "Many values leap at once: a bad batch, an instability, or corruption further up.",
+        Cause::LearningRateJump(rates) => {
+            let [before, after] = rates.map(Number);
+            return format!("The learning rate went from {before:.4} to {after:.4}, which no schedule accounts for.");
+        }
+        Cause::UpdateJump => "The logged learning rate does not explain it. Was the optimizer's state reset?",
+        Cause::Replicas { rank, base, drift } => return replicas(*rank, *base, *drift),
+        Cause::Transient(_) => "It happened in one run of three: suspect the machine, or a rare race.",
+        Cause::LossWeighting { distance, residual, needs_token_shares, base_is_split } => {
+            let remedy = match (needs_token_shares, base_is_split) {
+                (true, _) => " Weight each by its share of the loss-generating tokens.",
+                (_, true) => " The first size splits the batch too, so it may share the bug: start from the whole batch.",
+                _ => "",
+            };
+            return format!(
+                "The microbatches are weighted wrongly: other weights bring the gradient's distance from {:.2} down to {:.2}.{remedy}",
+                Number(*distance),
+                Number(*residual)
+            );
+        }
+        Cause::SplitChangesData { input } => return format!("The split changes the data itself: {input} differs."),
+        Cause::SplitChangesRandomDraws { layer } => {
+            return format!(
+                "The module {layer} draws random numbers, and each sample gets other ones under another split. That need not \
+                 harm training, but it hides other causes: turn dropout off and bisect again."
+            );
+        }
+        Cause::LayerMixesSamples { layer } => {
+            return format!(
+                "The output of the module {layer} for one sample depends on the others in its microbatch, as BatchNorm's does. \
+                 Keep the microbatch size fixed, or use a layer that works sample by sample."
+            );
+        }
+        Cause::RouterLoss { layer } => {
+            return format!(
+                "The auxiliary loss of the router {layer} balances the experts over each microbatch, not over the whole batch."
+            );
+        }
+        Cause::UnexplainedSplit => {
+            "No layer's output depends on the split, and no weighting of the microbatches gives the reference's \
+             gradient. Look for a loss that couples samples, or for work on the gradients between or after microbatches. \
+             If two runs at one size differ too, bisect without --microbatch-sizes."
+        }
+    }
+    .into()
+}
+
+fn rounding(splits: Option<[u32; 2]>, settings: &[SettingDifference]) -> String {
+    let split =
+        splits.map(|[reference, run]| format!("the split into microbatches ({reference} → {run} per step)"));
+    let settings = settings.iter().map(|setting| format!("{} ({})", setting.name, change(setting)));
+    let changes: Vec<_> = split.into_iter().chain(settings).collect();
+    let origin = match changes.len() {
+        0 => "The environments agree, so the code changed or an operator is not deterministic.".into(),
+        1..=3 => format!("What changed: {}.", changes.join(", ")),
+        count => format!("What changed: {}, and {} more.", changes[..3].join(", "), count - 3),
+    };
+    format!("The size is that of reordered floating-point arithmetic. {origin}")
+}
+
+fn non_finite_from(phase: Phase, was_received: bool) -> &'static str {
+    match phase {
+        Phase::Init => "The model starts with them: check its initialisation or its checkpoint.",
+        Phase::Data | Phase::Rng => "They come with the input: check the data and its preprocessing.",
+        Phase::Forward => {
+            "They begin in this layer's output: an overflow, or an operator outside its domain."
+        }
+        Phase::Loss => {
+            "They begin in the loss, from finite outputs: a logarithm of zero, or a mean over nothing."
+        }
+        Phase::Backward => {
+            "They begin in this gradient, after a finite forward pass: an overflow, or an infinite slope."
+        }
+        _ if was_received => {
+            "They begin between backward and the optimizer: in clipping, unscaling or a reduction."
+        }
+        Phase::Optimizer => {
+            "They begin in the optimizer, from finite gradients: check its epsilon and its precision."
+        }
+        Phase::Buffers => "They begin in a buffer.",
+    }
+}
+
+fn fixed_point([total, fraction]: [u8; 2], needed: u32) -> String {
+    let remedy = match u32::from(total).checked_sub(needed) {
+        Some(most) => format!(
+            "The run needs {needed} integer bits with the sign, so use at most {most} bits of fraction."
+        ),
+        None => format!(
+            "The run needs {needed} integer bits with the sign, which is more than the whole format has."
+        ),
+    };
+    if u16::from(fraction) + 1 < u16::from(total) {
+        return remedy;
+    }
+    format!(
+        "With {fraction} of its {total} bits given to the fraction, this format has no room for a whole number: it cannot \
+         hold even 1, so the whole run overflows into garbage or NaN. {remedy}"
+    )
+}
+
+fn replicas(rank: u32, base: u32, drift: ReplicaDrift) -> String {
+    let advice = match drift {
+        ReplicaDrift::NeverAlike => {
+            "They were never alike: broadcast the parameters, or seed every rank alike."
+        }
+        ReplicaDrift::Corruption => "Looks like silent data corruption on one of them.",
+        ReplicaDrift::Unknown => {
+            "Check that gradients are reduced, and clipped and applied alike on every rank."
+        }
+    };
+    format!("The parameters of rank {rank} have drifted from those of rank {base}. {advice}")
+}

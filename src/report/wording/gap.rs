@@ -1,0 +1,244 @@
+//! What was left out, and why that may withhold a pass.
+
+use super::{listing, side};
+use crate::checkpoint;
+use crate::log::import::{UNDATED, Unread};
+use crate::log::{LogError, Unseen, UnseenKind};
+use crate::verdict::{Gap, Item, Names, Outcome, Question, Side, Spans, StepRange};
+
+/// Which remedies the user's command offers.
+#[derive(Clone, Copy)]
+pub struct Remedies {
+    /// Whether it has `--steps`.
+    pub can_choose_steps: bool,
+}
+
+/// Why there is no verdict, or what broke off after one was reached.
+pub fn obstacle(outcome: &Outcome, remedies: Remedies) -> Option<String> {
+    let Some(failure) = &outcome.evidence().failure else {
+        return outcome.blocking_gap().and_then(|gap| reason(gap, remedies));
+    };
+    let last_good =
+        failure.downcast_ref().and_then(LogError::last_good_step).filter(|_| remedies.can_choose_steps);
+    let partly = last_good.map(|last| format!(", or compare what it has with --steps ..{last}"));
+    Some(format!("{failure}{}", partly.unwrap_or_default()))
+}
+
+/// Why this gap withholds a pass, and the remedy. `None` for a gap that does not.
+fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
+    let within = |range: &StepRange| {
+        if range.is_everything() { String::new() } else { format!(" in --steps {range}") }
+    };
+    let only = |[first, last]: [u64; 2]| match remedies.can_choose_steps {
+        true if last != UNDATED => format!("; to compare only what both have, pass --steps {first}..{last}"),
+        _ => String::new(),
+    };
+    Some(match gap {
+        Gap::OnNode { node, gap } => format!("on {node}, {}", reason(gap, remedies)?),
+        Gap::NothingExamined => "nothing was examined".into(),
+        Gap::NoCommonStep(range) => format!("nothing was compared: the two sides have no step in common{}", within(range)),
+        Gap::StepsOnlyIn { side: own, steps, common, metric } => {
+            let is_inside = |[first, last]: [u64; 2]| steps.spans.iter().any(|span| (first..=last).contains(&span[0]));
+            let remedy = match common {
+                Some(common) if metric.is_some() && is_inside(*common) => {
+                    "; compare the steps on either side with --steps, or leave the metric out with --ignore".into()
+                }
+                _ => common.map(only).unwrap_or_default(),
+            };
+            let whose = metric.clone().unwrap_or_else(|| format!("the {}", side(*own)));
+            format!("the {} lacks {} of {whose}{remedy}", side(own.other()), spans(steps))
+        }
+        Gap::RangeNotCovered { range, common } => {
+            format!("--steps {range} asks for steps in which neither side has a result{}", only(*common))
+        }
+        Gap::OnlyIn { side: own, item, names: lone } => lacking(*own, *item, &names(lone)),
+        Gap::NoResult(range) => format!(
+            "nothing was compared: what both sides have{}, less what --ignore leaves out, holds no loss or tensor that \
+             training computed",
+            within(range)
+        ),
+        Gap::OnlyInitialState => "no training step was compared: both sides end at step 0".into(),
+        Gap::SplitWithoutGradients(steps) => format!(
+            "nothing was compared in {}: the two sides split the batch differently, and there is no gradient to compare \
+             instead; give both the same microbatch size",
+            spans(steps)
+        ),
+        Gap::Unsized { step, tensor } => format!(
+            "at step {step}, {tensor} differs and the logs cannot tell by how much; make both with --check-frequency 1, \
+             or leave it out with --ignore"
+        ),
+        Gap::NonFiniteOnlyIn { side: own, metric, step } => format!(
+            "the {}'s {metric} is NaN or infinite at step {step}, which the {} does not log; see samerun check, or end \
+             --steps before it",
+            side(*own),
+            side(own.other())
+        ),
+        Gap::AmbiguousRows { metric, step, counts: [old, new] } => format!(
+            "the reference has {old} values of {metric} at step {step}, and the run {new}; tell the rows apart by a rank column"
+        ),
+        Gap::NoCommonMetric { names, needs_superbench_flag } => {
+            let [old, new] = names.each_ref().map(|names| if names.is_empty() { "none".into() } else { listing(names) });
+            let remedy = if *needs_superbench_flag { "run SuperBench with --enable_determinism" } else { "pair two with --metric A=B" };
+            format!(
+                "nothing was compared: no metric that training computed is left in common (the reference has {old}, the \
+                 run {new}); {remedy}"
+            )
+        }
+        Gap::NoMetricToCheck => "there is nothing to check: it holds only timings and counters".into(),
+        Gap::NoStepToCheck => "there is no training step to check".into(),
+        Gap::ReplicasOfUnequalLength => {
+            "the ranks took different numbers of steps, so their parameters cannot be paired to the end".into()
+        }
+        Gap::StoppedForAnother => "the comparison was stopped before its end".into(),
+        Gap::NoTwoLogsAlike => {
+            "nothing was compared: no two logs have the same configuration, environment and rank; run one workload on equal \
+             machines, or use samerun compare"
+                .into()
+        }
+        Gap::LogsWithoutVerdict { count } => format!("{count} of the logs could not be compared"),
+        Gap::NoSplit { base } => format!(
+            "no size split the batch otherwise than size {base}, so nothing was tested; give sizes below the batch size, \
+             and check that the workload uses them"
+        ),
+        _ => return None,
+    })
+}
+
+fn lacking(own: Side, item: Item, names: &str) -> String {
+    let (has, lacks) = (side(own), side(own.other()));
+    match item {
+        Item::Tensor => format!(
+            "the {lacks} lacks tensors that the {has} has ({names}); leave them out with --ignore PATTERN"
+        ),
+        Item::Node => {
+            format!("the {lacks} lacks nodes of the {has} ({names}); compare with one node's results instead")
+        }
+        _ => format!(
+            "the {lacks} lacks metrics that the {has} has ({names}); pair them with --metric A=B, or leave them out with --ignore"
+        ),
+    }
+}
+
+/// The gap as an item of the list of what was left out. `None` for a gap that only gives a [`reason`].
+pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
+    Some(match gap {
+        Gap::OnNode { gap, .. } => return left_out(gap, question),
+        Gap::StepsOnlyIn { side: own, steps, .. } => format!("{}: only in the {}", spans(steps), side(*own)),
+        Gap::OnlyIn { side: own, names: lone, .. } => format!("{}: only in the {}", names(lone), side(*own)),
+        Gap::OutsideRange(range) => format!("steps outside --steps {range}"),
+        Gap::Ignored { pattern, is_used: true } => format!("what matches --ignore {pattern}"),
+        Gap::Ignored { pattern, is_used: false } => format!("what matches --ignore {pattern} (nothing does)"),
+        Gap::Unseen(found) => unseen(found),
+        Gap::UnreadInLog(found) => unread(found),
+        Gap::UnreadInCheckpoint(checkpoint::Unread::OtherFiles(folder)) => {
+            format!("files in {folder} other than the model's weights")
+        }
+        Gap::UnreadInCheckpoint(checkpoint::Unread::TorchScriptCode) => "the code and the constants of a TorchScript model".into(),
+        Gap::UnreadInCheckpoint(checkpoint::Unread::ExtendedFloats) => "whether NumPy's longdouble values are finite".into(),
+        Gap::Microbatches([reference, run]) => format!(
+            "inputs, activations and losses of single microbatches: the reference has {reference} per step, the run {run}"
+        ),
+        Gap::NewerThanReference { step } => {
+            format!("step {step}, which holds only values that the script added; a new reference would have them")
+        }
+        Gap::DriftTooLarge { from_step } => {
+            format!("all but gross faults from step {from_step} on: the drift is too large to tell a bug from it")
+        }
+        Gap::OtherRanks(rank) => {
+            let verb = if question == Question::IsHealthy { "check" } else { "compare" };
+            format!("all ranks but {rank}: name the log of rank 0 to {verb} the whole set")
+        }
+        Gap::OtherRanksOfRange(rank) => format!("all ranks but {rank}: name their logs to check them"),
+        Gap::RanksElsewhere { count, world_size } => format!("{count} of the {world_size} ranks, which ran under another samerun"),
+        Gap::NoReplicas => "replicas: no two ranks hold the same shard".into(),
+        Gap::ScalarsOnly => {
+            "tensors: a few scalars can hide a fault, or show it only steps later; samerun record sees every tensor".into()
+        }
+        Gap::Costs(metrics) => format!("{}: timings and memory figures, unless --metric names them", listing(metrics)),
+        Gap::Digits(metrics) => format!("digits of {} that only one side has", listing(metrics)),
+        Gap::OnlyMeans => "single steps: SuperBench keeps only their mean, except in its console output".into(),
+        Gap::RoundingOfScalars => "whether it is rounding, which scalars cannot tell: use --rtol, not --allow".into(),
+        Gap::StepsBetweenLogs => "the steps between those of the side that logs less often".into(),
+        Gap::Restart => "values that were logged again after a restart: the last one counts".into(),
+        Gap::Renumbered { log, other } => {
+            format!("step numbers: {other} counts from 0, so its step 0 was taken for step 1 of {log}")
+        }
+        Gap::CourseOfLoss => "the course of the loss: no metric clearly is it".into(),
+        Gap::SizeOfUpdates => "the size of updates, which needs samerun record --health".into(),
+        Gap::WarmUp(steps) => format!("all but gross faults in the first {steps} steps"),
+        Gap::SmallTensorsBetweenCheckSteps => "between check steps, all but the largest tensor of each role".into(),
+        Gap::NonFiniteByDesign(name) => format!("{name}, which is not finite but is a mask or a plain number"),
+        Gap::LogsAlone(logs) => format!("{}: no other log has its setup", listing(logs)),
+        Gap::FilesThatAreNoLogs(files) => format!("{}: no logs", listing(files)),
+        _ => return None,
+    })
+}
+
+/// What a recorder could not see.
+pub fn unseen(Unseen { code, subject }: &Unseen) -> String {
+    let subject = subject.as_deref().unwrap_or_default();
+    match code {
+        UnseenKind::CompiledActivations => "activations inside torch.compile, and their gradients",
+        UnseenKind::CudaGraph => "the tensors inside CUDA graphs",
+        UnseenKind::MetaTensor => "tensors on the meta device",
+        UnseenKind::TensorSubclass => return format!("tensors of the type {subject}"),
+        UnseenKind::FreedStorage => "tensors whose storage was freed",
+        UnseenKind::StepWithoutBackward => {
+            "forward passes and their gradients, in steps without a call of backward()"
+        }
+        UnseenKind::StepWithoutModule => {
+            "inputs and activations, in steps that call no nn.Module outside torch.compile"
+        }
+        UnseenKind::BackwardAfterLastStep => "backward passes after the last optimizer step",
+        UnseenKind::UnknownResumeStep => {
+            "the step that this run resumed from: its optimizer keeps no count, so pass --first-step"
+        }
+        UnseenKind::NestedRecording => "the steps inside a samerun.record() block",
+        UnseenKind::RepeatedWithOtherBits => {
+            "steps that a resumed process repeated with other bits: the log holds the first take"
+        }
+        UnseenKind::RepeatedUnchecked => {
+            "steps that a resumed process repeated too long after their first take"
+        }
+        UnseenKind::AddedNonNumber => {
+            return format!("{subject}, which the script added but is no tensor, array or number");
+        }
+        UnseenKind::Note => subject,
+        UnseenKind::Later(code) => {
+            return format!("what a later samerun calls {}", [code, subject].join(" ").trim_end());
+        }
+    }
+    .into()
+}
+
+/// What an importer left out.
+pub fn unread(unread: &Unread) -> String {
+    match unread {
+        Unread::Text(columns) => format!("text: {}", listing(columns)),
+        Unread::ValuesWithoutStep(columns) => format!("values without a step: {}", listing(columns)),
+        Unread::NullLosses => "losses written as null or NA, which may stand for NaN".into(),
+        Unread::OtherEvents => "histograms, images, text and whatever has a negative step".into(),
+        Unread::StepsNotRun { before } => {
+            format!("\"nan\" before step {before}, which Megatron-LM writes for steps that a leg did not run")
+        }
+        Unread::OtherRanks { log, rank } => format!("all ranks of {log} but {rank}"),
+    }
+}
+
+fn spans(Spans { spans, goes_on }: &Spans) -> String {
+    let span = |&[first, last]: &[u64; 2]| {
+        if first == last { format!("{first}") } else { format!("{first}-{last}") }
+    };
+    let dated: Vec<_> = spans.iter().filter(|span| span[0] != UNDATED).collect();
+    let noun = match dated[..] {
+        [] => return "the mean".into(),
+        [[first, last]] if first == last => "step",
+        _ => "steps",
+    };
+    let more = if *goes_on { " and any later ones" } else { "" };
+    format!("{noun} {}{more}", dated.into_iter().map(span).collect::<Vec<_>>().join(", "))
+}
+
+fn names(Names { first, has_more }: &Names) -> String {
+    first.join(", ") + if *has_more { " and more" } else { "" }
+}

@@ -1,0 +1,107 @@
+//! Where a difference is, and what was seen there.
+
+use crate::log::Number;
+use crate::log::import::UNDATED;
+use crate::verdict::{Detail, Location, Scope, Size, ValueChange};
+
+/// `step 3, rank 1, backward, group head`. The rank is named only in a run that has several.
+pub fn place(location: &Location, ranks: Option<u32>) -> String {
+    let mut parts = vec![match location.step {
+        UNDATED => "the mean over the run".into(),
+        step => format!("step {step}"),
+    }];
+    parts.extend((ranks > Some(1)).then(|| format!("rank {}", location.rank)));
+    parts.extend(location.microbatch.filter(|&index| index > 0).map(|index| format!("microbatch {index}")));
+    parts.extend(location.phase.map(|phase| phase.to_string()));
+    parts.extend(
+        location.group.iter().filter(|group| *group != "other").map(|group| format!("group {group}")),
+    );
+    parts.join(", ")
+}
+
+/// What was seen, starting with the tensor's name.
+pub fn location(location: &Location) -> String {
+    let name = location.tensor.as_deref().unwrap_or_default();
+    let text = match &location.detail {
+        Detail::OnlyIn(side) => format!("{name}: only the {} has it", super::side(*side)),
+        Detail::Form(forms) => format!("{name}: {}", super::change_of_form(forms)),
+        Detail::Setting(values) => {
+            let [old, new] = values.each_ref().map(|value| value.as_deref().unwrap_or("(not set)"));
+            format!("{name}: {old} became {new}")
+        }
+        Detail::Secret => format!("{name} differs, and is not shown since it may be a secret"),
+        Detail::Values(change) => values(location, change),
+        Detail::SplitOnly => "the batch is split differently, though the accumulated gradients agree".into(),
+        Detail::Metric([old, new]) => {
+            let size =
+                location.relative_l2.map(|relative| format!("; relative difference {:.2}", Number(relative)));
+            format!("{name}: {old} became {new}{}", size.unwrap_or_default())
+        }
+        Detail::NonFiniteValues { nan, infinite, is_first_in_step } => {
+            let first = if *is_first_in_step { ", the first in this step" } else { "" };
+            format!("{name}: {nan} NaN and {infinite} infinite values{first}")
+        }
+        Detail::NonFiniteMetric => format!("{name} is {}", location.new.unwrap_or(Number(f64::NAN))),
+        Detail::Overflow { magnitude, format, largest } => {
+            format!("{name} reaches {:.4}, and {format} ends at {:.4}", Number(*magnitude), Number(*largest))
+        }
+        Detail::LossShift(medians) => super::loss_shift(*medians),
+        Detail::Spike(spike) if name.is_empty() => super::spike(spike),
+        Detail::Spike(spike) => format!("{name}: {}", super::spike(spike)),
+        Detail::UpdateJump(factor) => {
+            format!("every group's update is at least {:.2} times that of the step before", Number(*factor))
+        }
+    };
+    match &location.node {
+        Some(node) => format!("on {node}, {text}"),
+        None => text,
+    }
+}
+
+fn values(location: &Location, ValueChange { role, is_float, size }: &ValueChange) -> String {
+    let role = super::role(role);
+    let name = location.tensor.clone().unwrap_or_else(|| format!("one of the {role}"));
+    let what =
+        location.element.as_ref().map_or(" differs".into(), |index| element(location, index, *is_float));
+    let over =
+        if location.measured_over == Some(Scope::Role) { format!(" over all {role}") } else { String::new() };
+    let size = match *size {
+        _ if !is_float => String::new(),
+        Size::Unknown => String::new(),
+        Size::Relative(relative) => format!("; relative L2{over} {:.2}", Number(relative)),
+        Size::BelowResolution(resolution) => {
+            format!("; relative L2{over} below the resolution of {:.1}", Number(resolution))
+        }
+        Size::FromZeros(distance) => {
+            format!("; L2 distance{over} {:.2}, from a reference of zeros", Number(distance))
+        }
+        Size::NonFinite([old, new]) => {
+            format!(
+                "; non-finite values{over}: {} in the reference, {} in the run",
+                non_finite(old),
+                non_finite(new)
+            )
+        }
+    };
+    format!("{name}{what}{size}")
+}
+
+fn element(location: &Location, index: &[u64], is_float: bool) -> String {
+    let index = if index.is_empty() { String::new() } else { format!("{index:?}") };
+    let change = location.old.zip(location.new).map_or("only this element changed".into(), |(old, new)| {
+        let differ_at = |digits: &usize| format!("{old:.digits$}") != format!("{new:.digits$}");
+        let digits = if is_float { (4..10).find(differ_at).unwrap_or(4) } else { 10 };
+        format!("{old:.digits$} became {new:.digits$}")
+    });
+    let bit = location.bit.map(|bit| format!(" (bit {bit} flipped)")).unwrap_or_default();
+    format!("{index}: {change}{bit}")
+}
+
+fn non_finite(counts: [u64; 2]) -> String {
+    match counts {
+        [0, 0] => "none".into(),
+        [nan, 0] => format!("{nan} NaN"),
+        [0, infinite] => format!("{infinite} infinite"),
+        [nan, infinite] => format!("{nan} NaN and {infinite} infinite"),
+    }
+}

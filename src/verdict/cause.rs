@@ -1,0 +1,182 @@
+//! The likely reason for a difference or a fault.
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::Location;
+use crate::log::Phase;
+
+/// The kinds of reason that the JSON report names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CauseKind {
+    Corruption,
+    Rounding,
+    Init,
+    Data,
+    Rng,
+    Hyperparameter,
+    LossWeighting,
+    BatchStatistics,
+    NonFinite,
+    Unknown,
+}
+
+/// What the evidence points to. `report/wording/cause.rs` has a sentence for each.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cause {
+    OtherStart,
+    OtherStructure,
+    OtherData,
+    OtherGeneratorState,
+    OtherHyperparameter,
+    OtherForm,
+    OtherState,
+    NoGradient,
+    OneElement,
+    OneSmallElement,
+    OneSpike,
+    NonFiniteOnOneSide,
+    RunningStatistics,
+    BeyondTolerance,
+    BeyondRounding,
+    BeyondDrift,
+    RoundingWithoutReason,
+    /// `splits` are each side's microbatches per step, if they differ.
+    Rounding {
+        splits: Option<[u32; 2]>,
+        changes: Vec<SettingDifference>,
+    },
+    /// The difference began at the size of rounding with no reason, and outgrew it here.
+    SmallBeginning(Box<Location>),
+
+    NonFiniteMetricOnOneSide,
+    OtherLearningRate,
+    OtherLoss,
+    OtherMetric,
+    /// The `differing` nodes of `count` part from their reference, the first of them for this cause.
+    OnNodes {
+        cause: Box<Cause>,
+        differing: Vec<String>,
+        count: usize,
+    },
+
+    OneBitOfCheckpoint,
+    OtherCheckpoint,
+    NonFiniteCheckpoint,
+
+    /// Non-finite values begin in this phase. In the optimizer's, they may have come with the gradients.
+    NonFiniteFrom {
+        phase: Phase,
+        was_received: bool,
+    },
+    NonFiniteInLog,
+    /// `fixed` holds the total and the fraction bits of a fixed-point format.
+    Overflow {
+        fixed: Option<[u8; 2]>,
+        integer_bits_needed: u32,
+    },
+    LossShift,
+    LoneSpike,
+    BroadSpike,
+    /// These are the learning rates before and after.
+    LearningRateJump([f64; 2]),
+    UpdateJump,
+    Replicas {
+        rank: u32,
+        base: u32,
+        drift: ReplicaDrift,
+    },
+
+    /// Two of three runs did not have the fault, which had looked like this kind.
+    Transient(CauseKind),
+    /// Other weights of the microbatches bring the gradient's `distance` down to the `residual`.
+    LossWeighting {
+        distance: f64,
+        residual: f64,
+        needs_token_shares: bool,
+        base_is_split: bool,
+    },
+    SplitChangesData {
+        input: String,
+    },
+    SplitChangesRandomDraws {
+        layer: String,
+    },
+    LayerMixesSamples {
+        layer: String,
+    },
+    RouterLoss {
+        layer: String,
+    },
+    UnexplainedSplit,
+}
+
+/// How two replicas came apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReplicaDrift {
+    NeverAlike,
+    Corruption,
+    Unknown,
+}
+
+impl Cause {
+    pub fn kind(&self) -> CauseKind {
+        match self {
+            Self::OnNodes { cause, .. } => cause.kind(),
+            // Rounding would have repeated.
+            Self::Transient(CauseKind::Rounding) => CauseKind::Unknown,
+            Self::Transient(kind) => *kind,
+            Self::OtherStart
+            | Self::OtherStructure
+            | Self::Replicas { drift: ReplicaDrift::NeverAlike, .. } => CauseKind::Init,
+            Self::OtherData | Self::LossShift | Self::SplitChangesData { .. } => CauseKind::Data,
+            Self::OtherGeneratorState | Self::SplitChangesRandomDraws { .. } => CauseKind::Rng,
+            Self::OtherHyperparameter | Self::OtherLearningRate | Self::LearningRateJump(_) => {
+                CauseKind::Hyperparameter
+            }
+            Self::OneElement
+            | Self::OneSpike
+            | Self::OneBitOfCheckpoint
+            | Self::LoneSpike
+            | Self::Replicas { drift: ReplicaDrift::Corruption, .. } => CauseKind::Corruption,
+            Self::NonFiniteOnOneSide
+            | Self::NonFiniteMetricOnOneSide
+            | Self::NonFiniteCheckpoint
+            | Self::NonFiniteFrom { .. }
+            | Self::NonFiniteInLog
+            | Self::Overflow { .. } => CauseKind::NonFinite,
+            Self::RunningStatistics | Self::LayerMixesSamples { .. } | Self::RouterLoss { .. } => {
+                CauseKind::BatchStatistics
+            }
+            Self::Rounding { .. } => CauseKind::Rounding,
+            Self::LossWeighting { .. } => CauseKind::LossWeighting,
+            Self::OtherForm
+            | Self::OtherState
+            | Self::NoGradient
+            | Self::OneSmallElement
+            | Self::BeyondTolerance
+            | Self::BeyondRounding
+            | Self::BeyondDrift
+            | Self::RoundingWithoutReason
+            | Self::SmallBeginning(_)
+            | Self::OtherLoss
+            | Self::OtherMetric
+            | Self::OtherCheckpoint
+            | Self::BroadSpike
+            | Self::UpdateJump
+            | Self::Replicas { drift: ReplicaDrift::Unknown, .. }
+            | Self::UnexplainedSplit => CauseKind::Unknown,
+        }
+    }
+}
+
+/// A setting that differs between two runs. A side that lacks it has null.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct SettingDifference {
+    /// `config`, `environment`, or in a vote `setup`.
+    pub section: &'static str,
+    pub name: String,
+    pub reference: Value,
+    pub run: Value,
+}

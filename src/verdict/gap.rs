@@ -1,0 +1,213 @@
+//! What was not examined, and whether a run can pass without it.
+
+use super::{Names, Spans, StepRange};
+use crate::checkpoint;
+use crate::log::{Unseen, import};
+
+/// One of the two runs of a comparison.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Reference,
+    Run,
+}
+
+impl Side {
+    pub const BOTH: [Self; 2] = [Self::Reference, Self::Run];
+
+    pub fn other(self) -> Self {
+        match self {
+            Self::Reference => Self::Run,
+            Self::Run => Self::Reference,
+        }
+    }
+}
+
+/// A kind of named thing that one side may lack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Item {
+    Tensor,
+    Metric,
+    /// Two tools log different metrics, so neither is expected to have all of the other's.
+    MetricOfOtherTool,
+    /// A comparison of scalars is about the loss, if either side has one.
+    Loss,
+    Node,
+    /// Only safetensors files have such entries.
+    MetadataOfOtherFormat,
+}
+
+/// Something that was not examined.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Gap {
+    /// No more specific gap explains why nothing was examined.
+    NothingExamined,
+    NoCommonStep(StepRange),
+    /// `common` is the span of steps that both have. `metric` is set for logs of scalars.
+    StepsOnlyIn {
+        side: Side,
+        steps: Spans,
+        common: Option<[u64; 2]>,
+        metric: Option<String>,
+    },
+    /// `--steps` reaches beyond the `common` steps that have a result.
+    RangeNotCovered {
+        range: StepRange,
+        common: [u64; 2],
+    },
+    OnlyIn {
+        side: Side,
+        item: Item,
+        names: Names,
+    },
+    /// All that the common steps hold is given to training, or is ignored.
+    NoResult(StepRange),
+    OnlyInitialState,
+    /// The two sides cut these steps differently, and they have no gradient that could be compared.
+    SplitWithoutGradients(Spans),
+    /// The tensor differs, and the logs do not tell by how much.
+    Unsized {
+        step: u64,
+        tensor: String,
+    },
+    /// A metric is not finite at a step that the other side does not log.
+    NonFiniteOnlyIn {
+        side: Side,
+        metric: String,
+        step: u64,
+    },
+    /// The sides hold different numbers of values of a metric at one step.
+    AmbiguousRows {
+        metric: String,
+        step: u64,
+        counts: [usize; 2],
+    },
+    /// These are each side's metrics that training computed.
+    NoCommonMetric {
+        names: [Vec<String>; 2],
+        needs_superbench_flag: bool,
+    },
+    NoMetricToCheck,
+    NoStepToCheck,
+    ReplicasOfUnequalLength,
+    /// The comparison ended early, because another rank or a health check had its answer.
+    StoppedForAnother,
+    NoTwoLogsAlike,
+    /// So many logs of a vote could not be compared.
+    LogsWithoutVerdict {
+        count: usize,
+    },
+    /// No microbatch size of a bisection cut the batch otherwise than this one.
+    NoSplit {
+        base: u32,
+    },
+    /// One node of a file has this gap.
+    OnNode {
+        node: String,
+        gap: Box<Gap>,
+    },
+
+    OutsideRange(StepRange),
+    Ignored {
+        pattern: String,
+        is_used: bool,
+    },
+    Unseen(Unseen),
+    UnreadInLog(import::Unread),
+    UnreadInCheckpoint(checkpoint::Unread),
+    /// These are each side's microbatches per step.
+    Microbatches([u32; 2]),
+    /// The run ends with values that the reference's version did not record.
+    NewerThanReference {
+        step: u64,
+    },
+    DriftTooLarge {
+        from_step: u64,
+    },
+    /// The user named the log of this rank, and not that of rank 0, which stands for all.
+    OtherRanks(u32),
+    /// A check of number formats reads one rank's log.
+    OtherRanksOfRange(u32),
+    RanksElsewhere {
+        count: u32,
+        world_size: u32,
+    },
+    NoReplicas,
+    ScalarsOnly,
+    Costs(Vec<String>),
+    Digits(Vec<String>),
+    OnlyMeans,
+    RoundingOfScalars,
+    StepsBetweenLogs,
+    Restart,
+    /// Our own `log` has taken the step numbers of the `other`, which counts from 0.
+    Renumbered {
+        log: String,
+        other: String,
+    },
+    CourseOfLoss,
+    SizeOfUpdates,
+    WarmUp(u64),
+    SmallTensorsBetweenCheckSteps,
+    NonFiniteByDesign(String),
+    LogsAlone(Vec<String>),
+    FilesThatAreNoLogs(Vec<String>),
+}
+
+impl Gap {
+    /// What the user left out and what neither side could see pass. What could hide a difference does not.
+    pub fn withholds_pass(&self) -> bool {
+        match self {
+            Self::OnlyIn { side, item, .. } => match item {
+                Item::Tensor | Item::Metric | Item::Node => *side == Side::Reference,
+                Item::Loss => true,
+                Item::MetricOfOtherTool | Item::MetadataOfOtherFormat => false,
+            },
+            Self::OnNode { gap, .. } => gap.withholds_pass(),
+            Self::NothingExamined
+            | Self::NoCommonStep(_)
+            | Self::StepsOnlyIn { .. }
+            | Self::RangeNotCovered { .. }
+            | Self::NoResult(_)
+            | Self::OnlyInitialState
+            | Self::SplitWithoutGradients(_)
+            | Self::Unsized { .. }
+            | Self::NonFiniteOnlyIn { .. }
+            | Self::AmbiguousRows { .. }
+            | Self::NoCommonMetric { .. }
+            | Self::NoMetricToCheck
+            | Self::NoStepToCheck
+            | Self::ReplicasOfUnequalLength
+            | Self::StoppedForAnother
+            | Self::NoTwoLogsAlike
+            | Self::LogsWithoutVerdict { .. }
+            | Self::NoSplit { .. } => true,
+            Self::OutsideRange(_)
+            | Self::Ignored { .. }
+            | Self::Unseen(_)
+            | Self::UnreadInLog(_)
+            | Self::UnreadInCheckpoint(_)
+            | Self::Microbatches(_)
+            | Self::NewerThanReference { .. }
+            | Self::DriftTooLarge { .. }
+            | Self::OtherRanks(_)
+            | Self::OtherRanksOfRange(_)
+            | Self::RanksElsewhere { .. }
+            | Self::NoReplicas
+            | Self::ScalarsOnly
+            | Self::Costs(_)
+            | Self::Digits(_)
+            | Self::OnlyMeans
+            | Self::RoundingOfScalars
+            | Self::StepsBetweenLogs
+            | Self::Restart
+            | Self::Renumbered { .. }
+            | Self::CourseOfLoss
+            | Self::SizeOfUpdates
+            | Self::WarmUp(_)
+            | Self::SmallTensorsBetweenCheckSteps
+            | Self::NonFiniteByDesign(_)
+            | Self::LogsAlone(_)
+            | Self::FilesThatAreNoLogs(_) => false,
+        }
+    }
+}

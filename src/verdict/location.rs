@@ -1,0 +1,155 @@
+//! Where a difference or a fault is, and what was seen there.
+
+use serde::Serialize;
+
+use crate::fingerprint::Dtype;
+use crate::log::import::Point;
+use crate::log::{Number, Phase, Role, Shape, Slot};
+
+/// One difference between two runs, or one fault of a run.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Location {
+    /// [`crate::log::import::UNDATED`] stands for a mean over the whole run.
+    pub step: u64,
+    pub rank: u32,
+    /// The node, in a file that holds the runs of several.
+    pub node: Option<String>,
+    pub microbatch: Option<u32>,
+    /// Most other tools' logs do not tell the phase.
+    pub phase: Option<Phase>,
+    pub group: Option<String>,
+    /// This is unknown only when every tensor of a role had already drifted.
+    pub tensor: Option<String>,
+    /// The index of the only element that changed.
+    pub element: Option<Vec<u64>>,
+    /// The only bit of that element that changed, counting from the least significant.
+    pub bit: Option<u32>,
+    pub old: Option<Number>,
+    pub new: Option<Number>,
+    /// An estimate of ‖run − reference‖ / ‖reference‖, if that is finite.
+    pub relative_l2: Option<f64>,
+    /// Whether `relative_l2` describes this tensor or, between check steps, its whole role.
+    pub measured_over: Option<Scope>,
+    /// The operator that `bisect` blames, and the autograd node that ran it in backward.
+    pub operator: Option<(String, Option<String>)>,
+    pub detail: Detail,
+}
+
+/// What a distance was measured over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scope {
+    Tensor,
+    Role,
+}
+
+/// What was seen at a location. Pairs hold the reference's side first.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Detail {
+    OnlyIn(super::Side),
+    Form([Form; 2]),
+    /// A hyperparameter, or a value of a checkpoint that is no tensor, as its source spells it.
+    Setting([Option<String>; 2]),
+    /// A value differs that must not be shown, since its name is that of a secret.
+    Secret,
+    Values(ValueChange),
+    /// The batch is split differently, though the accumulated gradients agree in every bit.
+    SplitOnly,
+    Metric([Point; 2]),
+    NonFiniteValues {
+        nan: u64,
+        infinite: u64,
+        is_first_in_step: bool,
+    },
+    /// The value is the location's `new`.
+    NonFiniteMetric,
+    Overflow {
+        magnitude: f64,
+        format: String,
+        largest: f64,
+    },
+    /// These are the medians before and after.
+    LossShift([f64; 2]),
+    Spike(Spike),
+    /// Every group's update is at least this many times that of the step before.
+    UpdateJump(f64),
+}
+
+/// A tensor's dtype and shape.
+pub type Form = (Dtype, Shape);
+
+/// How the bits of a tensor changed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ValueChange {
+    pub role: Role,
+    pub is_float: bool,
+    pub size: Size,
+}
+
+/// How large a change is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Size {
+    Unknown,
+    Relative(f64),
+    /// The change is too small for a sketch of this resolution.
+    BelowResolution(f64),
+    /// The reference is all zeros, so only this absolute distance is known.
+    FromZeros(f64),
+    /// These are each side's counts of NaN and of infinities.
+    NonFinite([[u64; 2]; 2]),
+}
+
+/// A value far above all that its kind has had lately.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Spike {
+    pub subject: SpikeSubject,
+    pub value: f64,
+    pub times_recent_peak: f64,
+}
+
+/// The values among which a spike is the largest.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum SpikeSubject {
+    Gradients,
+    ReceivedGradients,
+    Parameters,
+    GradientsOfGroup(String),
+}
+
+impl Location {
+    /// A place in a phase, with nothing else known.
+    pub fn new(step: u64, rank: u32, phase: impl Into<Option<Phase>>, detail: Detail) -> Self {
+        Self {
+            step,
+            rank,
+            node: None,
+            microbatch: None,
+            phase: phase.into(),
+            group: None,
+            tensor: None,
+            element: None,
+            bit: None,
+            old: None,
+            new: None,
+            relative_l2: None,
+            measured_over: None,
+            operator: None,
+            detail,
+        }
+    }
+
+    /// The place of one tensor of a step.
+    pub fn of_slot(step: u64, rank: u32, slot: &Slot, detail: Detail) -> Self {
+        Self {
+            microbatch: slot.microbatch,
+            group: Some(slot.group.clone()),
+            tensor: Some(slot.name.clone()),
+            ..Self::new(step, rank, slot.phase, detail)
+        }
+    }
+
+    /// Sorts locations of different ranks by when they happened.
+    pub fn moment(&self) -> impl Ord + use<> {
+        (self.step, self.microbatch.unwrap_or(u32::MAX), self.phase)
+    }
+}
