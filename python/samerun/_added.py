@@ -35,6 +35,9 @@ def _parts(name: str, value: object, depth: int) -> Iterator[tuple[str, Tensor |
     # A list of plain numbers is one tensor, so that a changed element can be named.
     elif not any(walk(name, value)) and (whole := _as_tensor(value)) is not None:
         yield name, whole
+        # torch makes float32 of a list, which is what older logs hold, and which would hide a small change.
+        if isinstance(value, tuple | list) and whole.dtype is torch.float32:
+            yield f"{name}#float64", torch.as_tensor(value, dtype=torch.float64, device="cpu")
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
             yield from _parts(f"{name}[{index}]", item, depth + 1)
@@ -43,7 +46,12 @@ def _parts(name: str, value: object, depth: int) -> Iterator[tuple[str, Tensor |
 
 
 def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        value = bytearray(value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
     try:
+        # torch takes no NumPy array with negative strides or another byte order.
+        if type(value).__module__ == "numpy" and value.ndim > 0:
+            value = value.astype(value.dtype.newbyteorder("="), order="C")
         return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
-    except (TypeError, ValueError, RuntimeError, OverflowError):
+    except (AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
         return None

@@ -29,6 +29,10 @@ def added_non_number(name: str) -> Gap:
     return Gap("added-non-number", name)
 
 
+def added_outside_step(name: str) -> Gap:
+    return Gap("added-outside-step", name)
+
+
 class Gaps:
     """Keeps each gap until it can be sent, and sends it once."""
 

@@ -85,9 +85,13 @@ def tracking(inner: Tracker) -> Iterator[None]:
             _installed = None
 
 
+def has_this_thread_stepped() -> bool:
+    return _thread.optimizer_steps > 0
+
+
 def add(name: str, value: object) -> None:
     is_evaluating = _thread.in_module and _thread.current is None
-    if tracker is not None and not is_evaluating and not tracker.passes.is_recomputing():
+    if tracker is not None and not is_evaluating:
         tracker.guard(tracker.add, _added.split(name, value), _thread.current)
 
 

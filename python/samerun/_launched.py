@@ -7,7 +7,9 @@ import functools
 import json
 import os
 import sys
+import threading
 from contextlib import suppress
+from multiprocessing.queues import SimpleQueue
 from typing import Any, NoReturn
 
 from . import _hooks, _native, _strict
@@ -30,6 +32,8 @@ def attach(invitation_json: str) -> None:
     os.register_at_fork(after_in_child=process.begin)
     atexit.register(process.end)
     process.watch_quick_exit()
+    process.watch_threads()
+    process.watch_pool_tasks()
 
 
 class _Process:
@@ -42,6 +46,7 @@ class _Process:
         self.sink = _native.Sink.launched(self.invitation["folder"], self.invitation["reference"])
         self.tracker = _hooks.tracker = Tracker(self.sink, self.invitation["config"], self.stop)
         self.was_stopped = False
+        self.thread_failure: tuple[int, str] | None = None
         if any(self.invitation["probing"].values()):
             self.tracker.probe(self.invitation["probing"])
 
@@ -60,6 +65,33 @@ class _Process:
 
         os._exit = finish_and_exit
 
+    def watch_threads(self) -> None:
+        """An exception that ends a thread does not show in the exit code."""
+        report = threading.excepthook
+
+        @functools.wraps(report)
+        def note_and_report(raised: threading.ExceptHookArgs) -> None:
+            if _hooks.has_this_thread_stepped() and raised.exc_type is not SystemExit:
+                self.thread_failure = self.tracker.step, f"the training thread raised {raised.exc_value!r}"
+            report(raised)
+
+        threading.excepthook = note_and_report
+
+    def watch_pool_tasks(self) -> None:
+        """A `multiprocessing.Pool` kills its workers once it has their results, which is how they finish."""
+        put = SimpleQueue.put
+
+        @functools.wraps(put)
+        def rest_and_put(queue: SimpleQueue[Any], item: Any) -> None:
+            is_result = sys._getframe(1).f_globals.get("__name__") == "multiprocessing.pool"
+            if is_result and _hooks.has_this_thread_stepped() and item[2][0]:
+                with suppress(SystemExit):
+                    self.tracker.flush()
+                self.sink.rest()
+            put(queue, item)
+
+        SimpleQueue.put = rest_and_put  # type: ignore[assignment]
+
     def stop(self, failure: str | None) -> None:
         code = 0 if failure is None else 2
         if self.was_stopped:
@@ -76,10 +108,12 @@ class _Process:
         with suppress(SystemExit):
             self.tracker.flush()
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        if uncaught is None:
-            self.sink.finish_at_exit()
-        else:
+        if uncaught is not None:
             self.finish(f"the script raised {uncaught!r}")
+        elif self.thread_failure is not None and self.tracker.step <= self.thread_failure[0] + 1:
+            self.finish(self.thread_failure[1])
+        else:
+            self.sink.finish_at_exit()
 
     def finish(self, failure: str | None) -> None:
         with suppress(_native.Error):

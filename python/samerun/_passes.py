@@ -10,6 +10,7 @@ import functools
 import inspect
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,7 @@ class Pass:
     entries: list[Entry] = field(default_factory=list)
     input_count: int = 0
     counts: dict[str, Later] = field(default_factory=dict)
+    added: list[str] = field(default_factory=list)
     is_committed: bool = False
 
 
@@ -55,8 +57,11 @@ class Passes:
         """Whether the backward pass builds a graph of its own, for a second derivative."""
         self.inner_backwards = 0
         """Reentrant checkpointing runs these within the script's own."""
-        self._added: list[tuple[int, Entry]] = []
+        self._added: list[tuple[int, str, Entry]] = []
         self._added_in_backward: list[Entry] = []
+        self._added_in_forward: set[str] = set()
+        self._uncommitted_names: Counter[str] = Counter()
+        self._committed_names: dict[str, None] = {}
         self._without_graph = CallsWithoutGraph(recorder)
         self._computed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -118,18 +123,28 @@ class Passes:
             if call := self._without_graph.take(name, tensor, is_nested=self.inner_backwards > 0):
                 self.tape.hook(tensor, call.forward_pass, [call.entry])
 
-    def is_recomputing(self) -> bool:
+    def is_recomputed(self, name: str) -> bool:
         """Checkpointing runs forward code again within backward, with gradients on. A hook has them off."""
-        return self.in_backward and torch.is_grad_enabled() and not self.creates_graph
+        has_graph = self.in_backward and torch.is_grad_enabled() and not self.creates_graph
+        return has_graph and name in self._added_in_forward
 
     def add(self, name: str, observation: Observation, current: Pass | None) -> None:
         entry = Entry(name, "backward" if self.in_backward else "forward", "custom", observation)
         if self.in_backward:
             self._added_in_backward.append(entry)
-        elif current is not None:
+            self._committed_names[name] = None
+            return
+        self._added_in_forward.add(name)
+        if current is not None:
             current.entries.append(entry)
+            current.added.append(name)
+            self._uncommitted_names[name] += 1
         else:
-            self._added.append((next(_serials), entry))
+            self._added.append((next(_serials), name, entry))
+
+    def added_in_vain(self, step_ends: bool) -> list[str]:
+        """The names of the added values that no step will hold."""
+        return [*+self._uncommitted_names, *(() if step_ends else self._committed_names)]
 
     def begin_backward(self, fail: Callable[[Exception], None]) -> None:
         self.in_backward = True
@@ -156,7 +171,7 @@ class Passes:
         """
         fresh = [reached for reached in self.reached() if not reached.is_committed]
         runs = [(reached.serial, reached.entries) for reached in fresh]
-        runs += [(at, [entry]) for at, entry in self._added]
+        runs += [(at, [entry]) for at, _, entry in self._added]
         entries = [entry for _, run in sorted(runs, key=lambda run: run[0]) for entry in run]
         # Only backward has waited for the stream that made the loss, so it is not read any sooner.
         entries += [Entry("loss", "loss", "loss", seen) for loss in losses if (seen := self.observe(loss))]
@@ -166,6 +181,9 @@ class Passes:
         for reached in fresh:
             counts = reached.counts | counts
             reached.is_committed = True
+            self._uncommitted_names.subtract(reached.added)
+            self._committed_names |= dict.fromkeys(reached.added)
+        self._committed_names |= {name: None for _, name, _ in self._added}
         self.count += 1
         self._added = []
         self.abandon_backward()
@@ -180,12 +198,13 @@ class Passes:
 
     def commit_added(self) -> None:
         """Hands the recorder what the script added after the step's last backward pass."""
-        self.tape.commit_apart([entry for _, entry in self._added])
+        self.tape.commit_apart([entry for _, _, entry in self._added])
         self._added = []
 
     def end_step(self) -> None:
         self.count = 0
-        self._without_graph.clear()
+        for of_step in (self._without_graph, self._uncommitted_names, self._committed_names):
+            of_step.clear()
 
 
 def _microbatch(

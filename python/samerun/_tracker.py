@@ -146,7 +146,7 @@ class Tracker:
         for name, tensor in parts:
             if tensor is None:
                 self.gaps.note(_gaps.added_non_number(name))
-            elif seen := self.recorder.observe(tensor):
+            elif not self.passes.is_recomputed(name) and (seen := self.recorder.observe(tensor)):
                 self.passes.add(name, seen, current)
 
     # Backward
@@ -230,6 +230,11 @@ class Tracker:
         """Hands over all that the script has done, at its end."""
         self.guard(self._flush)
 
+    @property
+    def step(self) -> int:
+        """The number of the step in progress, or 0 until the first has ended."""
+        return self._delivery.number
+
     def drain(self) -> None:
         """Waits for the steps that have ended and are still on a GPU, and ends no other."""
         if self._initial is None:
@@ -242,6 +247,8 @@ class Tracker:
             return
         if self.passes.count > 0:
             self.gaps.note(_gaps.BACKWARD_AFTER_LAST_STEP)
+        for name in self.passes.added_in_vain(step_ends=self.passes.has_added()):
+            self.gaps.note(_gaps.added_outside_step(name))
         if self.passes.has_added():
             # The user asked for these to be compared, so they get a closing step of their own.
             self.passes.commit_added()
@@ -263,6 +270,8 @@ class Tracker:
             self.gaps.note(_gaps.STEP_WITHOUT_BACKWARD)
         elif not self.models.called:
             self.gaps.note(_gaps.STEP_WITHOUT_MODULE)
+        for name in self.passes.added_in_vain(step_ends=True):
+            self.gaps.note(_gaps.added_outside_step(name))
         milliseconds = round((time.perf_counter() - self._started) * 1e3, 3)
         if self._initial is not None:
             self._start(self._initial)

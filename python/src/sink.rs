@@ -134,6 +134,13 @@ impl Sink {
         })
     }
 
+    /// Says that the process has finished, if it is killed before another step.
+    fn rest(&self) {
+        if let State::Linked(link) = &mut *locked(&self.state) {
+            _ = link.rest();
+        }
+    }
+
     /// Finishes once the exit status is known, which a shell around the script may hide from `samerun record`.
     fn finish_at_exit(&self) {
         let (is_linked, state) = (matches!(*locked(&self.state), State::Linked(_)), self.state.clone());

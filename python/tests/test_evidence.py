@@ -61,6 +61,16 @@ def test_a_process_that_died_has_not_finished_whatever_the_shell_returns(shell):
     assert shell.run("record --compare-log golden", *piped, MAIN=in_child, AT_END="1 / 0")["exit"] == 2
 
 
+def test_a_pools_worker_finishes_with_its_task_and_a_thread_that_raises_has_not(shell):
+    job = shell.script(JOB)
+    shell.passes("record --generate-log golden", *job)
+    in_pool = "with multiprocessing.get_context('fork').Pool(1) as pool: pool.apply_async(train).wait()"
+    in_thread = "import threading; threading.Thread(target=train).start()"
+    for main in [in_pool, in_thread]:
+        assert where(shell.passes("record --compare-log golden", *job, MAIN=main)) == IDENTICAL
+        assert shell.run("record --generate-log new", *job, MAIN=main, AT_END="1 / 0")["exit"] == 2
+
+
 def test_a_value_that_is_added_just_before_a_quick_exit_is_compared(shell):
     job, last_words = shell.script(JOB), "samerun.add('accuracy', {}); os._exit(0)".format
     shell.passes("record --generate-log golden", *job, AT_END=last_words(0.9))
@@ -89,6 +99,9 @@ def test_a_rank_that_never_trains_is_missing_under_slurm_too(shell):
         (lambda number: [torch.ones(1), number], "x[1]"),
         (lambda number: {"loss": torch.ones(1), "scores": np.array([number]), "run": "a"}, "x.scores"),
         (lambda number: {"inner": {"accuracy": number, "best": None}}, "x.inner.accuracy"),
+        (lambda number: [2**40, number * 1e-50], "x#float64"),
+        (lambda number: np.array([number, 0], ">f8")[::-1], "x"),
+        (lambda number: 2**64 + int(number * 10), "x"),
     ],
 )
 def test_every_number_in_an_added_value_is_compared(twice, value, name):
@@ -119,6 +132,21 @@ def test_a_value_is_added_in_a_gradient_hook_but_not_again_in_recomputation(twic
 
     twice.record("reference", recomputed)
     assert twice.names("custom") == ["inner"]
+
+
+def test_an_added_value_that_no_step_holds_is_a_gap(twice):
+    class Adding(nn.Linear):
+        def forward(self, inputs):
+            samerun.add("unreached", inputs)
+            return super().forward(inputs)
+
+    def run():
+        train(each_step=lambda *_: Adding(3, 3)(torch.ones(3)))
+        samerun.add("trailing", 1)
+        torch.ones(1, requires_grad=True).backward()
+
+    gaps = str(twice.compare(run).data["not_compared"])
+    assert "unreached, where" in gaps and "trailing, where" in gaps
 
 
 @pytest.mark.parametrize("ignore", [(), "clock"])
@@ -190,6 +218,7 @@ VALUES = [
     (None, "none"),
     (np.arange(6.0).reshape(2, 3), np.arange(6.0).reshape(3, 2)),
     (np.array([1, 2], ">i2"), np.array([1, 3], ">i2")),
+    (np.ma.array([1.0, 2], mask=[0, 0]), np.ma.array([1.0, 2], mask=[0, 1])),
     (np.array(["a"]), np.array(["b"])),
     (np.float32(1), np.float32(2)),
     (generator_after(1), generator_after(2)),
@@ -230,3 +259,13 @@ def test_numpy_weights_are_checked_and_equal_their_tensors(shell):
     weights[1, 1] = np.nan
     torch.save({"weight": weights, "step": 3}, shell.folder / "array.pt")
     assert shell.run("check array.pt")["tensors"] == ["weight"]
+
+
+def test_no_array_is_passed_over_in_silence(shell):
+    permuted = np.arange(24.0).reshape(2, 3, 4).transpose(1, 2, 0)
+    torch.save({"weight": permuted}, shell.folder / "array.pt", pickle_protocol=5)
+    torch.save({"weight": torch.tensor(permuted)}, shell.folder / "tensor.pt")
+    shell.passes("compare array.pt tensor.pt")
+    for value, code in [(np.ma.array([np.nan, 1]), 1), (np.array([(np.nan,)], [("a", "f4")]), 2), ([1.0], 2)]:
+        torch.save({"weight": value}, shell.folder / "other.pt")
+        assert shell.run("check other.pt")["exit"] == code

@@ -75,6 +75,9 @@ pub fn bisect_microbatches(
         if !comparison.is_across_splits() {
             comparison.outcome.add_gaps([Gap::NoSplit { base }]);
         }
+        let finer = splits.iter().skip_while(|split| !split.was_split || split.microbatch_size > base);
+        let ignored = finer.filter(|split| !split.was_split);
+        comparison.outcome.add_gaps(ignored.map(|split| Gap::SizeIgnored { size: split.microbatch_size }));
         let search = Search::Microbatches { splits, coarsest: None, layer: None, weights: None };
         return Ok(tester.reruns.conclude(comparison, search));
     };

@@ -47,8 +47,8 @@ pub enum Unread {
     /// This folder's files beside the model's weights.
     OtherFiles(String),
     TorchScriptCode,
-    /// NumPy's `longdouble` is compared as bytes, so its values are not known.
-    ExtendedFloats,
+    /// Arrays of records or of `longdouble` are compared as bytes, so their values are not known.
+    OtherArrays,
 }
 
 enum Stored {

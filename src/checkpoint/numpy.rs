@@ -7,15 +7,16 @@ use crate::log::element_count;
 
 /// The array or scalar that this call rebuilds. `None` for any other call, and for a dtype that tensors lack.
 pub fn read(pickle: &Pickle, callee: Id, arguments: Id, state: Option<Id>) -> Option<Stored> {
-    let function = pickle.name(callee).strip_prefix("numpy.")?.rsplit('.').next()?;
-    let (dtype, shape, is_fortran, data) = match (function, pickle.sequence(arguments)) {
-        ("scalar", &[dtype, data]) => (dtype, Vec::new(), false, data),
-        ("_frombuffer", &[data, dtype, shape, order]) => {
-            (dtype, pickle.sizes(shape)?, pickle.name(order) == "F", data)
+    let function = function_of(pickle, callee)?;
+    let (dtype, mut shape, is_fortran, data, axes) = match (function, pickle.sequence(arguments)) {
+        ("scalar", &[dtype, data]) => (dtype, Vec::new(), false, data, None),
+        ("_frombuffer", &[data, dtype, shape, order, ref axes @ ..]) => {
+            let axes = axes.first().filter(|_| pickle.name(order) == "K");
+            (dtype, pickle.sizes(shape)?, pickle.name(order) == "F", data, axes.copied())
         }
-        ("_reconstruct", _) => {
-            let &[_, shape, dtype, is_fortran, data] = pickle.sequence(state?) else { return None };
-            (dtype, pickle.sizes(shape)?, pickle.size(is_fortran) == Some(1), data)
+        ("_reconstruct" | "_mareconstruct", _) => {
+            let &[_, shape, dtype, is_fortran, data, ..] = pickle.sequence(state?) else { return None };
+            (dtype, pickle.sizes(shape)?, pickle.size(is_fortran) == Some(1), data, None)
         }
         _ => return None,
     };
@@ -27,11 +28,28 @@ pub fn read(pickle: &Pickle, callee: Id, arguments: Id, state: Option<Id>) -> Op
     if is_big_endian {
         bytes.chunks_mut(dtype.real().size()).for_each(<[u8]>::reverse);
     }
-    if is_fortran && !bytes.is_empty() {
-        let strides = shape.iter().scan(1, |stride, &size| Some(std::mem::replace(stride, *stride * size)));
-        bytes = gather(&bytes, dtype.size(), &shape, &strides.collect::<Vec<_>>()).ok()?;
+    let stride = |axis: usize| element_count(if is_fortran { &shape[..axis] } else { &shape[axis + 1..] });
+    let mut strides: Vec<_> = (0..shape.len()).map(stride).collect();
+    if let Some(axes) = axes {
+        let axes = pickle.sizes(axes)?;
+        if axes.len() != shape.len() || !(0..shape.len() as u64).all(|axis| axes.contains(&axis)) {
+            return None;
+        }
+        (shape, strides) = axes.iter().map(|&axis| (shape[axis as usize], strides[axis as usize])).unzip();
+    }
+    if (is_fortran || axes.is_some()) && !bytes.is_empty() {
+        bytes = gather(&bytes, dtype.size(), &shape, &strides).ok()?;
     }
     Some(Stored::InMemory { dtype, shape, bytes, is_plain_number: function == "scalar" })
+}
+
+/// The mask of a masked array, which follows its data.
+pub fn mask(pickle: &Pickle, callee: Id, state: Option<Id>) -> Option<Id> {
+    pickle.sequence(state?).get(5).copied().filter(|_| function_of(pickle, callee) == Some("_mareconstruct"))
+}
+
+fn function_of(pickle: &Pickle, callee: Id) -> Option<&str> {
+    pickle.name(callee).strip_prefix("numpy.")?.rsplit('.').next()
 }
 
 /// Also returns whether the values are big-endian.
@@ -59,8 +77,12 @@ fn dtype_of(pickle: &Pickle, id: Id) -> Option<(Dtype, bool)> {
     Some((dtype, pickle.name(*pickle.sequence(state).get(1)?) == ">"))
 }
 
-/// Whether this call makes a dtype of floats that [`read`] does not take, such as `longdouble`.
-pub fn is_unknown_float(pickle: &Pickle, callee: Id, arguments: Id) -> bool {
-    let code = pickle.sequence(arguments).first().map(|&code| pickle.name(code));
-    pickle.name(callee) == "numpy.dtype" && matches!(code, Some("f12" | "f16" | "c24" | "c32"))
+/// Whether this call, in a value that [`read`] does not take, shows that the value's bytes may hold floats.
+pub fn hides_floats(pickle: &Pickle, callee: Id, arguments: Id) -> bool {
+    let code = pickle.sequence(arguments).first().map_or("", |&code| pickle.name(code));
+    match pickle.name(callee) {
+        "numpy.dtype" => code.starts_with(['f', 'c', 'V']),
+        "array._array_reconstructor" => true,
+        _ => false,
+    }
 }

@@ -93,6 +93,9 @@ impl Walk<'_> {
                     Some(array) => self.insert(path, array)?,
                     None => self.visit_instance(*callee, [items, appended], *state, path)?,
                 }
+                if let Some(mask) = callee.and_then(|(callee, _)| numpy::mask(self.pickle, callee, *state)) {
+                    self.visit(mask, &join(path, "mask"))?;
+                }
             }
             _ => {}
         }
@@ -123,8 +126,8 @@ impl Walk<'_> {
     ) -> Result<()> {
         let pickle = self.pickle;
         if let Some((callee, arguments)) = callee {
-            if numpy::is_unknown_float(pickle, callee, arguments) {
-                self.checkpoint.unread.insert(Unread::ExtendedFloats);
+            if numpy::hides_floats(pickle, callee, arguments) {
+                self.checkpoint.unread.insert(Unread::OtherArrays);
             }
             self.visit_call(pickle.name(callee), pickle.sequence(arguments), path)?;
         }

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use super::unused::{GUARD_FLAGS, warn_of_unused};
 use crate::checkpoint::Checkpoint;
 use crate::health::{Guards, NumberFormat, check_checkpoint, check_nodes, check_range, check_set};
+use crate::log::import::names::is_gradient_norm;
 use crate::log::{Log, ranks};
 use crate::report::{NextCommand, Purpose, Report};
 
@@ -42,6 +43,16 @@ pub fn run(Arguments { file, range, html, guards }: &Arguments, typed: &[OsStrin
         Log::Own(log) => *log,
         Log::Foreign(nodes) => {
             ensure!(range.is_none(), "--range needs a samerun log, which has the size of every tensor");
+            if nodes.iter().all(|node| node.loss().is_none()) {
+                warn_of_unused(
+                    typed,
+                    &["--shuffled", "--max-loss", "--loss-jump"],
+                    "on a log without a training loss",
+                );
+            }
+            if !nodes.iter().flat_map(|node| &node.series).any(|series| is_gradient_norm(&series.name)) {
+                warn_of_unused(typed, &["--max-grad-norm"], "on a log without a gradient norm");
+            }
             return Ok(Report::of_check(&check_nodes(&nodes, *guards, html.is_some())));
         }
     };

@@ -78,11 +78,6 @@ impl Changed<'_> {
         self.own.is_some()
             || self.role.is_some_and(|role| role.value_count == self.slot.value_count(self.shape))
     }
-
-    /// Added values have nothing to do with each other, so a large one could hide any change of a small one.
-    pub fn is_sized(&self) -> bool {
-        if self.slot.role == Role::Custom { self.is_measured_alone() } else { self.measure().is_some() }
-    }
 }
 
 /// Whether the step is another step without this tensor, rather than the same one seen less well.

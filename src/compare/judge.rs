@@ -1,12 +1,15 @@
 //! Decides, step by step, whether a difference is rounding or a divergence.
 
+use std::collections::HashMap;
+
 use super::align::Alignment;
 use super::cause::{self, Reason};
-use super::differences::{Changed, Difference};
+use super::differences::{Changed, Difference, Measure};
 use super::element::Element;
 use super::limits::{self, Circumstances, Limits};
 use super::setup::Setup;
 use super::{Drift, Tolerance, locate};
+use crate::fingerprint::Distance;
 use crate::log::{Phase, Role, Step};
 use crate::verdict::{Cause, Detail, Finding, Gap, Location, Observed};
 
@@ -18,6 +21,8 @@ pub struct Judge {
     too_large_from: Option<u64>,
     /// Training steps in which every bit agreed, before the onset.
     identical_steps: u64,
+    /// The norm of each added value at the latest check step.
+    added_norms: HashMap<String, f64>,
     /// The first change that could not be sized.
     pub unsized_change: Option<Gap>,
     pub divergence: Option<Finding>,
@@ -45,6 +50,7 @@ impl Judge {
             onset: None,
             too_large_from: None,
             identical_steps: 0,
+            added_norms: HashMap::new(),
             unsized_change: None,
             divergence: None,
         }
@@ -53,6 +59,11 @@ impl Judge {
     pub fn step(&mut self, alignment: &Alignment, reference: &Step, differences: &[Difference]) {
         if self.divergence.is_some() {
             return;
+        }
+        for (fingerprint, slot) in reference.detail.iter().flatten().zip(&reference.layout.slots) {
+            if slot.role == Role::Custom {
+                self.added_norms.insert(slot.name.clone(), fingerprint.values.norm());
+            }
         }
         if differences.is_empty() && alignment.splits.is_none() {
             self.identical_steps += u64::from(reference.number > 0);
@@ -160,10 +171,30 @@ impl Judge {
             Ruling::Fault(excess)
         } else if is_first && same_arithmetic && self.nothing_was_reordered(changed) {
             Ruling::Fault(Reason::Unexplained)
-        } else if is_too_large || !changed.is_sized() {
+        } else if is_too_large || !self.is_sized(changed, circumstances) {
             Ruling::Unsized
         } else {
             Ruling::Rounding
+        }
+    }
+
+    /// Added values have nothing to do with each other, so a large one could hide any change of a small one.
+    /// Format 1 measures them together between check steps. That does if all of the change would be allowed in this one.
+    fn is_sized(&self, changed: &Changed, circumstances: Circumstances) -> bool {
+        let Some(together) = changed.measure() else { return false };
+        if changed.slot.role != Role::Custom || changed.is_measured_alone() {
+            return true;
+        }
+        let Some(&norm) = self.added_norms.get(&changed.slot.name) else { return false };
+        let alone = Measure {
+            distance: Distance { reference_norm: norm, ..together.distance },
+            value_count: changed.slot.value_count(changed.shape),
+            ..*together
+        };
+        let at_worst = Changed { role: Some(alone), ..*changed };
+        match self.tolerance {
+            Some(tolerance) => !limits::exceeds_tolerance(&at_worst, tolerance),
+            None => !self.limits.exceeded_by(&at_worst, circumstances),
         }
     }
 

@@ -25,7 +25,7 @@ pub fn check_checkpoint(checkpoint: &Checkpoint) -> Result<CheckpointCheck> {
             evidence.gaps.push(Gap::NonFiniteByDesign(slot.name.clone()));
             continue;
         }
-        evidence.examined += 1;
+        evidence.examined += u64::from(!checkpoint.is_plain_number(&slot.name));
         if nan + infinite > 0 {
             if non_finite.is_empty() {
                 let detail = Detail::NonFiniteValues { nan, infinite, is_first_in_step: false };

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::io::{BufReader, Write};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use anyhow::{Error, Result, anyhow};
 use super::hub::Hub;
 use super::messages::{Conclusion, Departure, Message, Order, ProcessId, Reply};
 use super::rank_log::RankLog;
-use super::{Config, topology};
+use super::{Config, link, topology};
 use crate::log::{Header, LogError, Reader, to_settings};
 use crate::session::Plan;
 
@@ -80,6 +81,7 @@ pub fn run_hub(events: Receiver<Event>) -> Result<(Conclusion, Vec<RankLog>)> {
 pub struct Server {
     pub plan: Plan,
     pub config: Config,
+    pub folder: PathBuf,
     pub events: Sender<Event>,
 }
 
@@ -120,6 +122,7 @@ impl Server {
         // A process that has died shows in the next read.
         _ = stream.write_all((serde_json::to_string(&welcome)? + "\n").as_bytes());
 
+        let mut last_step = 0;
         loop {
             let next = reader.next_step();
             let mut guard = locked(&log);
@@ -128,8 +131,12 @@ impl Server {
             let step = match next {
                 Ok(Some(step)) => step,
                 Ok(None) => return Ok(Departure::Finished),
-                Err(error) => return departure(error),
+                Err(error) => {
+                    let resting = std::fs::read_to_string(link::resting_mark(&self.folder, rank));
+                    return departure(error, resting.is_ok_and(|step| step.parse() == Ok(last_step)));
+                }
             };
+            last_step = step.number;
             let wish = log.take(&step)?;
             drop(guard);
             self.tell(Message::Took { process, step: step.number, wish });
@@ -156,13 +163,14 @@ impl Server {
 }
 
 /// How a process has left, if that is what this error from its stream means.
-fn departure(error: Error) -> Result<Departure> {
+fn departure(error: Error, was_resting: bool) -> Result<Departure> {
     // A process that dies with a reply unread resets its connection rather than closing it.
     let is_reset = |error: &std::io::Error| error.kind() == std::io::ErrorKind::ConnectionReset;
     match error.downcast_ref() {
         Some(LogError::Unfinished { reason, .. }) => {
             Ok(Departure::Failed(reason.clone().unwrap_or_default()))
         }
+        Some(LogError::CutOff { .. }) if was_resting => Ok(Departure::Finished),
         Some(LogError::CutOff { .. }) => Ok(Departure::Died),
         _ if error.downcast_ref().is_some_and(is_reset) => Ok(Departure::Died),
         _ => Err(error),

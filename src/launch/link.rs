@@ -49,6 +49,13 @@ pub struct Link {
     /// The last step has been sent, and its reply not read.
     is_ahead: bool,
     last_reply: Reply,
+    last_step: u64,
+    resting_mark: PathBuf,
+}
+
+/// This file holds the step after which the rank's process had done all its work.
+pub(super) fn resting_mark(folder: &Path, rank: u32) -> PathBuf {
+    folder.join(format!("resting-{rank}"))
 }
 
 impl Link {
@@ -57,7 +64,11 @@ impl Link {
         let writer = Writer::to_stream(stream.try_clone()?.into(), "to samerun record", header)?;
         let (mut replies, mut line) = (BufReader::new(stream), String::new());
         let welcome = replies.read_line(&mut line).ok().and_then(|_| serde_json::from_str(&line).ok());
-        Ok((Self { writer, replies, is_ahead: false, last_reply: Reply::GoOn }, welcome.context(HUNG_UP)?))
+        let resting_mark = resting_mark(folder, header.rank);
+        Ok((
+            Self { writer, replies, is_ahead: false, last_reply: Reply::GoOn, last_step: 0, resting_mark },
+            welcome.context(HUNG_UP)?,
+        ))
     }
 
     /// Sends a step, and returns whether the run should go on.
@@ -68,7 +79,7 @@ impl Link {
             return Ok(false);
         }
         self.writer.step(step, true)?;
-        self.is_ahead = true;
+        (self.is_ahead, self.last_step) = (true, step.number);
         if reply_before != Reply::RunAhead {
             self.catch_up()?;
         }
@@ -86,6 +97,12 @@ impl Link {
     /// Says what could not be seen.
     pub fn gap(&mut self, unseen: &Unseen) -> Result<()> {
         self.writer.gap(unseen)
+    }
+
+    /// Says that the process has finished, if it is killed before another step.
+    pub fn rest(&mut self) -> Result<()> {
+        self.catch_up()?;
+        Ok(std::fs::write(&self.resting_mark, self.last_step.to_string())?)
     }
 
     /// Says how this process ended.

@@ -91,7 +91,7 @@ pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &P
     let listener =
         UnixListener::bind(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
     let (events, received) = std::sync::mpsc::channel();
-    let server = Server { plan: plan.clone(), config: config.clone(), events };
+    let server = Server { plan: plan.clone(), config: config.clone(), folder: folder.path().into(), events };
     let hub = std::thread::spawn(move || exchange::run_hub(received));
     let is_closed = Arc::new(AtomicBool::new(false));
     let accepting = std::thread::spawn({

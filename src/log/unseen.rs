@@ -21,6 +21,7 @@ pub enum UnseenKind {
     RepeatedUnchecked,
     /// The subject is the name that the script gave to the value.
     AddedNonNumber,
+    AddedOutsideStep,
     /// A note of format 1 that has no code of its own. The subject is its text.
     Note,
     /// The code of a later release.

@@ -14,6 +14,8 @@ pub struct Coverage {
     common: Option<[u64; 2]>,
     /// The same for the training steps in which a result was compared.
     results: Option<[u64; 2]>,
+    /// The last result before a stretch of common steps that should have had results, and had none.
+    before_hole: Option<u64>,
     examined: u64,
     /// A side that logs every N-th step still covers a range that ends fewer than N steps further out.
     interval: u64,
@@ -28,6 +30,7 @@ impl Coverage {
             patterns: ignore.iter().map(|pattern| (pattern.clone(), false)).collect(),
             common: None,
             results: None,
+            before_hole: None,
             examined: 0,
             interval: 1,
             lone_steps: Default::default(),
@@ -52,8 +55,10 @@ impl Coverage {
 
     /// Counts a step that both sides have, in rising order. A result is something that training computed.
     pub fn add_step(&mut self, step: u64, has_result: bool) {
-        self.common.get_or_insert([step; 2])[1] = step;
+        let previous = std::mem::replace(&mut self.common.get_or_insert([step; 2])[1], step);
         if has_result {
+            let is_overdue = |&last: &u64| previous.saturating_sub(last) / 2 > self.interval;
+            self.before_hole = self.before_hole.or(self.results.map(|[_, last]| last).filter(is_overdue));
             self.results.get_or_insert([step; 2])[1] = step;
             self.examined += 1;
         }
@@ -136,6 +141,7 @@ impl Coverage {
                 Gap::NoResult(range)
             });
         };
+        let last = self.before_hole.unwrap_or(last);
         // Step 0 is the initial state, and other tools rarely log it.
         let starts_late =
             range.first.is_some_and(|asked| asked.max(1).saturating_add(self.interval) <= first);

@@ -100,6 +100,10 @@ pub enum Gap {
     NoSplit {
         base: u32,
     },
+    /// The workload did not split its batch at this size, though it did at a larger one.
+    SizeIgnored {
+        size: u32,
+    },
     /// One node of a file has this gap.
     OnNode {
         node: String,
@@ -180,7 +184,8 @@ impl Gap {
             | Self::StoppedForAnother
             | Self::NoTwoLogsAlike
             | Self::LogsWithoutVerdict { .. }
-            | Self::NoSplit { .. } => true,
+            | Self::NoSplit { .. }
+            | Self::SizeIgnored { .. } => true,
             Self::OutsideRange(_)
             | Self::Ignored { .. }
             | Self::Unseen(_)

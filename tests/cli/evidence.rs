@@ -40,6 +40,22 @@ fn a_loss_must_be_compared_over_all_of_the_range() {
 }
 
 #[test]
+fn other_metrics_do_not_stand_in_for_a_loss() {
+    let folder = Folder::new();
+    let row = |step| format!("{step},{},1\n", if (4..38).contains(&step) { "" } else { "1" });
+    folder.write("hole", "step,loss,val_loss\n".to_owned() + &(1..=40).map(row).collect::<String>());
+    folder.refuse("compare hole hole --steps 10..20", "holds no loss");
+    folder.refuse("compare hole hole --steps 1..40", "pass --steps 1..3");
+
+    folder.write("both.csv", "step,loss,eval_loss\n1,1,1\n");
+    folder.write("state.json", r#"{"log_history": [{"step": 1, "loss": 1}]}"#);
+    folder.refuse("compare both.csv state.json", "(eval_loss)");
+    folder.pass("compare state.json both.csv");
+    folder.write("broken.csv", "step,loss,grad_norm\n1,1,nan\n");
+    folder.refuse("compare state.json broken.csv", "grad_norm");
+}
+
+#[test]
 fn a_breakdown_between_the_steps_that_the_reference_logs_is_no_pass() {
     let folder = Folder::new();
     let rows = |steps: &mut dyn Iterator<Item = u32>, broken: std::ops::Range<u32>, column| {
@@ -89,6 +105,7 @@ fn a_flag_without_effect_gets_a_warning_and_no_error() {
         ("train --num-steps 1", "--momentum 0.5", "--optimizer sgd"),
         ("train --num-steps 1 --lr 0.1", "--model-action inference", ""),
         ("check saved.safetensors", "--max-loss 3", ""),
+        ("check table", "--max-grad-norm 3", ""),
         ("check log --range fp16", "--loss-jump 3", ""),
         ("compare saved.safetensors saved.safetensors", "--keep-going", ""),
         ("compare table table", "--allow rounding", ""),

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 
 use crate::compare::{CompareError, Options};
-use crate::log::import::{Format, Kind, Scalars, Series, names};
+use crate::log::import::{Format, Kind, Point, Scalars, Series, names};
 use crate::spelling::Suggestion;
 use crate::text::NotUtf8;
 use crate::verdict::{Coverage, Gap, Item, Side};
@@ -57,36 +57,49 @@ pub fn pair<'a>(
 
     let training_loss = reference.loss().map(|loss| &reference.series[loss].name);
     let is_training_loss = |pair: &Pair| Some(&pair.sides[0].name) == training_loss;
-    let is_loss = |pair: &Pair| names::is_loss(&pair.sides[0].name);
-    let has_loss = pairs.iter().any(is_loss);
     let logs = [reference, run];
+    let (mut gaps, is_one_format) = (Vec::new(), reference.format == run.format);
     for (side, series) in lone {
         let log = logs[side as usize];
         require_whole_name(log, series)?;
-        let lacks_training_loss = side == Side::Reference && Some(&series.name) == training_loss;
-        let item = if lacks_training_loss || (!has_loss && names::is_loss(&series.name)) {
-            Item::Loss
-        } else if reference.format == run.format {
-            Item::Metric
-        } else {
-            Item::MetricOfOtherTool
+        let is_its_training_loss = log.loss().is_some_and(|loss| log.series[loss].name == series.name);
+        let is_needed = match side {
+            // Hugging Face closes its log with `train_loss`, which is only the mean of its `loss`.
+            Side::Reference => {
+                is_its_training_loss || (names::is_loss(&series.name) && !names::is_the_loss(&series.name))
+            }
+            Side::Run => is_its_training_loss && !is_one_format && options.metrics.is_empty(),
+        };
+        let item = match (is_needed, is_one_format) {
+            (true, _) => Item::Loss,
+            (false, true) => Item::Metric,
+            (false, false) => Item::MetricOfOtherTool,
         };
         coverage.add_lone_name(side, item, &series.name);
+        let mut points = series.latest().filter(|point| options.steps.contains(point.step));
+        if let Some(point) = points.find(|point| series.kind == Kind::Result && breaks_down(series, point)) {
+            gaps.push(Gap::NonFiniteOnlyIn { side, metric: series.name.clone(), step: point.step });
+        }
     }
     // Steps without the training loss say too little, whatever else agrees in them.
     if options.metrics.is_empty() && pairs.iter().any(is_training_loss) {
         for pair in &mut pairs {
-            pair.is_subject &= is_loss(pair);
+            pair.is_subject &= is_training_loss(pair);
         }
     }
     pairs.sort_by_key(|pair| (pair.sides[0].kind != Kind::Result, !is_training_loss(pair)));
 
-    let mut gaps = Vec::new();
     if !pairs.iter().any(|pair| pair.is_subject) {
-        gaps.push(no_common_metric(logs));
+        gaps.insert(0, no_common_metric(logs));
     }
     gaps.extend((!costs.is_empty()).then_some(Gap::Costs(costs)));
     Ok(Pairing { pairs, gaps })
+}
+
+/// Under a loss scaler, a gradient norm is infinite now and then, and recovers.
+pub fn breaks_down(series: &Series, point: &Point) -> bool {
+    let recovers = || series.points.last().is_some_and(|last| last.value.is_finite());
+    !point.value.is_finite() && (names::is_loss(&series.name) || !recovers())
 }
 
 /// Also returns, for each of the reference's metrics, whether `--metric` has named it.

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::pairing::Pair;
-use crate::log::import::{Point, Series, UNDATED, names};
+use super::pairing::{Pair, breaks_down};
+use crate::log::import::{Point, Series, UNDATED};
 use crate::verdict::{Coverage, Gap, Side, StepRange};
 
 pub struct StepPairing {
@@ -119,9 +119,7 @@ impl StepPairing {
     /// Passes over a step that the other side had no reason to log, unless the run broke down in it.
     fn skip_step(&mut self, side: Side, series: &Series, point: Point) {
         self.add_gap(Gap::StepsBetweenLogs);
-        // Under a loss scaler, a gradient norm is infinite now and then.
-        let recovers = || series.points.last().is_some_and(|last| last.value.is_finite());
-        if !point.value.is_finite() && (names::is_loss(&series.name) || !recovers()) {
+        if breaks_down(series, &point) {
             self.add_gap(Gap::NonFiniteOnlyIn { side, metric: series.name.clone(), step: point.step });
         }
     }

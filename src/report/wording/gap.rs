@@ -100,6 +100,9 @@ fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
             "no size split the batch otherwise than size {base}, so nothing was tested; give sizes below the batch size, \
              and check that the workload uses them"
         ),
+        Gap::SizeIgnored { size } => format!(
+            "size {size} did not split the batch though a larger size did, so it was not tested; check that the workload uses it"
+        ),
         _ => return None,
     })
 }
@@ -134,7 +137,7 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
             format!("files in {folder} other than the model's weights")
         }
         Gap::UnreadInCheckpoint(checkpoint::Unread::TorchScriptCode) => "the code and the constants of a TorchScript model".into(),
-        Gap::UnreadInCheckpoint(checkpoint::Unread::ExtendedFloats) => "whether NumPy's longdouble values are finite".into(),
+        Gap::UnreadInCheckpoint(checkpoint::Unread::OtherArrays) => "whether arrays of records, of longdouble or of Python's array module are finite".into(),
         Gap::Microbatches([reference, run]) => format!(
             "inputs, activations and losses of single microbatches: the reference has {reference} per step, the run {run}"
         ),
@@ -202,6 +205,9 @@ pub fn unseen(Unseen { code, subject }: &Unseen) -> String {
         }
         UnseenKind::AddedNonNumber => {
             return format!("{subject}, which the script added but is no tensor, array or number");
+        }
+        UnseenKind::AddedOutsideStep => {
+            return format!("{subject}, where the script added it in a pass that led to no optimizer step");
         }
         UnseenKind::Note => subject,
         UnseenKind::Later(code) => {
