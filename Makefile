@@ -65,7 +65,8 @@ bench-check: build package
 	for part in faults clean script; do $(VENV)/bin/python benches/health.py $$part || exit; done
 
 # The trials in docs/reliability.md.
-stress: build
+stress: build package
+	$(VENV)/bin/python benches/cluster.py
 	$(VENV)/bin/python benches/stress.py
 
 $(TORCH):

@@ -120,9 +120,12 @@ def pairs() -> bool:
     return trials("Healthy pairs, on an overloaded machine", pair, 200, load=2)
 
 
-if __name__ == "__main__":
-    parts = {"kills": kills, "pairs": pairs, "faults": faults}
+def run_parts(**parts: Callable[[], bool]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         passed = [parts[part]() for part in sys.argv[1:] or parts]
     sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    run_parts(kills=kills, pairs=pairs, faults=faults)

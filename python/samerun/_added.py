@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._tensors import DEEPEST_NESTING, walk
+from ._containers import DEEPEST_NESTING, walk
 
 
 def split(name: str, value: object) -> list[tuple[str, Tensor | None]]:

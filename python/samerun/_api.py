@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from . import _native
+from . import _failures, _native
 from ._report import CheckFailed, Report, parse
 
 Path = str | os.PathLike[str]
@@ -26,8 +26,12 @@ class _Stop(BaseException):
     """Leaves the block early. A training loop's `except Exception` must not catch it."""
 
 
-def _raise_stop(failure: str | None) -> None:
-    raise _Stop(failure)
+def _raise_stop() -> None:
+    raise _Stop
+
+
+def _give_up(reason: str) -> None:
+    _warn(f"{reason}. The block goes on unrecorded, and gets no verdict.")
 
 
 def _warn(text: str) -> None:
@@ -74,7 +78,7 @@ def record(
     """Records the training inside the block. The arguments are the flags of `samerun record`.
 
     Raises `CheckFailed` unless the result is a pass, even if the block ends with `sys.exit(0)`.
-    A divergence ends the block at its step.
+    A divergence ends the block at its step. A failure of samerun lets it run to its end.
     """
     from . import _hooks
     from ._tracker import Tracker
@@ -98,28 +102,35 @@ def record(
     config["check_frequency"] = check_frequency or config["check_frequency"]
     config["groups"] = list(groups) or config["groups"]
 
-    tracker, recording = Tracker(sink, config, _raise_stop), Recording()
-    failure, clean_exit = None, None
+    tracker, recording = Tracker(sink, config, _raise_stop, _give_up), Recording()
+    failure, clean_exit, pid = None, None, os.getpid()
     try:
-        with _hooks.tracking(tracker):
+        with _hooks.tracking(tracker, sink.reference_format() == 1):
             try:
                 yield recording
             except BaseException as error:
+                if os.getpid() != pid:
+                    raise
                 if not _is_clean_exit(error):
                     # The steps before the exception belong in the log, and its own message matters more.
                     with suppress(_Stop):
                         tracker.drain()
                     raise
                 clean_exit = error
-            tracker.flush()
-    except _Stop as stop:
-        failure = stop.args[0]
+            if os.getpid() == pid:
+                tracker.flush()
+    except _Stop:
+        pass
     except BaseException as error:
-        failure = f"the block raised {error!r}"
+        failure = f"the block raised {_failures.quote(error)}"
         raise
     finally:
-        rendered = sink.finish(failure or tracker.failure)
-        recording.report = parse(rendered) if rendered else None
+        if os.getpid() == pid:
+            rendered = sink.finish(tracker.failure or failure, left_early=clean_exit is not None)
+            recording.report = parse(rendered) if rendered else None
+        else:
+            # A forked child leaves the block too, and the log is its parent's.
+            sink.disown()
     if recording.report is not None and not recording.report.passed:
         raise CheckFailed(recording.report)
     if clean_exit is not None:

@@ -12,6 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The C side of the compiler, which unlike `torch._dynamo` costs nothing to import.
 _frames: Any = torch._C._dynamo.eval_frame
+_TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 
 
 def never_compile(function: Function) -> Function:
@@ -53,5 +54,10 @@ def run_eagerly(function: Function) -> Function:
 
 
 def is_tracing() -> bool:
-    """Under `torch.jit.trace` or a `torch.func` transform, tensors are not what they seem."""
-    return bool(torch._C._get_tracing_state()) or torch._C._functorch.peek_interpreter_stack() is not None
+    """Under a tracer, a fake mode or a `torch.func` transform, tensors are not what they seem."""
+    if torch._C._get_tracing_state() or torch._C._functorch.peek_interpreter_stack() is not None:
+        return True
+    if torch._C._is_torch_function_mode_enabled() and torch._ops._len_torch_dispatch_stack_pre_dispatch():
+        return True
+    has_mode = torch._C._len_torch_dispatch_stack() > 0
+    return has_mode and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)

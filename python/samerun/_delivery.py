@@ -1,4 +1,4 @@
-"""Numbers the steps that have ended, and hands them to the sink."""
+"""Counts the steps that have ended, and hands them to the sink."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import json
 import sys
 from typing import Any
 
-from . import _gaps
 from ._gaps import Gaps
 from ._native import Recorder, Sink
 from ._outbox import LateFacts, Outbox
@@ -16,30 +15,23 @@ class Delivery:
     def __init__(self, sink: Sink, recorder: Recorder, gaps: Gaps) -> None:
         self._sink, self._recorder, self._gaps = sink, recorder, gaps
         self._outbox = Outbox(recorder, sink)
-        self._steps_that_cannot_stop = 0
-        self.number = 0
-        """The number of the step in progress, or 0 until the first has ended."""
+        self.count = 0
+        """Which step of this process is in progress, or 0 until the first has ended."""
 
-    def start(self, process: dict[str, Any], config: dict[str, Any], optimizer_steps: int | None) -> None:
-        """Opens the sink. `optimizer_steps` is how many steps the optimizer had taken, if it counts them."""
-        taken_earlier, self._steps_that_cannot_stop = self._sink.start(
-            json.dumps(process), json.dumps(config)
-        )
-        if config["first_step"] and not taken_earlier:
-            self.number = int(config["first_step"])
-        else:
-            self.number = (optimizer_steps or taken_earlier) + 1
-            if optimizer_steps is None and not taken_earlier:
-                self._gaps.note(_gaps.UNKNOWN_RESUME_STEP)
-        # A resume has no step 0.
-        if self.number == 1:
-            self._outbox.put(0, LateFacts())
+    def start(self, process: dict[str, Any], config: dict[str, Any]) -> None:
+        """Ends step 0, by whose weights the sink tells which step this process resumes from."""
+        self._sink.start(json.dumps(process), json.dumps(config))
+        self.put(LateFacts())
+
+    def number(self) -> int:
+        """The number in the log of the step in progress. It waits for the steps before."""
+        self._outbox.deliver(must_wait=True)
+        return self._sink.resumed_from() + self.count
 
     def put(self, facts: LateFacts, milliseconds: float | None = None) -> None:
         """Ends the step in the recorder."""
-        self.number += 1
-        self._steps_that_cannot_stop -= 1
-        self._outbox.put(self.number - 1, facts, milliseconds)
+        self.count += 1
+        self._outbox.put(self.count - 1, facts, milliseconds)
 
     def send(self, must_wait: bool = False) -> bool:
         """Returns whether the run may go on. One that is to stop must do so before it can save this step."""
@@ -47,7 +39,7 @@ class Delivery:
             self._sink.gap(*gap)
         for warning in self._recorder.take_warnings():
             print(f"samerun: warning: {warning}", file=sys.stderr)
-        return self._outbox.deliver(must_wait or self._steps_that_cannot_stop < 0)
+        return self._outbox.deliver(must_wait or self._sink.may_stop_at(self.count - 1))
 
     def discard(self) -> None:
         self._outbox.discard()

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._native import names_a_secret
+from ._failures import printable
+from ._native import mask_command
 
 # A script may set this variable for itself later, but only its launcher knows.
 _LOCAL_WORLD_SIZE = os.environ.get("LOCAL_WORLD_SIZE", "")
 
 
-def describe(parameters: list[torch.Tensor]) -> dict[str, Any]:
+def describe(parameters: list[torch.Tensor], run_name: str) -> dict[str, Any]:
     device = next((parameter.device for parameter in parameters), torch.device("cpu"))
     flags = _flags()
     is_distributed = dist.is_available() and dist.is_initialized()
@@ -27,10 +28,21 @@ def describe(parameters: list[torch.Tensor]) -> dict[str, Any]:
         "world_size": world_size,
         "shard": _shard(parameters),
         "repeatable": device.type == "cpu" or flags["deterministic_algorithms"],
-        "config": _script()
-        | {"local_world_size": int(_LOCAL_WORLD_SIZE) if _LOCAL_WORLD_SIZE.isdigit() else None},
+        "run": _agreed(run_name) if world_size > 1 else None,
+        "pid": os.getpid(),
+        "local_world_size": int(_LOCAL_WORLD_SIZE) if _LOCAL_WORLD_SIZE.isdigit() else None,
+        "config": _script(),
         "environment": {"device": device.type, **_gpu(device), **flags},
     }
+
+
+def _agreed(run_name: str) -> str | None:
+    """The name of the first rank to get here. The store is no collective, so no rank waits for another."""
+    try:
+        store = dist.distributed_c10d._get_default_store()
+        return bytes(store.compare_set("samerun/run", "", run_name)).decode()
+    except RuntimeError:
+        return None
 
 
 def precision_switches() -> dict[str, Any]:
@@ -88,7 +100,7 @@ def _shard(parameters: list[torch.Tensor]) -> str | None:
     """This rank's coordinates along the mesh dimensions over which parameters are sharded."""
     coordinates = set()
     for parameter in parameters:
-        if mesh := getattr(parameter, "device_mesh", None):
+        if hasattr(type(parameter), "device_mesh") and (mesh := parameter.device_mesh):  # type: ignore[attr-defined]
             placed = zip(parameter.placements, mesh.get_coordinate() or (), strict=False)  # type: ignore[attr-defined]
             coordinates.add(tuple(index for placement, index in placed if not placement.is_replicate()))
         elif hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param"):
@@ -99,17 +111,13 @@ def _shard(parameters: list[torch.Tensor]) -> str | None:
 def _script() -> dict[str, str | None]:
     """The script's own command line, which unlike its launcher's holds no port or host."""
     script, *arguments = sys.argv or [""]
-    words = [Path(script).name]
-    for before, argument in zip(["", *arguments], arguments, strict=False):
-        flag, has_value, _ = argument.partition("=")
-        if before.startswith("-") and "=" not in before and names_a_secret(before):
-            words.append("***")
-        else:
-            words.append(f"{flag}=***" if has_value and names_a_secret(flag) else argument)
     source = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
     digest = (
         hashlib.sha256(source.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
         if source.is_file()
         else None
     )
-    return {"command": " ".join(words).encode(errors="replace").decode(), "script_sha256": digest}
+    return {
+        "command": mask_command([printable(word) for word in (Path(script).name, *arguments)]),
+        "script_sha256": digest,
+    }

@@ -17,12 +17,19 @@ FREED_STORAGE = Gap("freed-storage")
 STEP_WITHOUT_BACKWARD = Gap("step-without-backward")
 STEP_WITHOUT_MODULE = Gap("step-without-module")
 BACKWARD_AFTER_LAST_STEP = Gap("backward-after-last-step")
-UNKNOWN_RESUME_STEP = Gap("unknown-resume-step")
 NESTED_RECORDING = Gap("nested-recording")
 
 
 def tensor_subclass(subclass: type) -> Gap:
     return Gap("tensor-subclass", subclass.__name__)
+
+
+def opaque_container(container: type) -> Gap:
+    return Gap("opaque-container", container.__name__)
+
+
+def unreadable_tensor(error: type) -> Gap:
+    return Gap("unreadable-tensor", error.__name__)
 
 
 def added_non_number(name: str) -> Gap:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import random
 import sys
 from array import array
 from collections.abc import Iterator
 
 import torch
+
+from . import _format_1
 
 States = dict[str, object]
 
@@ -17,9 +20,13 @@ def snapshot() -> States:
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         states["torch.cuda"] = torch.cuda.get_rng_state()
     if numpy_random := sys.modules.get("numpy.random"):
-        state = numpy_random.get_state(legacy=False)["state"]
-        if "key" in state:
-            states["numpy"] = array("I", state["key"].tobytes()) + array("I", [state["pos"]])
+        state = numpy_random.get_state(legacy=False)
+        if state["bit_generator"] == "MT19937":
+            states["numpy"] = array("I", state["state"]["key"].tobytes()) + array(
+                "I", [state["state"]["pos"]]
+            )
+        elif not _format_1.is_imitated:
+            states["numpy"] = tuple(json.dumps(state, default=lambda part: part.tolist()).encode())
     return states
 
 

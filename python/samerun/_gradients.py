@@ -42,7 +42,7 @@ class ParameterGradients:
         if unread := [
             each
             for each in reversed(watched)
-            if id(each) not in read and (id(each) in self._waiting or hasattr(each, "device_mesh"))
+            if id(each) not in read and (id(each) in self._waiting or hasattr(type(each), "device_mesh"))
         ]:
             self._tape.parameter_gradients(unread)
             self._waiting |= self._tape.parameters(only_read=False)
@@ -59,6 +59,14 @@ class ParameterGradients:
     def end_step(self) -> None:
         self._waiting = {}
 
+    def forget(self, parameter: Tensor) -> None:
+        """Leaves the parameter as it was before it was hooked."""
+        if known := self._handles.pop(id(parameter), None):
+            known[1].remove()
+            if not parameter._post_accumulate_grad_hooks:
+                parameter._post_accumulate_grad_hooks = None  # type: ignore[assignment]
+
     def release(self) -> None:
-        for _, handle in self._handles.values():
-            handle.remove()
+        for parameter in [reference() for reference, _ in self._handles.values()]:
+            if parameter is not None:
+                self.forget(parameter)

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import functools
 import gc
+import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
@@ -21,10 +22,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import get_worker_info
 
-from . import _added, _compiled, _cuda_graphs, _gaps
+from . import _added, _compiled, _cuda_graphs, _format_1, _gaps, _optimizers
 from ._native import PlannedPass
 from ._numbers import read_later
 from ._passes import Pass
+from ._tensors import is_pretend
 from ._tracker import Tracker
 
 tracker: Tracker | None = None
@@ -41,6 +43,17 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_parents: list[Tracker | None] = []
+"""A forked child keeps its parent's trackers, since to free them would touch the parent's GPU."""
+
+
+def _leave_parent() -> None:
+    global tracker, _thread
+    _parents.append(tracker)
+    tracker, _thread = None, _Thread()
+
+
+os.register_at_fork(after_in_child=_leave_parent)
 
 
 def install() -> None:
@@ -49,6 +62,7 @@ def install() -> None:
     for owner, name, wrap in (
         (nn.Module, "__call__", _wrap_call),
         (torch.autograd, "backward", _wrap_backward),
+        (torch.utils, "swap_tensors", _wrap_swap),
         (Optimizer, "__init__", _wrap_optimizer_init),
         (torch.amp.GradScaler, "scale", _wrap_scale),
         (torch.amp.GradScaler, "step", _wrap_scaler_step),
@@ -63,10 +77,15 @@ def install() -> None:
 
 
 @contextmanager
-def tracking(inner: Tracker) -> Iterator[None]:
+def tracking(inner: Tracker, is_format_1: bool) -> Iterator[None]:
     """Sends everything to `inner` for a while, and then leaves torch as it was."""
     global tracker, _installed
-    outer, was_installed = tracker, _installed is not None
+    outer, was_installed, was_format_1, pid = (
+        tracker,
+        _installed is not None,
+        _format_1.is_imitated,
+        os.getpid(),
+    )
     if outer is not None:
         outer.gaps.note(_gaps.NESTED_RECORDING)
     if not was_installed:
@@ -74,12 +93,13 @@ def tracking(inner: Tracker) -> Iterator[None]:
     for each in gc.get_objects():
         if issubclass(type(each), Optimizer):
             inner.optimizers.add(each)
-    tracker = inner
+    tracker, _format_1.is_imitated = inner, is_format_1
     try:
         yield
     finally:
-        tracker = outer
-        inner.release()
+        if os.getpid() == pid:
+            tracker, _format_1.is_imitated = outer, was_format_1
+            inner.release()
         if not was_installed and _installed is not None:
             _installed.close()
             _installed = None
@@ -110,20 +130,21 @@ def _wrap_call(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _unplanned_output(module: nn.Module, output: object) -> None:
-    if tracker is not None and not torch.compiler.is_compiling() and "_is_replica" not in module.__dict__:
+    is_real = not (torch.compiler.is_compiling() or _compiled.is_tracing() or is_pretend(output))
+    if tracker is not None and is_real and "_is_replica" not in module.__dict__:
         tracker.guard(tracker.output, _thread.current, module, output)
 
 
 def _call(active: Tracker, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     if _compiled.is_tracing() or "_is_replica" in module.__dict__:
         return original(module, *args, **kwargs)
-    if _thread.in_module or active.passes.in_backward:
+    if _thread.in_module or active.passes.is_within_backward():
         current = _thread.current
         output = _run(active, original, module, args, kwargs)
-        if current is not None or active.passes.in_backward:
+        if current is not None or active.passes.is_within_backward():
             active.guard(active.output, current, module, output)
         return output
-    if get_worker_info() is not None or _is_captured(active):
+    if get_worker_info() is not None or _are_pretend((*args, *kwargs.values())) or _is_captured(active):
         return original(module, *args, **kwargs)
 
     current = active.guard(active.begin_forward, module, args, kwargs) if _may_be_training() else None
@@ -136,12 +157,14 @@ def _call(active: Tracker, original: Callable[..., Any], module: nn.Module, args
         raise
     finally:
         _thread.in_module, _thread.current, _thread.planned = False, None, None
-    if current is not None:
-        active.guard(active.output, current, module, output)
-        active.guard(active.passes.end_forward, current, output)
-    if next(module.parameters(), None) is not None:
-        active.guard(active.passes.mark_computed, output, (args, kwargs))
+    active.guard(active.end_call, current, module, (args, kwargs), output)
     return output
+
+
+def _are_pretend(values: Iterable[object]) -> bool:
+    """Whether there are tensors among these, and none has data."""
+    pretended = (is_pretend(each) for each in values if issubclass(type(each), Tensor))
+    return next(pretended, False) and all(pretended)
 
 
 def _run(active: Tracker, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -176,8 +199,10 @@ def _wrap_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or tracker is None:
             return original(tensors, *args, **kwargs)
-        if tracker.passes.in_backward:
+        if tracker.passes.is_within_backward():
             return _inner_backward(tracker, lambda: original(tensors, *args, **kwargs))
+        # An iterator can be read only once.
+        tensors = tuple(tensors) if issubclass(type(tensors), Iterator) else tensors
         tracker.passes.creates_graph = bool(args[2] if len(args) > 2 else kwargs.get("create_graph"))
         return _backward(tracker, lambda: original(tensors, *args, **kwargs), tensors)
 
@@ -195,18 +220,28 @@ def _inner_backward(active: Tracker, run: Callable[[], Any]) -> Any:
 
 @_compiled.run_eagerly
 def _backward(active: Tracker, run: Callable[[], Any], tensors: Any) -> Any:
-    if _is_captured(active):
-        return run()
     given = tensors if isinstance(tensors, tuple | list) else [tensors]
     losses = [each for each in given if isinstance(each, Tensor)]
+    if _compiled.is_tracing() or _are_pretend(losses) or _is_captured(active):
+        return run()
     active.guard(active.begin_backward, losses)
     try:
         result = run()
     except BaseException:
-        active.abandon_backward()
+        active.guard(active.abandon_backward)
         raise
     active.guard(active.end_backward, losses)
     return result
+
+
+def _wrap_swap(original: Callable[..., Any]) -> Callable[..., Any]:
+    def swap_tensors(*args: Any, **kwargs: Any) -> Any:
+        if tracker is not None:
+            with torch._C.DisableTorchFunction():
+                tracker.forget([each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)])
+        return original(*args, **kwargs)
+
+    return swap_tensors
 
 
 def _wrap_optimizer_init(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -223,7 +258,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     if active is None:
         return None
     active.stop_again_if_stopped()
-    if _is_inside_another_step():
+    if not _is_own_step(optimizer):
         return None
     _thread.optimizer_steps += 1
     if _is_captured(active):
@@ -246,8 +281,13 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if tracker is not None and not _is_inside_another_step() and not _is_captured(tracker):
+    if tracker is not None and _is_own_step(optimizer) and not _is_captured(tracker):
         tracker.guard(tracker.after_step, optimizer)
+
+
+def _is_own_step(optimizer: Optimizer) -> bool:
+    is_pretended = _compiled.is_tracing() or _are_pretend(_optimizers.parameters(optimizer))
+    return not is_pretended and not _is_inside_another_step()
 
 
 def _is_inside_another_step() -> bool:

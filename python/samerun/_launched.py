@@ -12,7 +12,7 @@ from contextlib import suppress
 from multiprocessing.queues import SimpleQueue
 from typing import Any, NoReturn
 
-from . import _hooks, _native, _strict
+from . import _failures, _format_1, _hooks, _native, _strict
 from ._tracker import Tracker
 
 
@@ -26,10 +26,10 @@ def attach(invitation_json: str) -> None:
         )
     if strict := invitation["config"]["determinism"]:
         _strict.start(strict["seed"], strict["threads"])
-    process = _Process(invitation)
+    process = _Process(invitation_json)
     _hooks.install()
     # A forked child has steps of its own or none, and must not speak on its parent's connection.
-    os.register_at_fork(after_in_child=process.begin)
+    os.register_at_fork(after_in_child=process.begin_in_child)
     atexit.register(process.end)
     process.watch_quick_exit()
     process.watch_threads()
@@ -37,16 +37,21 @@ def attach(invitation_json: str) -> None:
 
 
 class _Process:
-    def __init__(self, invitation: dict[str, Any]) -> None:
-        self.invitation = invitation
+    def __init__(self, invitation_json: str) -> None:
+        self.invitation_json, self.invitation = invitation_json, json.loads(invitation_json)
         self.exit_at_once = os._exit
+        self.begin()
+        _format_1.is_imitated = self.sink.reference_format() == 1
+
+    def begin_in_child(self) -> None:
+        self.sink.disown()
         self.begin()
 
     def begin(self) -> None:
-        self.sink = _native.Sink.launched(self.invitation["folder"], self.invitation["reference"])
-        self.tracker = _hooks.tracker = Tracker(self.sink, self.invitation["config"], self.stop)
+        self.sink = _native.Sink.launched(self.invitation_json)
+        self.tracker = _hooks.tracker = Tracker(self.sink, self.invitation["config"], self.stop, self.give_up)
         self.was_stopped = False
-        self.thread_failure: tuple[int, str] | None = None
+        self.failure: tuple[int, str] | None = None
         if any(self.invitation["probing"].values()):
             self.tracker.probe(self.invitation["probing"])
 
@@ -59,7 +64,10 @@ class _Process:
                 # A watchdog that ends a hung job must not be made to wait for its GPU.
                 if status == 0:
                     self.tracker.flush()
-                self.sink.finish_with_status(status)
+                if status == 0 and (failure := self.unseen_failure()):
+                    self.sink.finish(failure)
+                else:
+                    self.sink.finish_with_status(status)
             finally:
                 self.exit_at_once(status)
 
@@ -72,7 +80,7 @@ class _Process:
         @functools.wraps(report)
         def note_and_report(raised: threading.ExceptHookArgs) -> None:
             if _hooks.has_this_thread_stepped() and raised.exc_type is not SystemExit:
-                self.thread_failure = self.tracker.step, f"the training thread raised {raised.exc_value!r}"
+                self.note_failure(f"the training thread raised {_failures.quote(raised.exc_value)}")
             report(raised)
 
         threading.excepthook = note_and_report
@@ -84,37 +92,48 @@ class _Process:
         @functools.wraps(put)
         def rest_and_put(queue: SimpleQueue[Any], item: Any) -> None:
             is_result = sys._getframe(1).f_globals.get("__name__") == "multiprocessing.pool"
-            if is_result and _hooks.has_this_thread_stepped() and item[2][0]:
-                with suppress(SystemExit):
-                    self.tracker.flush()
-                self.sink.rest()
+            if is_result and _hooks.has_this_thread_stepped():
+                has_succeeded, _ = item[2]
+                if has_succeeded:
+                    with suppress(SystemExit):
+                        self.tracker.flush()
+                    self.sink.rest()
+                else:
+                    self.note_failure("the pool's task that trained raised an exception")
             put(queue, item)
 
         SimpleQueue.put = rest_and_put  # type: ignore[assignment]
 
-    def stop(self, failure: str | None) -> None:
-        code = 0 if failure is None else 2
+    def note_failure(self, reason: str) -> None:
+        self.failure = self.tracker.step, reason
+
+    def unseen_failure(self) -> str | None:
+        """A failure that the exit code does not show, unless the training went on after it."""
+        if self.failure is not None and self.tracker.step <= self.failure[0] + 1:
+            return self.failure[1]
+        return None
+
+    def stop(self) -> None:
         if self.was_stopped:
             # The script caught the exit and trained on.
             sys.stdout.flush()
-            self.exit_at_once(code)
+            self.exit_at_once(0)
         self.was_stopped = True
-        if failure is not None:
-            print(f"samerun: {failure}", file=sys.stderr)
-        self.finish(failure)
-        raise SystemExit(code)
+        self.sink.finish(None)
+        raise SystemExit(0)
+
+    def give_up(self, reason: str) -> None:
+        if _hooks.tracker is self.tracker:
+            _hooks.tracker = None
+        self.sink.give_up(reason)
 
     def end(self) -> None:
         with suppress(SystemExit):
             self.tracker.flush()
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         if uncaught is not None:
-            self.finish(f"the script raised {uncaught!r}")
-        elif self.thread_failure is not None and self.tracker.step <= self.thread_failure[0] + 1:
-            self.finish(self.thread_failure[1])
+            self.sink.finish(f"the script raised {_failures.quote(uncaught)}")
+        elif failure := self.unseen_failure():
+            self.sink.finish(failure)
         else:
             self.sink.finish_at_exit()
-
-    def finish(self, failure: str | None) -> None:
-        with suppress(_native.Error):
-            self.sink.finish(failure)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import gc
-import sys
+import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
 
+from ._holders import Holders, running_owner
 from ._native import Plan
 
 # Wrappers, by the attribute that holds what they wrap. They add nothing to a name.
@@ -36,6 +36,10 @@ def innermost(module: nn.Module) -> nn.Module:
     while (inner := wrapped(module)) is not None:
         module = inner
     return module
+
+
+def has_parameters(module: nn.Module) -> bool:
+    return next(nn.Module.parameters(module), None) is not None
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -111,6 +115,10 @@ class Models:
         self.plan = Plan()
         """What `find` has said of ordinary modules, for the native hooks."""
         self._has_stepped = False
+        self._holders = Holders()
+        self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+        """Counts the further models of each class."""
+        self._prune_at = 0
         self.called: list[Model] = []
         self.trained: list[Model] = []
         """Like `called`, in this step."""
@@ -119,6 +127,9 @@ class Models:
         """The path and the model of a module or a parameter."""
         entry = self._owners.get(id(part))
         return entry[1:] if entry is not None and entry[0]() is part else None
+
+    def forget(self, parameter: Tensor) -> None:
+        self._owners.pop(id(parameter), None)
 
     def parameter_name(self, parameter: Tensor) -> str | None:
         found = self.find(parameter)
@@ -154,20 +165,21 @@ class Models:
                 self._suggest_group(model.name(path), group)
 
     def end_step(self) -> None:
-        self._has_stepped = True
+        self._has_stepped, self._holders = True, Holders()
         self.called, self.trained = [], []
 
     def _choose_prefix(self, model: Model) -> str:
-        named = [old for old in self._known if old.prefix is not None]
-        for old in named:
+        for old in self._known if self._has_stepped else ():
             is_replaced = old.signature == model.signature or old.root() is None
-            if self._has_stepped and is_replaced and old not in self.called:
+            if old.prefix is not None and is_replaced and old not in self.called:
                 prefix, old.prefix = old.prefix, None
-                return prefix or ""
-        if not named:
+                return prefix
+        first = next((old for old in self._known if old.prefix == ""), None)
+        if first is None:
             return ""
-        taken = {old.name(path).partition(".")[0] for old in named for path, _ in old.modules()}
-        names = (f"{model.signature[0]}{'' if n == 1 else f'_{n}'}" for n in range(1, len(taken) + 2))
+        taken = {path.partition(".")[0] for path, _ in first.modules()}
+        kind = str(model.signature[0])
+        names = (f"{kind}{'' if n == 1 else f'_{n}'}" for n in self._numbers[kind])
         return next(name for name in names if name not in taken)
 
     def _refresh(self, model: Model) -> None:
@@ -193,50 +205,16 @@ class Models:
         return True
 
     def _adopt(self, module: nn.Module, optimized: list[set[int]]) -> Model | None:
-        root = _running_owner(module)
-        if next(root.parameters(), None) is None:
+        root = running_owner(module)
+        if not has_parameters(root):
             return None
-        root = innermost(_smallest_holder(root, optimized))
+        root = innermost(self._holders.smallest(root, optimized))
         model = Model(weakref.ref(root))
         model.signature = (type(root).__name__, *(name for name, _ in model.tensors("_parameters")))
-        self._known = [old for old in self._known if old.root() is not None or old.prefix is not None]
         self._known.append(model)
-        self._owners = {key: entry for key, entry in self._owners.items() if entry[0]() is not None}
+        # To look for the dead only once the table has doubled keeps the cost linear.
+        if len(self._owners) >= self._prune_at:
+            self._known = [old for old in self._known if old.root() is not None or old.prefix is not None]
+            self._owners = {key: entry for key, entry in self._owners.items() if entry[0]() is not None}
+            self._prune_at = 2 * len(self._owners)
         return model
-
-
-def _running_owner(module: nn.Module) -> nn.Module:
-    """The outermost module that holds `module` and has a method running, as a `training_step` is."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_argcount > 0 and frame.f_code.co_varnames[0] == "self":
-            candidate = frame.f_locals.get("self")
-            if issubclass(type(candidate), nn.Module) and any(
-                inner is module for inner in _modules_of(candidate)
-            ):
-                module = candidate  # type: ignore[assignment]
-        frame = frame.f_back
-    return module
-
-
-def _smallest_holder(module: nn.Module, trained: list[set[int]]) -> nn.Module:
-    """For a script that calls `model.encoder` and `model.head` but never `model`."""
-    own = {id(parameter) for parameter in module.parameters()}
-    wanted = set().union(*(parameters for parameters in trained if parameters & own))
-    if wanted <= own:
-        return module
-    holders = []
-    for candidate in gc.get_objects():
-        if issubclass(type(candidate), nn.Module) and any(
-            inner is module for inner in _modules_of(candidate)
-        ):
-            covered = len(wanted & {id(parameter) for parameter in candidate.parameters()})
-            holders.append(((-covered, sum(1 for _ in candidate.modules())), candidate))
-    best: nn.Module = min(holders, key=lambda holder: holder[0], default=(None, module))[1]
-    return best
-
-
-def _modules_of(candidate: object) -> Iterator[nn.Module]:
-    """Nothing for a module whose `__init__` has not got far enough."""
-    is_ready = isinstance(candidate, nn.Module) and "_modules" in vars(candidate)
-    return candidate.modules() if is_ready else iter(())  # type: ignore[attr-defined]

@@ -24,6 +24,9 @@ class ParameterNames:
             known = self._in_this_step[id(parameter)] = (name, parameter)
         return known[0]
 
+    def forget(self, parameter: Tensor) -> None:
+        self._loose.pop(parameter, None)
+
     def end_step(self) -> None:
         """Names are looked up again in each step, since scripts swap layers as they go."""
         self._in_this_step = {}

@@ -19,6 +19,9 @@ def read_later(recorder: Recorder, tensor: Tensor) -> Later | None:
     try:
         with unseen():
             tensor = plain(tensor).real
+            # A subclass may keep several tensors for its one element.
+            if tensor.numel() > 1:
+                tensor = tensor.flatten()[0]
             if seen := recorder.try_read(tensor):
                 return (lambda: bool(seen.number())) if tensor.dtype is torch.bool else seen.number
             value = tensor.item()

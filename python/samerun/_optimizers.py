@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from numbers import Number
+from numbers import Number, Real
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ._containers import walk
 from ._native import Recorder
 from ._numbers import read_later
-from ._tensors import walk
+from ._tensors import Unreadable, plain
 
 # These choose an implementation, or are a scheduler's notes. The values that they lead to are compared.
 _NOT_HYPERPARAMETERS = frozenset(
@@ -23,6 +25,8 @@ _NOT_HYPERPARAMETERS = frozenset(
     )
 )
 
+# A longer integer overflows a float.
+_FLOAT_BITS = 1023
 
 Pieces = tuple[tuple[str, str], ...]
 """The kind and the name of each tensor in a parameter's state."""
@@ -86,7 +90,9 @@ def _text(value: object) -> str | None:
     """A string gives None, since it is usually a label."""
     if isinstance(value, bool):
         return str(value)
-    if isinstance(value, Number) and hasattr(value, "__float__"):
+    if isinstance(value, int) and value.bit_length() > _FLOAT_BITS:
+        return hex(value)
+    if isinstance(value, Number) and hasattr(value, "__float__") and not isinstance(value, complex):
         return repr(float(value))
     return None
 
@@ -99,7 +105,7 @@ def state(optimizer: Optimizer, parameter: Tensor) -> tuple[Pieces, Iterable[Ten
         return _named_by_kind(tuple(held)), held.values()
     pieces, tensors = [], []
     for kind, value in held.items():
-        if isinstance(value, int | float):
+        if isinstance(value, float) or (isinstance(value, int) and value.bit_length() <= _FLOAT_BITS):
             value = torch.tensor(value, dtype=torch.float64, device="cpu")
         for name, tensor in walk(str(kind), value):
             pieces.append((str(kind), name))
@@ -115,7 +121,14 @@ def _named_by_kind(kinds: tuple[object, ...]) -> Pieces:
 def steps_taken(optimizer: Optimizer) -> int | None:
     """0 for a fresh optimizer, and None for one that has state but does not count its steps."""
     states = [pieces for pieces in optimizer.state.values() if isinstance(pieces, dict) and pieces]
-    counts = [holder["step"] for holder in (*states, *optimizer.param_groups) if "step" in holder]
-    if counts:
-        return max(int(count) for count in counts)
-    return None if states else 0
+    counts = [_count(holder.get("step")) for holder in (*states, *optimizer.param_groups)]
+    return max((count for count in counts if count is not None), default=None if states else 0)
+
+
+def _count(value: Any) -> int | None:
+    if isinstance(value, Tensor):
+        try:
+            value = plain(value).item()
+        except (Unreadable, RuntimeError):
+            return None
+    return int(value) if isinstance(value, Real) and value < 2**63 and not value < 0 else None

@@ -55,7 +55,7 @@ class Outbox:
         self._lock = threading.RLock()
         self._goes_on = True
         self._is_patrolled = False
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
 
     def put(self, number: int, facts: LateFacts, milliseconds: float | None = None) -> None:
         self._waiting.append((self._recorder.end_step(number), facts, milliseconds))
@@ -90,7 +90,7 @@ class Outbox:
             with self._lock:
                 try:
                     self._push_arrived()
-                except Exception as error:
+                except BaseException as error:
                     self._error = error
                     self._waiting.clear()
                 if not self._waiting:

@@ -19,12 +19,13 @@ import torch
 from torch import Tensor, nn
 
 from . import _generators
+from ._containers import Note, walk
 from ._models import Model, innermost
 from ._native import Entry, Observation, Recorder, Tape
 from ._numbers import Later, read_later
 from ._outbox import Microbatch
 from ._recomputation import CallsWithoutGraph
-from ._tensors import unseen, walk
+from ._tensors import unseen
 
 _serials = itertools.count()
 
@@ -42,12 +43,14 @@ class Pass:
     input_count: int = 0
     counts: dict[str, Later] = field(default_factory=dict)
     added: list[str] = field(default_factory=list)
+    continues_graph: bool = False
+    """Whether an input comes from an earlier pass."""
     is_committed: bool = False
 
 
 class Passes:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, note: Note) -> None:
+        self._recorder, self._note = recorder, note
         self.observe = recorder.observe
         self.tape = Tape(recorder)
         self.count = 0
@@ -69,9 +72,11 @@ class Passes:
         self, module: nn.Module, model: Model | None, args: Sequence[object], kwargs: dict[str, object]
     ) -> Pass:
         current = Pass(_generators.snapshot(), model)
+        given = list(_inputs(module, args, kwargs, self._note))
+        current.continues_graph = any(tensor.grad_fn is not None for _, tensor in given)
         inputs = [
             (name, tensor)
-            for name, tensor in _inputs(module, args, kwargs)
+            for name, tensor in given
             if tensor.grad_fn is None and not isinstance(tensor, nn.Parameter)
         ]
         observations = self._recorder.observe_all([tensor for _, tensor in inputs])
@@ -86,8 +91,8 @@ class Passes:
         return current
 
     def _count_tokens(self, counts: dict[str, Later], name: str, tensor: Tensor) -> None:
-        if tensor.dim() > 0 and not tensor.is_nested:
-            counts.setdefault("samples", functools.partial(int, len(tensor)))
+        if not tensor.is_nested and (shape := Tensor.size(tensor)):
+            counts.setdefault("samples", functools.partial(int, shape[0]))
         is_labels = name.rpartition(".")[2] in ("labels", "target")
         if is_labels and tensor.dtype == torch.int64 and type(tensor) is Tensor and "tokens" not in counts:
             counts["tokens"] = functools.partial(int, tensor.numel())
@@ -111,7 +116,7 @@ class Passes:
         self._computed.update(storage for storage in storages if storage is not None and storage not in given)
 
     def output(self, current: Pass, path: str, model: Model, output: object) -> None:
-        for name, tensor in _outputs(path, output):
+        for name, tensor in _outputs(path, output, self._note):
             if entry := self.tape.output(current, name, model, tensor):
                 current.entries.append(entry)
                 if not torch.is_grad_enabled():
@@ -119,13 +124,17 @@ class Passes:
 
     def recomputed(self, path: str, output: object) -> None:
         """Reentrant checkpointing builds a module's graph only now, so its gradient is hooked now."""
-        for name, tensor in _outputs(path, output):
+        for name, tensor in _outputs(path, output, self._note):
             if call := self._without_graph.take(name, tensor, is_nested=self.inner_backwards > 0):
                 self.tape.hook(tensor, call.forward_pass, [call.entry])
 
+    def is_within_backward(self) -> bool:
+        """Whether autograd runs this code, rather than another thread of the script at the same time."""
+        return self.in_backward and torch._C._current_graph_task_id() != -1
+
     def is_recomputed(self, name: str) -> bool:
         """Checkpointing runs forward code again within backward, with gradients on. A hook has them off."""
-        has_graph = self.in_backward and torch.is_grad_enabled() and not self.creates_graph
+        has_graph = self.is_within_backward() and torch.is_grad_enabled() and not self.creates_graph
         return has_graph and name in self._added_in_forward
 
     def add(self, name: str, observation: Observation, current: Pass | None) -> None:
@@ -217,17 +226,17 @@ def _microbatch(
     return Microbatch(sum(loss() for loss in losses) / divisor if losses else None, **known)
 
 
-def _outputs(path: str, output: object) -> Iterable[tuple[str, Tensor]]:
-    return ((path or "output", output),) if isinstance(output, Tensor) else walk(path or "output", output)
+def _outputs(path: str, output: object, note: Note) -> Iterable[tuple[str, Tensor]]:
+    return walk(path or "output", output, note)
 
 
 def _inputs(
-    module: nn.Module, args: Sequence[object], kwargs: dict[str, object]
+    module: nn.Module, args: Sequence[object], kwargs: dict[str, object], note: Note
 ) -> Iterator[tuple[str, Tensor]]:
     names = _argument_names(getattr(type(innermost(module)), "forward", None))
     for index, value in enumerate(args):
-        yield from walk(names[index] if index < len(names) else f"args[{index}]", value)
-    yield from walk("", kwargs)
+        yield from walk(names[index] if index < len(names) else f"args[{index}]", value, note)
+    yield from walk("", kwargs, note)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,16 +1,15 @@
-"""Finds the tensors in nested values, and gets at their bytes without disturbing the run."""
+"""Gets at a tensor's bytes without disturbing the run."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from . import _cuda_graphs, _gaps
+from . import _cuda_graphs, _format_1, _gaps
 from ._native import Error
 
 Result = TypeVar("Result")
@@ -26,7 +25,6 @@ DTYPES = {
 }
 # ROCm's tensors call themselves CUDA's too, and are copied to the host.
 current_cuda_stream = None if torch.version.hip else getattr(torch._C, "_cuda_getCurrentRawStream", None)
-DEEPEST_NESTING = 8
 # A sparse gradient is made dense, so that an element can be named. An adjacency matrix is too large.
 _LARGEST_DENSE_MATRIX = 1 << 24
 
@@ -39,23 +37,17 @@ class Unreadable(Exception):
         self.gap = gap
 
 
-def walk(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor in `value`, named like `batch.image` or `states[0]`."""
-    if isinstance(value, Tensor):
-        yield name, value
-    elif depth == DEEPEST_NESTING:
-        return
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from walk(f"{name}.{key}" if name else str(key), item, depth + 1)
-    elif isinstance(value, tuple | list):
-        for index, item in enumerate(value):
-            if not isinstance(item, int | float | str):
-                yield from walk(f"{name}[{index}]", item, depth + 1)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type | torch.nn.Module):
-        yield from walk(
-            name, {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}, depth
-        )
+def is_pretend(value: object) -> bool:
+    """Meta and fake tensors stand in for real ones while a script counts operations or infers shapes."""
+    if not issubclass(type(value), Tensor):
+        return False
+    with torch._C.DisableTorchFunction():
+        return issubclass(type(value), torch._subclasses.FakeTensor) or value.is_meta  # type: ignore[attr-defined]
+
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    with torch._C.DisableTorchFunction():
+        return parameter.grad
 
 
 @contextmanager
@@ -90,15 +82,25 @@ def _has_memory(tensor: Tensor) -> bool:
         return False
 
 
-def unwrapped(tensor: Tensor) -> Tensor:
+def unwrapped(tensor: Any, note: Callable[[_gaps.Gap], None] | None = None) -> Tensor:
     """A DTensor's local shard, and likewise the data inside other wrapper subclasses."""
-    if hasattr(tensor, "trigger_wait"):
-        return unwrapped(tensor.trigger_wait())
-    if hasattr(tensor, "__tensor_flatten__"):
-        return unwrapped(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
+    if hasattr(type(tensor), "trigger_wait"):
+        return unwrapped(tensor.trigger_wait(), note)
+    if hasattr(type(tensor), "__tensor_flatten__"):
+        held = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        inner = [each for each in held if isinstance(each, Tensor)]
+        first = unwrapped(inner[0], note)
+        if len(inner) == 1 or _format_1.is_imitated:
+            return first
+        # One fingerprint has one dtype, so the scales of quantised weights are left out.
+        parts = [unwrapped(each, note) for each in inner]
+        alike = [each for each in parts if (each.dtype, each.device) == (first.dtype, first.device)]
+        if note is not None and len(alike) < len(parts):
+            note(_gaps.tensor_subclass(type(tensor)))
+        return first if len(alike) == 1 else torch.cat([each.reshape(-1) for each in alike])
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
         raise Unreadable(_gaps.tensor_subclass(type(tensor)))
-    return tensor
+    return tensor  # type: ignore[no-any-return]
 
 
 def plain(tensor: Tensor) -> Tensor:

@@ -6,15 +6,17 @@ Everything flows one way: from a hook through the tracker to the part that reads
 from __future__ import annotations
 
 import json
+import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _environment, _gaps, _graph, _health, _optimizers, _strict
+from . import _environment, _failures, _gaps, _graph, _health, _optimizers, _strict
 from ._arithmetic import Arithmetic
 from ._cuda_graphs import CapturedStep, CapturedSteps
 from ._delivery import Delivery
@@ -22,7 +24,7 @@ from ._detour import Detour
 from ._gradients import ParameterGradients
 from ._initial import InitialState
 from ._lists import Lists
-from ._models import Models, is_compiled, wrapped
+from ._models import Models, has_parameters, is_compiled, wrapped
 from ._names import ParameterNames
 from ._native import Error, PlannedPass, Sink
 from ._numbers import Later
@@ -35,17 +37,20 @@ Result = TypeVar("Result")
 
 
 class Tracker:
-    """One process's recording. `stop` must raise; it gets the failure, if there was one."""
+    """One process's recording. `stop` ends the job and must raise. `give_up` is told of a failure."""
 
-    def __init__(self, sink: Sink, config: dict[str, Any], stop: Callable[[str | None], None]) -> None:
-        self.config, self._stop = config, stop
+    def __init__(
+        self, sink: Sink, config: dict[str, Any], stop: Callable[[], None], give_up: Callable[[str], None]
+    ) -> None:
+        self.config, self._sink, self._stop, self._give_up = config, sink, stop, give_up
+        self._lock = threading.RLock()
         self.failure: str | None = None
         self.gaps = _gaps.Gaps()
         self._detour = Detour(json.dumps(config), self.gaps.note)
         self.recorder = self._detour.recorder
         self.models = Models(self.recorder.suggest_group)
         self.optimizers = _optimizers.Optimizers()
-        self.passes = Passes(self.recorder)
+        self.passes = Passes(self.recorder, self.gaps.note)
         self.captured_steps = CapturedSteps()
         self.arithmetic: Arithmetic | None = Arithmetic()
         """It watches only the first step."""
@@ -67,35 +72,57 @@ class Tracker:
         self._lists = Lists(self.recorder)
         self._updates = Updates(self.recorder, self._names, self._lists)
         self._facts = LateFacts()
+        self._trainer: threading.Thread | None = None
+        """The thread that has run this step's backward passes."""
 
     def guard(self, action: Callable[..., Result], *arguments: object) -> Result | None:
-        """A fault in samerun must fail the recording, even in a script that catches everything."""
-        if self._is_stopped:
+        """Runs samerun's part of a hook: one thread at a time, hidden from the script's modes and subclasses.
+
+        A fault in it ends the recording, and never reaches the script.
+        """
+        if self._is_stopped or self.failure is not None:
             return None
         try:
-            return action(*arguments)
-        except Exception as error:
+            with self._lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                return action(*arguments)
+        except BaseException as error:
             self._fail(error)
             return None
 
-    def _fail(self, error: Exception) -> None:
-        is_expected = isinstance(error, Error)
-        self.failure = str(error) if is_expected else f"internal error, please report it: {error!r}"
-        self._halt()
+    def _fail(self, error: BaseException) -> None:
+        if not _failures.is_own(error):
+            raise error
+        if self.failure is None:
+            self.failure = _failures.describe(error)
+            # What has just failed may fail again while it is cleared away.
+            with suppress(Exception):
+                self._abandon_step()
+            self._give_up(self.failure)
 
     def _halt(self) -> None:
         self._is_stopped = True
+        self._abandon_step()
+        self._stop()
+
+    def _abandon_step(self) -> None:
         self._delivery.discard()
-        self.passes.tape.abandon_backward()
-        self._stop(self.failure)
+        self.passes.abandon_backward()
 
     def stop_again_if_stopped(self) -> None:
         """A script may have caught the first stop, and trained on."""
         if self._is_stopped:
-            self._stop(self.failure)
+            self._stop()
+
+    def forget(self, tensors: Sequence[Tensor]) -> None:
+        """Drops the weak references to these, which would keep torch from swapping them."""
+        self.passes.tape.forget_output()
+        for tensor in tensors:
+            for part in (self.models, self._names, self._gradients):
+                part.forget(tensor)
 
     def release(self) -> None:
-        self._gradients.release()
+        with torch._C.DisableTorchFunction():
+            self._gradients.release()
         self._delivery.discard()
         self.recorder.close()
 
@@ -107,7 +134,11 @@ class Tracker:
     # Forward
 
     def begin_forward(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> Pass:
-        if self._updates.done and next(module.parameters(), None) is not None:
+        if (
+            self._updates.done
+            and self._trainer in (None, threading.current_thread())
+            and has_parameters(module)
+        ):
             self._end_step()
         model = self.models.call(module, self.optimizers.parameter_ids)
         current = self.passes.begin_forward(module, model, args, kwargs)
@@ -117,7 +148,7 @@ class Tracker:
             if self.arithmetic is not None:
                 self.arithmetic.see_training_forward()
             if model is not None and model.prefix is None:
-                self._initial.read_before(current, model)
+                self._initial.read_before(current, model, module)
         return current
 
     def planned(self, current: Pass | None) -> PlannedPass | None:
@@ -142,6 +173,14 @@ class Tracker:
                 if inner is None and not compiled:
                     self.models.plan.add(module, found[0] or "output", found[1])
 
+    def end_call(self, current: Pass | None, module: nn.Module, inputs: object, output: object) -> None:
+        """An outermost module has returned. `current` is None during evaluation."""
+        if current is not None:
+            self.output(current, module, output)
+            self.passes.end_forward(current, output)
+        if has_parameters(module):
+            self.passes.mark_computed(output, inputs)
+
     def add(self, parts: list[tuple[str, Tensor | None]], current: Pass | None) -> None:
         for name, tensor in parts:
             if tensor is None:
@@ -152,8 +191,14 @@ class Tracker:
     # Backward
 
     def begin_backward(self, losses: Sequence[Tensor]) -> None:
+        this_thread = threading.current_thread()
+        if self._trainer is not None and self._trainer is not this_thread and self._trainer.is_alive():
+            raise Error(
+                "two threads train at once, so their steps have no order; record each in a process of its own"
+            )
         if self._updates.done:
             self._end_step()
+        self._trainer = this_thread
         optimized = self.optimizers.parameter_lists()
         owned = (each for model in self.models.called for _, each in model.tensors("_parameters"))
         self._gradients.begin_backward(
@@ -232,8 +277,8 @@ class Tracker:
 
     @property
     def step(self) -> int:
-        """The number of the step in progress, or 0 until the first has ended."""
-        return self._delivery.number
+        """Which step of this process is in progress, or 0 until the first has ended."""
+        return self._delivery.count
 
     def drain(self) -> None:
         """Waits for the steps that have ended and are still on a GPU, and ends no other."""
@@ -276,7 +321,7 @@ class Tracker:
         if self._initial is not None:
             self._start(self._initial)
         if self.probes is not None:
-            self.probes.end_step(self._delivery.number)
+            self.probes.end_step(self._delivery.number())
         # The next step begins first. Otherwise a signal handler that exits would end this one twice.
         facts = self._facts
         for part in (self.models, self.passes, self._names, self._gradients):
@@ -286,7 +331,7 @@ class Tracker:
         if not self._delivery.send():
             self._halt()
         if self.probes is not None:
-            self.probes.begin_step(self._delivery.number)
+            self.probes.begin_step(self._delivery.number())
 
     def _start(self, initial: InitialState) -> None:
         """Completes step 0 and opens the sink, since only now is all that the header needs known."""
@@ -297,11 +342,12 @@ class Tracker:
                 [each for each, found in owned if found and found[1] in self.models.called]
             )
         stepped = [each for update in self._updates.done for each in update.parameters]
-        process = _environment.describe(stepped) | {
+        process = _environment.describe(stepped, self._sink.run_name()) | {
+            "optimizer_steps": self.optimizers.steps_before,
             "arithmetic": (self.arithmetic or Arithmetic()).describe(stepped),
             "has_discrete_choices": self._has_discrete_choices,
         }
         if self.config["health"]:
             process["config"]["shuffled_data"] = _health.is_data_shuffled()
         self._initial, self.arithmetic = None, None
-        self._delivery.start(process, self.config, self.optimizers.steps_before)
+        self._delivery.start(process, self.config)

@@ -13,7 +13,7 @@ use pyo3::types::{PyList, PyTuple, PyWeakrefReference};
 
 use crate::entry::OutputName;
 use crate::tape::Tape;
-use crate::{locked, memory, report_failure};
+use crate::{locked, memory, report_failure, without_panic};
 
 static MODES: PyOnceLock<Modes> = PyOnceLock::new();
 
@@ -22,6 +22,8 @@ struct Modes {
     set_eval_frame: Py<PyAny>,
     tracing_state: Py<PyAny>,
     has_transform: Py<PyAny>,
+    has_function_mode: Py<PyAny>,
+    dispatch_modes: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
 }
 
@@ -35,6 +37,8 @@ impl Modes {
                 set_eval_frame: find("_dynamo.eval_frame.set_eval_frame")?.unbind(),
                 tracing_state: find("_get_tracing_state")?.unbind(),
                 has_transform: find("_are_functorch_transforms_active")?.unbind(),
+                has_function_mode: find("_is_torch_function_mode_enabled")?.unbind(),
+                dispatch_modes: find("_len_torch_dispatch_stack")?.unbind(),
                 is_grad_enabled: find("is_grad_enabled")?.unbind(),
             })
         })
@@ -50,6 +54,12 @@ impl Modes {
         Ok(callback.is_truthy()?
             || !self.tracing_state.bind(py).call0()?.is_none()
             || self.has_transform.bind(py).call0()?.is_truthy()?)
+    }
+
+    /// A mode is the script's own code, which would run for each question to a tensor, or it is a tracer.
+    fn has_mode(&self, py: Python) -> PyResult<bool> {
+        Ok(self.has_function_mode.bind(py).call0()?.is_truthy()?
+            || self.dispatch_modes.bind(py).call0()?.is_truthy()?)
     }
 }
 
@@ -112,7 +122,7 @@ impl PlannedPass {
 
     /// False if the output is left to the caller.
     fn take(&self, module: &Bound<PyAny>, output: &Bound<PyAny>) -> PyResult<bool> {
-        self.try_take(module, output)
+        without_panic(|| self.try_take(module, output))
             .or_else(|error| report_failure(self.fail.bind(module.py()), error).map(|()| true))
     }
 }
@@ -126,6 +136,7 @@ impl PlannedPass {
         }
         let Some((path, model)) = self.plan.get().find(module) else { return Ok(false) };
         let is_as_planned = module.getattr(intern!(py, "_compiled_call_impl"))?.is_none()
+            && !modes.has_mode(py)?
             && modes.is_grad_enabled.bind(py).call0()?.is_truthy()?;
         let add = |index: Option<usize>, tensor: &Bound<PyAny>| {
             let name = OutputName { path: path.clone(), index, model: Some(model.clone_ref(py)) };

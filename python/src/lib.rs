@@ -7,6 +7,7 @@ mod hooks;
 mod memory;
 mod recorder;
 mod request;
+mod route;
 mod sink;
 mod tape;
 mod tensor;
@@ -32,6 +33,12 @@ fn report_failure(fail: &Bound<PyAny>, error: PyErr) -> PyResult<()> {
         true => fail.call1((error,)).map(drop),
         false => Err(error),
     }
+}
+
+/// A panic in a native hook must not reach the script either.
+fn without_panic<T>(action: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(action))
+        .unwrap_or_else(|_| Err(Error::new_err("internal error, please report it: a hook has panicked")))
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -78,8 +85,13 @@ mod _native {
     }
 
     #[pyfunction]
-    fn names_a_secret(name: &str) -> bool {
-        samerun::secret::names_a_secret(name)
+    fn mask_command(words: Vec<String>) -> String {
+        samerun::secret::mask_command(&words)
+    }
+
+    #[pyfunction]
+    fn scrub(message: &str, arguments: Vec<String>) -> String {
+        samerun::secret::scrub(message, &arguments)
     }
 
     #[pyfunction]

@@ -27,6 +27,7 @@ struct Torch {
     dtypes: Vec<(Py<PyAny>, Dtype)>,
     /// From a GPU's index to the handle of this thread's current stream. Only a build for CUDA has it.
     current_stream: Option<Py<PyAny>>,
+    gradient_of: Py<PyAny>,
 }
 
 impl Torch {
@@ -40,7 +41,12 @@ impl Torch {
                 dtypes.push((dtype, from_name(&name).map_err(to_python)?));
             }
             let current_stream = own.getattr("current_cuda_stream")?.extract()?;
-            Ok(Self { plain_types: plain_types.map(Bound::unbind), dtypes, current_stream })
+            Ok(Self {
+                plain_types: plain_types.map(Bound::unbind),
+                dtypes,
+                current_stream,
+                gradient_of: own.getattr("gradient_of")?.unbind(),
+            })
         })
     }
 }
@@ -48,6 +54,15 @@ impl Torch {
 pub fn is_plain(tensor: &Bound<PyAny>) -> PyResult<bool> {
     let own_type = tensor.get_type_ptr().cast();
     Ok(Torch::get(tensor.py())?.plain_types.iter().any(|plain| plain.as_ptr() == own_type))
+}
+
+/// A subclass may have code of its own for `.grad`, which must not run.
+pub fn gradient_of<'py>(parameter: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let py = parameter.py();
+    match is_plain(parameter)? {
+        true => parameter.getattr(intern!(py, "grad")),
+        false => Torch::get(py)?.gradient_of.bind(py).call1((parameter,)),
+    }
 }
 
 /// A tensor whose memory holds its values as they are.

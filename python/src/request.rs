@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use samerun::compare::{MetricPair, Options, Tolerance};
+use samerun::launch::Hello;
 use samerun::log::{Header, Settings};
 use samerun::record::precision::Arithmetic;
 use serde::Deserialize;
@@ -46,6 +47,9 @@ impl Comparing {
 /// What only the script's process knows about its run.
 #[derive(Deserialize)]
 pub struct Process {
+    #[serde(flatten)]
+    hello: Hello,
+    run: Option<String>,
     rank: u32,
     world_size: u32,
     shard: Option<String>,
@@ -57,8 +61,10 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn parse(json: &str) -> Result<Header> {
+    pub fn parse(json: &str) -> Result<(Header, Hello)> {
         let Self {
+            hello,
+            run,
             rank,
             world_size,
             shard,
@@ -71,13 +77,15 @@ impl Process {
         environment.extend(samerun::machine::describe());
         let compute_dtype = arithmetic.compute_dtype(&environment).into();
         environment.insert("compute_dtype".into(), compute_dtype);
-        Ok(Header {
+        let header = Header {
+            run,
             rank,
             world_size,
             shard,
             repeatable,
             has_discrete_choices,
             ..Header::new("record", config, environment)
-        })
+        };
+        Ok((header, hello))
     }
 }

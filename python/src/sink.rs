@@ -3,58 +3,43 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::Result;
 use pyo3::prelude::*;
-use samerun::launch::link::Link;
-use samerun::launch::{Config, Outline, Welcome};
-use samerun::log::{Ending, Step, Unseen, to_settings};
-use samerun::report::Report;
-use samerun::session::{Plan, Session};
+use samerun::launch::link::Invitation;
+use samerun::launch::{Config, Outline};
+use samerun::log::{Reader, Step, Unseen};
+use samerun::session::Plan;
 
 use crate::recorder::{EndedStep, LateFacts, Recorder};
 use crate::request::{Comparing, Process};
+use crate::route::{Route, Target};
 use crate::{Rendered, locked, render, to_python};
 
 #[pyclass(frozen)]
 pub struct Sink {
-    state: Arc<Mutex<State>>,
+    route: Arc<Mutex<Route>>,
     reference: Option<PathBuf>,
 }
 
-enum State {
-    Invited(PathBuf),
-    Linked(Box<Link>),
-    Planned(Plan),
-    Local(Box<Session>),
-    Finished,
-}
-
-impl State {
-    /// Tells `samerun record` how this process has ended. If that fails, it takes the process for dead.
-    fn finish_with_status(&mut self, status: i32) {
-        if let Self::Linked(link) = std::mem::replace(self, Self::Finished) {
-            let failed = || Ending::failed(format!("the script exited with code {status}"));
-            _ = link.finish(&if status == 0 { Ending::FINISHED } else { failed() });
-        }
-    }
-}
-
 impl Sink {
-    fn new(state: State, reference: Option<PathBuf>) -> Self {
-        Self { state: Arc::new(Mutex::new(state)), reference }
+    fn new(target: Target, reference: Option<PathBuf>) -> Self {
+        Self { route: Arc::new(Mutex::new(Route::new(target))), reference }
     }
 
-    fn with<T: Send>(&self, py: Python, action: impl FnOnce(&mut State) -> Result<T> + Send) -> PyResult<T> {
-        py.detach(|| action(&mut locked(&self.state))).map_err(to_python)
+    fn with<T: Send>(&self, py: Python, action: impl FnOnce(&mut Route) -> Result<T> + Send) -> PyResult<T> {
+        py.detach(|| action(&mut locked(&self.route))).map_err(to_python)
     }
 }
 
 #[pymethods]
 impl Sink {
-    /// Sends the steps to the `samerun record` that listens in `folder`.
+    /// Sends the steps to the `samerun record` that has given this invitation.
     #[staticmethod]
-    fn launched(folder: PathBuf, reference: Option<PathBuf>) -> Self {
-        Self::new(State::Invited(folder), reference)
+    fn launched(invitation: &str) -> PyResult<Self> {
+        let invitation: Invitation =
+            serde_json::from_str(invitation).map_err(|error| to_python(error.into()))?;
+        let reference = invitation.reference.clone().map(PathBuf::from);
+        Ok(Self::new(Target::Launcher(invitation), reference))
     }
 
     /// Keeps the steps in this process. Also returns the settings to start from, which are the reference's.
@@ -74,7 +59,7 @@ impl Sink {
         };
         let config = || Ok(serde_json::to_string(&Config::from_reference(plan.check()?.as_ref())?)?);
         let config = config().map_err(to_python)?;
-        Ok((Self::new(State::Planned(plan), compare), config))
+        Ok((Self::new(Target::Here(plan), compare), config))
     }
 
     /// The [`Outline`] of this rank's reference as JSON, which is known before the first step.
@@ -83,28 +68,20 @@ impl Sink {
         self.reference.as_ref().map(outline).transpose().map_err(to_python)
     }
 
-    /// Returns the two numbers of a [`Welcome`].
-    fn start(&self, py: Python, process: &str, config: &str) -> PyResult<(u64, u64)> {
-        self.with(py, |state| {
-            let mut header = Process::parse(process)?;
-            let (started, welcome) = match state {
-                State::Invited(folder) => Link::connect(folder, &header)
-                    .map(|(link, welcome)| (State::Linked(link.into()), welcome))?,
-                State::Planned(plan) => {
-                    let config: Config = serde_json::from_str(config)?;
-                    header.config = to_settings(&config)?;
-                    let session = plan.start(&header, &config.recording)?;
-                    let steps_that_cannot_stop = if plan.may_stop() { 0 } else { u64::MAX };
-                    (State::Local(session.into()), Welcome { last_step: 0, steps_that_cannot_stop })
-                }
-                _ => bail!("the recording has started already"),
-            };
-            *state = started;
-            Ok((welcome.last_step, welcome.steps_that_cannot_stop))
-        })
+    fn reference_format(&self) -> Option<u64> {
+        Some(Reader::open(self.reference.as_ref()?).ok()?.format())
     }
 
-    /// Takes a step that has arrived, and returns whether the run should go on.
+    /// A name for the run, which the ranks may agree on.
+    fn run_name(&self) -> String {
+        locked(&self.route).run_name()
+    }
+
+    fn start(&self, py: Python, process: &str, config: &str) -> PyResult<()> {
+        self.with(py, |route| route.start(Process::parse(process)?, serde_json::from_str(config)?))
+    }
+
+    /// Takes a step that has arrived, and returns whether the run should go on. Steps count from 0 in each process.
     fn push(
         &self,
         py: Python,
@@ -113,59 +90,56 @@ impl Sink {
         facts: LateFacts,
         milliseconds: Option<f32>,
     ) -> PyResult<bool> {
-        self.with(py, |state| {
-            let step = Step { milliseconds, ..recorder.complete(step, facts)? };
-            match state {
-                State::Linked(link) => link.push(&step),
-                State::Local(session) => session.push(&step),
-                _ => Ok(false),
-            }
-        })
+        self.with(py, |route| route.push(Step { milliseconds, ..recorder.complete(step, facts)? }))
+    }
+
+    /// What is added to the numbers of this process's steps. It is 0 until step 0 has been pushed.
+    fn resumed_from(&self, py: Python) -> PyResult<u64> {
+        self.with(py, |route| Ok(route.resumed_from()))
+    }
+
+    /// Whether this step of the process can stop it.
+    fn may_stop_at(&self, py: Python, step: u64) -> PyResult<bool> {
+        self.with(py, |route| Ok(route.may_stop_at(step)))
     }
 
     fn gap(&self, py: Python, code: &str, subject: Option<String>) -> PyResult<()> {
-        self.with(py, |state| {
-            let unseen = Unseen { code: serde_json::from_value(code.into())?, subject };
-            match state {
-                State::Linked(link) => link.gap(&unseen),
-                State::Local(session) => session.gap(&unseen),
-                _ => Ok(()),
-            }
-        })
+        self.with(py, |route| route.gap(Unseen { code: serde_json::from_value(code.into())?, subject }))
     }
 
     /// Says that the process has finished, if it is killed before another step.
-    fn rest(&self) {
-        if let State::Linked(link) = &mut *locked(&self.state) {
-            _ = link.rest();
+    fn rest(&self, py: Python) {
+        py.detach(|| locked(&self.route).rest());
+    }
+
+    /// Ends the recording, and lets the job train on.
+    fn give_up(&self, py: Python, reason: &str) {
+        py.detach(|| locked(&self.route).give_up(reason));
+    }
+
+    /// For a forked child, which must leave its parent's log and connection alone.
+    fn disown(&self) {
+        // A thread of the parent may have held the lock, and that thread is gone.
+        if let Ok(mut route) = self.route.try_lock() {
+            route.disown();
         }
     }
 
     /// Finishes once the exit status is known, which a shell around the script may hide from `samerun record`.
     fn finish_at_exit(&self) {
-        let (is_linked, state) = (matches!(*locked(&self.state), State::Linked(_)), self.state.clone());
+        let (is_linked, route) = (locked(&self.route).is_linked(), self.route.clone());
         if is_linked {
-            crate::exit::with_exit_status(move |status| locked(&state).finish_with_status(status));
+            crate::exit::with_exit_status(move |status| locked(&route).finish_with_status(status));
         }
     }
 
     fn finish_with_status(&self, py: Python, status: i32) {
-        py.detach(|| locked(&self.state).finish_with_status(status));
+        py.detach(|| locked(&self.route).finish_with_status(status));
     }
 
-    /// Returns the report, unless `samerun record` gives it.
-    fn finish(&self, py: Python, failure: Option<String>) -> PyResult<Option<Rendered>> {
-        self.with(py, |state| {
-            Ok(match std::mem::replace(state, State::Finished) {
-                State::Linked(link) => link.finish(&failure.map_or(Ending::FINISHED, Ending::failed)).map(|()| None)?,
-                State::Local(session) => Some(Report::of_run(&session.finish(failure.map(|failure| anyhow!(failure).into())))),
-                State::Planned(_) => {
-                    let silence = "no optimizer step was taken, so there is nothing to record; train inside the with block";
-                    Some(Report::of_error(anyhow!(failure.unwrap_or(silence.into()))))
-                }
-                State::Invited(_) | State::Finished => None,
-            })
-        })
-        .map(|report| report.map(render))
+    /// Returns the report, unless `samerun record` gives it. A run that `left_early` may be short of its end.
+    #[pyo3(signature = (failure, left_early=false))]
+    fn finish(&self, py: Python, failure: Option<String>, left_early: bool) -> Option<Rendered> {
+        py.detach(|| locked(&self.route).finish(failure, left_early)).map(render)
     }
 }

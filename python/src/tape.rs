@@ -14,7 +14,7 @@ use samerun::record::{Observation, Place};
 use crate::entry::{Calls, Entry, OutputName};
 use crate::hooks::OutputHook;
 use crate::recorder::Recorder;
-use crate::{locked, report_failure};
+use crate::{locked, memory, report_failure, without_panic};
 
 #[pyclass(frozen)]
 pub struct Tape {
@@ -65,7 +65,7 @@ impl Tape {
         if locked(&self.backward).is_none() {
             return Ok(());
         }
-        hook().or_else(|error| {
+        without_panic(hook).or_else(|error| {
             let fail = locked(&self.backward).as_ref().map(|backward| backward.fail.clone_ref(py));
             fail.map_or(Ok(()), |fail| report_failure(fail.bind(py), error))
         })
@@ -93,7 +93,7 @@ impl Tape {
     }
 
     pub fn parameter_gradient(&self, parameter: &Bound<PyAny>) -> PyResult<()> {
-        let gradient = parameter.getattr(intern!(parameter.py(), "grad"))?;
+        let gradient = memory::gradient_of(parameter)?;
         if !gradient.is_none() {
             self.add_gradient(parameter, self.recorder.get().observe_one(&gradient)?);
         }
@@ -205,6 +205,11 @@ impl Tape {
     fn begin_backward(&self, fail: Py<PyAny>) {
         let backward = Backward { fail, reached: Vec::new(), gradients: Vec::new(), parameters: Vec::new() };
         let _abandoned = locked(&self.backward).replace(backward);
+    }
+
+    /// Drops the weak reference to the latest output.
+    fn forget_output(&self) {
+        let _latest = locked(&self.latest).take();
     }
 
     fn abandon_backward(&self) {

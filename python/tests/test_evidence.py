@@ -66,9 +66,9 @@ def test_a_pools_worker_finishes_with_its_task_and_a_thread_that_raises_has_not(
     shell.passes("record --generate-log golden", *job)
     in_pool = "with multiprocessing.get_context('fork').Pool(1) as pool: pool.apply_async(train).wait()"
     in_thread = "import threading; threading.Thread(target=train).start()"
-    for main in [in_pool, in_thread]:
+    for log, main in [("pool", in_pool), ("thread", in_thread)]:
         assert where(shell.passes("record --compare-log golden", *job, MAIN=main)) == IDENTICAL
-        assert shell.run("record --generate-log new", *job, MAIN=main, AT_END="1 / 0")["exit"] == 2
+        assert shell.run(f"record --generate-log {log}", *job, MAIN=main, AT_END="1 / 0")["exit"] == 2
 
 
 def test_a_value_that_is_added_just_before_a_quick_exit_is_compared(shell):
@@ -186,7 +186,8 @@ def test_a_clean_exit_from_the_block_keeps_the_verdict(tmp_path, ending):
 
 def test_a_recorder_can_learn_of_its_reference_before_its_first_step(twice):
     twice.record("reference", train)
-    outline = json.loads(_native.Sink.launched(twice.folder, twice.folder / "reference").reference(0))
+    options = json.dumps({"allow_rounding": False, "ignore": [], "keep_going": False})
+    outline = json.loads(_native.Sink.local(None, False, twice.folder / "reference", options)[0].reference(0))
     assert (outline["format"], outline["tensors"][0]) == (2, ["0.weight", "init", "parameter", [3, 3]])
 
 

@@ -1,5 +1,6 @@
 //! Chooses the command that the user should run next.
 
+use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
@@ -7,7 +8,7 @@ use crate::compare::{Comparison, is_inert};
 use crate::launch::Config;
 use crate::log::Reader;
 use crate::report::{NextCommand, Purpose};
-use crate::secret::names_a_secret;
+use crate::secret::mask;
 use crate::session::{Judgement, Run};
 use crate::verdict::{CauseKind, Finding, Verdict};
 
@@ -106,16 +107,14 @@ fn is_unseeded(log: &Path) -> bool {
     log.is_file() && config().is_ok_and(|config| config.determinism.is_none())
 }
 
-/// Quotes the words for the shell. Reports get published, so a wrapped command that holds a secret is left out.
+/// Quotes the words for the shell. Reports get published, so a wrapped command that may hold a secret is left out.
 fn without_secrets(words: &[OsString]) -> Vec<String> {
     let own = words.iter().position(|word| word == "--").map_or(words.len(), |dashes| dashes + 1);
-    let is_secret = |part: &str| match part.split_once('=') {
-        Some((name, _)) => names_a_secret(name),
-        None => part.starts_with('-') && names_a_secret(part),
-    };
-    match words[own..].iter().any(|word| word.to_string_lossy().split_whitespace().any(is_secret)) {
-        true => words[..own].iter().map(quoted).chain(["COMMAND".into()]).collect(),
-        false => words.iter().map(quoted).collect(),
+    let command: Vec<_> = words[own..].iter().map(|word| word.to_string_lossy()).collect();
+    let is_harmless = |(word, masked): (&Cow<str>, String)| *word == masked || Path::new(&**word).exists();
+    match command.iter().zip(mask(&command)).all(is_harmless) {
+        true => words.iter().map(quoted).collect(),
+        false => words[..own].iter().map(quoted).chain(["COMMAND".into()]).collect(),
     }
 }
 
@@ -127,26 +126,17 @@ pub fn quoted(word: impl AsRef<OsStr>) -> String {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_command_that_holds_a_secret_is_left_out() {
-        let is_shown = |word: &str| {
-            let shown = super::without_secrets(&["record".into(), "--".into(), word.into()]).join(" ");
-            shown != "record -- COMMAND"
+    fn a_command_that_may_hold_a_secret_is_left_out() {
+        let shown = |line: &str| {
+            super::without_secrets(&line.split(' ').map(Into::into).collect::<Vec<_>>()).join(" ")
         };
-        for word in [
-            "--token",
-            "--hub_token=a",
-            "AWS_SECRET_ACCESS_KEY=a",
-            "--wandb-key",
-            "--apiKey",
-            "db.password=a",
-            "run --token a",
-        ] {
-            assert!(!is_shown(word), "{word}");
-        }
-        for word in
-            ["--pad-token", "--max_token=9", "--tokens", "--tokenizer", "--text-key", "token", "--lr=token"]
+        for line in
+            ["record -- python a.py --token 1", "record -- env HF=a python a.py", "record -- a.py --url x"]
         {
-            assert!(is_shown(word), "{word}");
+            assert_eq!(shown(line), "record -- COMMAND");
+        }
+        for line in ["record -- /bin/sh a.sh --max-token 9", "record --ignore head -- python a.py --lr 0.1"] {
+            assert_eq!(shown(line), line);
         }
     }
 }

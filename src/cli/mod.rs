@@ -156,15 +156,16 @@ fn completions(shell: clap_complete::Shell) -> Document {
     Document::script(String::from_utf8_lossy(&script).into())
 }
 
-/// What the user typed, without the flags that only say where the report goes, and without a wrapped
-/// command, whose arguments may hold secrets.
+/// What the user typed, without the flags that only say where the report goes, and without wrapped
+/// commands, whose arguments may hold secrets.
 fn subject(typed: &[OsString]) -> String {
-    let is_output =
-        |word: &str| ["--format", "--html", "--junit"].contains(&word.split('=').next().unwrap_or(word));
+    let is_left_out = |word: &str| {
+        ["--format", "--html", "--junit", "--against"].contains(&word.split('=').next().unwrap_or(word))
+    };
     let (mut words, mut kept) =
         (typed.iter().take_while(|word| *word != "--").map(|word| word.to_string_lossy()), Vec::new());
     while let Some(word) = words.next() {
-        match is_output(&word) {
+        match is_left_out(&word) {
             true if word.contains('=') => {}
             true => _ = words.next(),
             false => kept.push(word),

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::styling::AnsiColor;
 
 use super::NO_VERDICT;
-use crate::log::Writer;
 use crate::report::{Document, Format, html, junit, lines_to_text};
 
 #[derive(Clone, Default, clap::Args)]
@@ -88,7 +87,7 @@ fn coloured(document: &Document) -> String {
 fn check_path(path: &Path) -> Result<()> {
     let shown = path.display();
     ensure!(!path.is_dir() && path != Path::new("-"), "{shown} is no file; give the report a file name");
-    Writer::check_path(path, true)?;
+    crate::log::check_path(path, true)?;
     let mut start = Vec::new();
     if path.is_file() {
         std::fs::File::open(path)

@@ -48,7 +48,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     let logs = &arguments.logs;
     let plan = logs.plan()?;
-    let mut config = Config::from_reference(plan.check()?.as_ref())?;
+    let mut config = Config::from_reference(plan.check_reference()?.as_ref())?;
     config.num_steps = arguments.num_steps.or(config.num_steps);
     config.health = arguments.health || logs.check_health;
     config.first_step = arguments.first_step;

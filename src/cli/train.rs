@@ -18,7 +18,7 @@ use super::advice::Advisor;
 use super::flags::{LogFlags, at_least_one};
 use super::launcher::Task;
 use super::unused;
-use crate::log::{Number, Writer};
+use crate::log::{Number, check_path};
 use crate::report::Report;
 use crate::session::Timing;
 use crate::train::{Config, Fault, Job, Resume, Saving, train};
@@ -106,9 +106,9 @@ pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
             "{} is a log or no plain file; give the checkpoint another name",
             path.display()
         );
-        Writer::check_path(path, logs.force || arguments.resume == arguments.save_checkpoint)?;
+        check_path(path, logs.force || arguments.resume == arguments.save_checkpoint)?;
     }
-    arguments.superbench_results.iter().try_for_each(|path| Writer::check_path(path, true))?;
+    arguments.superbench_results.iter().try_for_each(|path| check_path(path, true))?;
     let also_used = [
         (arguments.save_checkpoint.is_some(), "--force"),
         (arguments.superbench_results.is_some(), "--check-frequency"),

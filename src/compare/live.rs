@@ -42,6 +42,9 @@ pub struct LiveComparison {
     splits_without_gradients: Spans,
     /// A last step of the run that the reference's version could not have recorded.
     newer_step: Option<u64>,
+    /// The run's latest step, and the furthest that it has reached. A restart makes them differ.
+    latest_step: Option<u64>,
+    furthest_step: Option<u64>,
     ranks: u32,
     steps_compared: u64,
     steps_differing: u64,
@@ -90,6 +93,8 @@ impl LiveComparison {
             splits: None,
             splits_without_gradients: Spans::default(),
             newer_step: None,
+            latest_step: None,
+            furthest_step: None,
             ranks: run.world_size,
             steps_compared: 0,
             steps_differing: 0,
@@ -109,9 +114,12 @@ impl LiveComparison {
             self.skip_reference_before(run.number);
             match self.ahead.take_if(|reference| reference.number == run.number) {
                 Some(reference) => self.compare(&reference, run),
+                None if self.is_repeat(run.number) => {}
                 None => self.take_lone_step(run),
             }
         }
+        self.latest_step = Some(run.number);
+        self.furthest_step = self.furthest_step.max(self.latest_step);
         let has_answer =
             self.judge.divergence.is_some() || (self.options.stop_at_rounding && self.steps_differing > 0);
         if has_answer && !self.options.keep_going {
@@ -120,6 +128,21 @@ impl LiveComparison {
             self.progress = Progress::Exhausted;
         }
         self.progress
+    }
+
+    /// Prepares for a restart that repeats steps. `reference` is the same log, opened again. Findings stay.
+    pub fn go_back(&mut self, mut reference: Reader) {
+        if !self.options.trace {
+            reference.skip_metrics();
+        }
+        (self.reference, self.ahead) = (reference, None);
+        if self.progress == Progress::Exhausted {
+            self.progress = Progress::Continue;
+        }
+    }
+
+    fn is_repeat(&self, step: u64) -> bool {
+        Some(step) <= self.furthest_step
     }
 
     /// Ends the comparison because something else has found a fault, which then speaks for the run.
@@ -132,6 +155,8 @@ impl LiveComparison {
         let steps = self.options.steps;
         let was_stopped = self.progress == Progress::Diverged;
         let reached_the_end = steps.last.is_some() && steps.last == self.coverage.last_step();
+        // Steps that a restart undid and did not take again are missing from the run.
+        self.furthest_step = self.latest_step;
         if !was_stopped && !reached_the_end {
             self.skip_reference_before(steps.last.map_or(u64::MAX, |last| last.saturating_add(1)));
         }
@@ -176,14 +201,13 @@ impl LiveComparison {
     /// Takes a step of the run that the reference lacks.
     fn take_lone_step(&mut self, run: &Step) {
         let reference_has_ended = self.ahead.is_none();
-        let holds_only_added_values = run.layout.added.len() == run.layout.slots.len();
         if reference_has_ended && self.reference_failure.is_some() {
             self.progress = Progress::Exhausted;
         } else if !self.options.steps.contains(run.number) {
             // The user has left this step out.
         } else if !reference_has_ended {
             self.coverage.add_lone_step(Side::Run, run.number);
-        } else if self.reference.format() == 1 && holds_only_added_values && self.newer_step.is_none() {
+        } else if self.reference.format() == 1 && run.is_closing() && self.newer_step.is_none() {
             // The recorder of format 1 lost what a script added just before `os._exit`.
             self.newer_step = Some(run.number);
         } else {
@@ -198,7 +222,7 @@ impl LiveComparison {
         while self.ahead.as_ref().is_none_or(|step| step.number < number) {
             if let Some(skipped) = self.ahead.take() {
                 self.judge.limits.after_step(&skipped);
-                if self.options.steps.contains(skipped.number) {
+                if self.options.steps.contains(skipped.number) && !self.is_repeat(skipped.number) {
                     self.coverage.add_lone_step(Side::Reference, skipped.number);
                 }
             }
@@ -249,6 +273,9 @@ impl LiveComparison {
 
     fn compare(&mut self, reference: &Step, run: &Step) {
         let is_in_range = self.options.steps.contains(run.number);
+        if !is_in_range && self.judge_before_range.is_none() {
+            return;
+        }
         if is_in_range && let Some(earlier) = self.judge_before_range.take() {
             self.alignments.clear();
             if earlier.divergence.is_none() {
@@ -273,6 +300,16 @@ impl LiveComparison {
         self.splits = self.splits.or(alignment.splits);
         if alignment.splits.is_some() && !alignment.has_result {
             self.splits_without_gradients.add(run.number);
+        }
+        if self.is_repeat(run.number) {
+            if !differences.is_empty() {
+                self.steps_differing = self.steps_differing.max(1);
+                let agreed_until =
+                    |[first, last]: [u64; 2]| Some([first, last.min(run.number.checked_sub(1)?)]);
+                self.identical_steps =
+                    self.identical_steps.and_then(agreed_until).filter(|[first, last]| first <= last);
+            }
+            return;
         }
         // The initial state alone says nothing about training, unless it is all that the user asked for.
         let counts = run.number > 0 || self.options.steps.last == Some(0);

@@ -45,7 +45,8 @@ impl Setup {
         let environments_match = differences.is_empty() && reference.repeatable && run.repeatable;
 
         let mut config = Vec::new();
-        list_differences("config", "", &reference.config, &run.config, &mut config);
+        let [old, new] = [reference, run].map(Header::config_without_secrets);
+        list_differences("config", "", &old, &new, &mut config);
         let programs_match = config.iter().all(is_inert);
         // What was asked for and then read back, such as the thread count, is listed once.
         config.retain(|asked| differences.iter().all(|found| found.name != asked.name));

@@ -63,6 +63,7 @@ pub struct Monitor {
     /// Optimizers that take turns each have their own course, which is kept under their first parameter.
     courses: HashMap<String, Course>,
     first_step: Option<u64>,
+    furthest_step: Option<u64>,
     lacks_updates: bool,
     steps: u64,
     last_healthy_step: Option<u64>,
@@ -108,6 +109,7 @@ impl Monitor {
             origins: Origins::default(),
             courses: HashMap::new(),
             first_step: None,
+            furthest_step: None,
             lacks_updates: false,
             tracer: trace.then(Tracer::new),
             steps: 0,
@@ -123,9 +125,15 @@ impl Monitor {
             return false;
         }
         let first_step = *self.first_step.get_or_insert(step.number);
-        self.steps += u64::from(step.number > 0);
+        let is_repeat = Some(step.number) <= self.furthest_step;
+        // A restart sets the loss and the updates back, which is no leap.
+        if Some(step.number) <= self.last_healthy_step {
+            self.courses.clear();
+        }
+        self.furthest_step = self.furthest_step.max(Some(step.number));
+        self.steps += u64::from(step.number > 0 && !is_repeat);
         let fault = self.find_fault(step);
-        if let Some(tracer) = &mut self.tracer {
+        if let Some(tracer) = self.tracer.as_mut().filter(|_| !is_repeat || fault.is_some()) {
             tracer.step(step, fault.as_ref().is_some_and(|fault| fault.location.step == step.number));
         }
         let Some(mut fault) = fault else {

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::{Check, Guards, check_log};
 use crate::compare::{Comparison, Options, compare_logs};
-use crate::log::{Header, Reader, ranks};
+use crate::log::{Header, Reader, UnseenKind, ranks};
 use crate::verdict::{Cause, CauseKind, Finding, Gap, Location, Observed, Question, ReplicaDrift};
 
 /// `first` is the open log at `set`. Only that of rank 0 stands for all ranks.
@@ -76,6 +76,9 @@ fn as_replicas(comparison: Comparison, base: u32) -> Check {
         evidence.question = Question::IsHealthy;
         if let Some(fault) = fault {
             evidence.observed = Observed::Fault(fault);
+        }
+        if evidence.gaps.contains(&Gap::Unseen(UnseenKind::WorldSizeChanged.into())) {
+            evidence.gaps.retain(|gap| !matches!(gap, Gap::StepsOnlyIn { .. }));
         }
         // Each rank's own check lists what its recorder could not see.
         evidence.gaps.retain(Gap::withholds_pass);

@@ -27,21 +27,20 @@ pub enum LaunchError {
         "two processes train as rank {0} at once; record one run at a time, or give them ranks with torch.distributed"
     )]
     RankIsTaken(u32),
-    #[error("the command started a second run from scratch; record one run at a time")]
-    SecondRun,
+    #[error("{0} is the log of a rank of another run; remove it, choose another name, or pass --force")]
+    StaleRank(PathBuf),
     #[error(
-        "a resumed process repeated step {0} with other bits; record that process alone to see where they differ"
+        "cannot make a scratch folder in TMPDIR or in /tmp; set TMPDIR to a short path that can be written"
     )]
-    RepeatedWithOtherBits(u64),
+    NoScratchFolder,
     #[error(
-        "a resumed process repeated step {0}, which is too long ago to be checked; record that process alone"
+        "samerun's scratch folder was removed while the command ran, so a later process may have trained \
+         unrecorded; give samerun a TMPDIR that is not cleaned"
     )]
-    RepeatedTooLate(u64),
-    #[error("cannot make a scratch folder in {0}; set TMPDIR")]
-    NoScratchFolder(PathBuf),
-    /// `sitecustomize.py` has given this reason.
-    #[error("{0}")]
-    CannotAttach(String),
+    ScratchWasCleaned,
+    /// A process has given up recording for this reason, which is empty if the disk was full.
+    #[error("{}", if .0.is_empty() { "the job was not recorded to its end; its warning says why" } else { .0 })]
+    NotRecorded(String),
     #[error("{0} before its first optimizer step")]
     EndedBeforeTraining(Box<LaunchError>),
     #[error(

@@ -4,19 +4,20 @@
 //! wait for each other's files or comparisons.
 
 use std::collections::BTreeMap;
-use std::io::{BufReader, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Context, Error, Result, anyhow};
 
 use super::hub::Hub;
-use super::messages::{Conclusion, Departure, Message, Order, ProcessId, Reply};
-use super::rank_log::RankLog;
-use super::{Config, link, topology};
+use super::messages::{Conclusion, Departure, Hello, Message, Order, ProcessId, Reply, Welcome};
+use super::rank_log::{Arrival, RankLog};
+use super::{Config, requeue, scratch, topology};
 use crate::log::{Header, LogError, Reader, to_settings};
 use crate::session::Plan;
 
@@ -37,7 +38,7 @@ pub enum Answer {
 }
 
 /// Runs the hub until it closes the run. Returns its conclusion, and the log of each rank in their order.
-pub fn run_hub(events: Receiver<Event>) -> Result<(Conclusion, Vec<RankLog>)> {
+pub fn run_hub(events: Receiver<Event>, folder: &Path) -> Result<(Conclusion, Vec<RankLog>)> {
     let (mut hub, start) = (Hub::default(), Instant::now());
     let (mut processes, mut logs) = (BTreeMap::new(), BTreeMap::<u32, SharedLog>::new());
     loop {
@@ -55,7 +56,11 @@ pub fn run_hub(events: Receiver<Event>) -> Result<(Conclusion, Vec<RankLog>)> {
         if let Message::Left { process, .. } = &message {
             processes.remove(process);
         }
-        for order in hub.handle(start.elapsed(), message) {
+        let (was_whole, orders) = (hub.error().is_none(), hub.handle(start.elapsed(), message));
+        if let Some(error) = hub.error().filter(|_| was_whole) {
+            scratch::give_up(folder, &error.to_string());
+        }
+        for order in orders {
             let (process, answer) = match order {
                 Order::Admit { process, rank } => {
                     (process, Answer::Admitted(logs.entry(rank).or_default().clone()))
@@ -77,23 +82,37 @@ pub fn run_hub(events: Receiver<Event>) -> Result<(Conclusion, Vec<RankLog>)> {
 }
 
 /// What each process is served with.
-#[derive(Clone)]
 pub struct Server {
     pub plan: Plan,
     pub config: Config,
     pub folder: PathBuf,
+    pub job: String,
+    /// Whether the logs in the plan's place are those of this job, unfinished.
+    pub continues: bool,
+    /// The name of a distributed run. The first process brings it, and it outlasts restarts.
+    pub run: OnceLock<String>,
+    /// The process that was the last to train.
+    pub trainer: Mutex<Option<u32>>,
     pub events: Sender<Event>,
 }
 
 impl Server {
-    /// Talks to one process until it hangs up. Hanging up on it stops it.
+    /// Talks to one process until it hangs up. If this side hangs up, the process trains on unrecorded.
     pub fn serve(&self, process: ProcessId, stream: UnixStream) {
         let (sender, answers) = channel();
         _ = self.events.send(Event::Connected(process, sender));
-        let departure = self.converse(process, &stream, &answers).unwrap_or_else(|error| {
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.converse(process, &stream, &answers)));
+        let outcome =
+            outcome.unwrap_or_else(|_| Err(anyhow!("internal error, please report it: a panic in record")));
+        let departure = outcome.unwrap_or_else(|error| {
+            // The process must find this reason once it notices, or it would give one of its own.
+            scratch::give_up(&self.folder, &format!("{error:#}"));
             self.tell(Message::Broke(error.into()));
             Departure::Died
         });
+        if let Some(problem) = scratch::problem(&self.folder) {
+            self.tell(Message::Broke(problem.into()));
+        }
         self.tell(Message::Left { process, departure });
     }
 
@@ -108,58 +127,79 @@ impl Server {
         mut stream: &UnixStream,
         answers: &Receiver<Answer>,
     ) -> Result<Departure> {
-        let mut reader = Reader::new(BufReader::new(stream.try_clone()?), "the script's stream".into())?;
-        let mut header = reader.header().clone();
-        let Header { rank, world_size, .. } = header;
-        let local_world_size =
-            header.config.shift_remove("local_world_size").and_then(|count| count.as_u64());
-        let local_world_size = local_world_size.and_then(|count| count.try_into().ok());
+        // A process that dies before it has said this much has not joined the run.
+        let Ok((hello, mut reader, initial)) = introduction(stream) else { return Ok(Departure::Died) };
+        let Header { rank, world_size, .. } = *reader.header();
         let local_ranks =
-            topology::local_ranks(world_size, local_world_size, |name| std::env::var(name).ok());
+            topology::local_ranks(world_size, hello.local_world_size, |name| std::env::var(name).ok());
         self.tell(Message::Joined { process, rank, world_size, local_ranks });
         let Ok(Answer::Admitted(log)) = answers.recv() else { return Ok(Departure::Died) };
-        let welcome = self.open(&mut locked(&log), header)?.welcome();
+        *locked(&self.trainer) = Some(hello.pid);
+        let header = self.complete(reader.header().clone())?;
+        let arrival = Arrival { header: &header, initial: &initial, optimizer_steps: hello.optimizer_steps };
+        let welcome = self.admit(&mut locked(&log), &arrival)?;
         // A process that has died shows in the next read.
         _ = stream.write_all((serde_json::to_string(&welcome)? + "\n").as_bytes());
 
-        let mut last_step = 0;
+        let (mut last_step, mut wish) = (welcome.resumed_from, welcome.wish);
         loop {
-            let next = reader.next_step();
-            let mut guard = locked(&log);
-            let log = guard.as_mut().ok_or_else(|| anyhow!("the run was closed"))?;
-            reader.unseen().iter().try_for_each(|unseen| log.session.gap(unseen))?;
-            let step = match next {
-                Ok(Some(step)) => step,
-                Ok(None) => return Ok(Departure::Finished),
-                Err(error) => {
-                    let resting = std::fs::read_to_string(link::resting_mark(&self.folder, rank));
-                    return departure(error, resting.is_ok_and(|step| step.parse() == Ok(last_step)));
-                }
-            };
-            last_step = step.number;
-            let wish = log.take(&step)?;
-            drop(guard);
-            self.tell(Message::Took { process, step: step.number, wish });
+            self.tell(Message::Took { process, step: last_step, wish });
             let Ok(Answer::Reply(reply)) = answers.recv() else { return Ok(Departure::Died) };
             _ = stream.write_all(&[reply as u8]);
+
+            let next = reader.next_step();
+            let mut guard = locked(&log);
+            let Some(log) = guard.as_mut() else { return Ok(Departure::Died) };
+            reader.unseen().iter().try_for_each(|unseen| log.session.gap(unseen))?;
+            let departure = match next {
+                Ok(Some(step)) => {
+                    (last_step, wish) = (step.number, log.take(&step)?);
+                    continue;
+                }
+                Ok(None) => Departure::Finished,
+                Err(error) => {
+                    let resting = std::fs::read_to_string(scratch::resting_mark(&self.folder, rank));
+                    departure(error, resting.is_ok_and(|step| step.parse() == Ok(last_step)))?
+                }
+            };
+            if departure == Departure::Finished {
+                log.mark_finished();
+            }
+            return Ok(departure);
         }
     }
 
-    /// Starts the rank's log, unless an earlier process has.
-    fn open<'a>(&self, log: &'a mut Option<RankLog>, mut header: Header) -> Result<&'a RankLog> {
-        let opened = match log.take() {
-            Some(earlier) => earlier,
-            None => {
-                header.config.extend(to_settings(&self.config)?);
-                RankLog::new(
-                    self.plan.start(&header, &self.config.recording)?,
-                    &self.plan,
-                    self.config.num_steps,
-                )
-            }
-        };
-        Ok(log.insert(opened))
+    /// Adds to a process's header what only this side knows.
+    fn complete(&self, mut header: Header) -> Result<Header> {
+        header.config.extend(to_settings(&self.config)?);
+        header.job = Some(self.job.clone());
+        header.run = header.run.map(|shared| self.run.get_or_init(|| shared).clone());
+        Ok(header)
     }
+
+    /// Starts the rank's log, unless an earlier process has.
+    fn admit(&self, log: &mut Option<RankLog>, arrival: &Arrival) -> Result<Welcome> {
+        if let Some(log) = log {
+            return log.resume(arrival);
+        }
+        // After an elastic restart, a rank may have come over from another launcher.
+        let unfinished =
+            requeue::unfinished(&self.plan, arrival.header.rank).and_then(|log| Reader::open(&log.path).ok());
+        let is_of_run = unfinished
+            .is_some_and(|log| log.header().run.is_some() && log.header().run == arrival.header.run);
+        let (opened, welcome) =
+            RankLog::open(&self.plan, &self.config, arrival, self.continues || is_of_run)?;
+        *log = Some(opened);
+        Ok(welcome)
+    }
+}
+
+fn introduction(stream: &UnixStream) -> Result<(Hello, Reader, crate::log::Step)> {
+    let (mut input, mut hello) = (BufReader::new(stream.try_clone()?), String::new());
+    input.read_line(&mut hello)?;
+    let mut reader = Reader::new(input, "the script's stream".into())?;
+    let initial = reader.next_step()?.context("it has no initial state")?;
+    Ok((serde_json::from_str(&hello)?, reader, initial))
 }
 
 /// How a process has left, if that is what this error from its stream means.
@@ -177,6 +217,6 @@ fn departure(error: Error, was_resting: bool) -> Result<Departure> {
     }
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -11,7 +11,7 @@ use super::messages::{Conclusion, Departure, Message, Order, ProcessId, Reply, W
 use crate::failure::Failure;
 
 /// How long the hub waits for a process that should be about to do something.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const PATIENCE: Duration = Duration::from_secs(8);
 
 #[derive(Default)]
 pub struct Hub {
@@ -56,6 +56,8 @@ impl Hub {
         match message {
             Message::Joined { process, rank, world_size, local_ranks } => {
                 (self.local_ranks, self.world_size) = (local_ranks.min(world_size), world_size);
+                // An elastic restart may have fewer ranks, and then nothing more is expected of the others.
+                self.ranks.retain(|&rank, _| rank < world_size);
                 self.waiting_to_join.push(Waiting { process, rank, deadline: now + PATIENCE });
             }
             Message::Took { process, step, wish } => orders.extend(self.take_step(now, process, step, wish)),
@@ -77,6 +79,11 @@ impl Hub {
         orders
     }
 
+    /// What has gone wrong on samerun's side, after which the job trains on unrecorded.
+    pub fn error(&self) -> Option<&Failure> {
+        self.error.as_ref()
+    }
+
     /// When the hub wants [`Message::TimePassed`], unless another message comes first.
     pub fn deadline(&self) -> Option<Duration> {
         let waiting =
@@ -85,7 +92,13 @@ impl Hub {
     }
 
     fn take_step(&mut self, now: Duration, process: ProcessId, step: u64, wish: Wish) -> Option<Order> {
-        let rank = *self.rank_of.get(&process)?;
+        let Some(&rank) = self.rank_of.get(&process).filter(|rank| self.ranks.contains_key(rank)) else {
+            return Some(Order::Refuse(process));
+        };
+        // No verdict can come of the run any more, so nothing may stop it.
+        if self.error.is_some() && self.stop_after.is_none() {
+            return Some(Order::Refuse(process));
+        }
         self.ranks.get_mut(&rank)?.last_step = step;
         self.has_diverged |= wish == Wish::Diverged;
         if matches!(wish, Wish::Enough | Wish::Diverged) {
@@ -96,7 +109,6 @@ impl Hub {
             return None;
         }
         let reply = match wish {
-            _ if self.error.is_some() => Reply::Stop,
             Wish::GoOn { next_may_stop: false } if self.stop_after.is_none() => Reply::RunAhead,
             _ => Reply::GoOn,
         };
@@ -106,13 +118,17 @@ impl Hub {
     /// Lets in each waiting process whose rank is free, and refuses those that have waited too long.
     fn admit(&mut self, now: Duration, orders: &mut Vec<Order>) {
         for waiting @ Waiting { process, rank, deadline } in std::mem::take(&mut self.waiting_to_join) {
+            if self.error.is_some() {
+                orders.push(Order::Refuse(process));
+                continue;
+            }
             let state = self.ranks.entry(rank).or_default();
             if !state.is_connected {
-                (state.is_connected, state.departure) = (true, None);
+                *state = Rank { is_connected: true, ..Rank::default() };
                 self.rank_of.insert(process, rank);
                 orders.push(Order::Admit { process, rank });
             } else if now >= deadline {
-                self.error.get_or_insert(LaunchError::RankIsTaken(rank).into());
+                self.error = Some(LaunchError::RankIsTaken(rank).into());
                 orders.push(Order::Refuse(process));
             } else {
                 self.waiting_to_join.push(waiting);
@@ -138,6 +154,8 @@ impl Hub {
             ranks_elsewhere: (absent > 0 && failure.is_none()).then_some([absent, self.world_size]),
             failure,
             has_diverged: self.has_diverged,
+            was_stopped: self.stop_after.is_some(),
+            world_size: self.world_size,
         }
     }
 

@@ -1,51 +1,49 @@
 //! The training process's end of the socket.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
-use super::messages::{Reply, Welcome};
-use super::{Config, Probing};
+use super::messages::{Hello, Reply, Welcome};
+use super::socket::Socket;
+use super::{Config, Probing, scratch};
 use crate::log::{Ending, Header, Step, Unseen, Writer};
 
 /// Holds an [`Invitation`] as JSON. `sitecustomize.py` reads it too.
 pub(super) const VARIABLE: &str = "SAMERUN_RECORD";
-pub(super) const SOCKET: &str = "socket";
-const HUNG_UP: &str = "samerun record has stopped listening; its report says why, unless it was killed";
+/// How long a job that is only recorded waits for `record`. It is longer than the hub waits for other ranks.
+const PATIENCE: Duration = Duration::from_secs(9);
 
 /// What `record` tells the processes under it.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Invitation {
-    version: String,
+pub struct Invitation {
+    pub version: String,
     pub folder: PathBuf,
     pub config: Config,
-    probing: Probing,
+    pub probing: Probing,
     /// From this log a process can learn the [`super::Outline`] of its reference before its first step.
-    reference: Option<String>,
+    pub reference: Option<String>,
+    /// Whether the user has asked for a verdict that can stop the job.
+    pub may_stop: bool,
+    /// A name for the run, which the ranks of several launchers settle among themselves.
+    pub run: String,
 }
 
 impl Invitation {
-    pub fn new(folder: &Path, config: &Config, probing: &Probing, reference: Option<&Path>) -> Result<Self> {
-        Ok(Self {
-            version: env!("CARGO_PKG_VERSION").into(),
-            folder: folder.into(),
-            config: config.clone(),
-            probing: probing.clone(),
-            reference: reference
-                .map(std::path::absolute)
-                .transpose()?
-                .map(|path| path.to_string_lossy().into()),
-        })
+    /// Leaves word that the run is no longer recorded, and warns the user unless another process has.
+    pub fn give_up(&self, reason: &str) {
+        scratch::give_up(&self.folder, reason);
     }
 }
 
 /// A connection to `samerun record`.
 pub struct Link {
     writer: Writer,
-    replies: BufReader<UnixStream>,
+    replies: BufReader<Socket>,
     /// The last step has been sent, and its reply not read.
     is_ahead: bool,
     last_reply: Reply,
@@ -53,22 +51,36 @@ pub struct Link {
     resting_mark: PathBuf,
 }
 
-/// This file holds the step after which the rank's process had done all its work.
-pub(super) fn resting_mark(folder: &Path, rank: u32) -> PathBuf {
-    folder.join(format!("resting-{rank}"))
+fn hung_up() -> anyhow::Error {
+    anyhow!("samerun record does not answer: it was stopped or killed, or its folder in TMPDIR was removed")
 }
 
 impl Link {
-    pub fn connect(folder: &Path, header: &Header) -> Result<(Self, Welcome)> {
-        let stream = UnixStream::connect(folder.join(SOCKET)).context("cannot reach samerun record")?;
-        let writer = Writer::to_stream(stream.try_clone()?.into(), "to samerun record", header)?;
-        let (mut replies, mut line) = (BufReader::new(stream), String::new());
-        let welcome = replies.read_line(&mut line).ok().and_then(|_| serde_json::from_str(&line).ok());
-        let resting_mark = resting_mark(folder, header.rank);
-        Ok((
-            Self { writer, replies, is_ahead: false, last_reply: Reply::GoOn, last_step: 0, resting_mark },
-            welcome.context(HUNG_UP)?,
-        ))
+    /// `initial` is the state that the process begins with, as step 0.
+    pub fn connect(
+        invitation: &Invitation,
+        hello: &Hello,
+        header: &Header,
+        initial: &Step,
+    ) -> Result<(Self, Welcome)> {
+        let connect = || -> Result<(Self, Welcome)> {
+            let stream = UnixStream::connect(invitation.folder.join(scratch::SOCKET))?;
+            let mut socket = Socket::new(stream, if invitation.may_stop { Duration::MAX } else { PATIENCE })?;
+            socket.write_all((serde_json::to_string(hello)? + "\n").as_bytes())?;
+            let mut link = Self {
+                writer: Writer::to_stream(socket.clone(), "to samerun record", header)?,
+                replies: BufReader::new(socket),
+                is_ahead: true,
+                last_reply: Reply::GoOn,
+                last_step: 0,
+                resting_mark: scratch::resting_mark(&invitation.folder, header.rank),
+            };
+            link.writer.step(initial, true)?;
+            let mut line = String::new();
+            link.replies.read_line(&mut line)?;
+            Ok((link, serde_json::from_str(&line)?))
+        };
+        connect().map_err(|_| hung_up())
     }
 
     /// Sends a step, and returns whether the run should go on.
@@ -78,7 +90,7 @@ impl Link {
         if reply_before == Reply::Stop {
             return Ok(false);
         }
-        self.writer.step(step, true)?;
+        self.writer.step(step, true).map_err(|_| hung_up())?;
         (self.is_ahead, self.last_step) = (true, step.number);
         if reply_before != Reply::RunAhead {
             self.catch_up()?;
@@ -89,14 +101,14 @@ impl Link {
     fn catch_up(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_ahead) {
             let byte = self.replies.by_ref().bytes().next().and_then(Result::ok);
-            self.last_reply = byte.and_then(Reply::from_byte).context(HUNG_UP)?;
+            self.last_reply = byte.and_then(Reply::from_byte).with_context(hung_up)?;
         }
         Ok(())
     }
 
     /// Says what could not be seen.
     pub fn gap(&mut self, unseen: &Unseen) -> Result<()> {
-        self.writer.gap(unseen)
+        self.writer.gap(unseen).map_err(|_| hung_up())
     }
 
     /// Says that the process has finished, if it is killed before another step.
@@ -107,7 +119,12 @@ impl Link {
 
     /// Says how this process ended.
     pub fn finish(mut self, ending: &Ending) -> Result<()> {
-        self.catch_up()?;
-        self.writer.finish(ending).map(drop)
+        let told = self.catch_up().and_then(|()| self.writer.finish(ending).map_err(|_| hung_up()));
+        self.hang_up();
+        told
+    }
+
+    pub fn hang_up(self) {
+        self.replies.get_ref().hang_up();
     }
 }

@@ -37,7 +37,7 @@ pub enum Message {
 }
 
 /// What a rank's log wants after a step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Wish {
     GoOn {
         next_may_stop: bool,
@@ -66,6 +66,7 @@ pub enum Order {
         process: ProcessId,
         rank: u32,
     },
+    /// The process is no longer recorded, and trains on.
     Refuse(ProcessId),
     Reply(ProcessId, Reply),
     Close(Conclusion),
@@ -92,15 +93,31 @@ pub struct Conclusion {
     /// What kept it from its proper end.
     pub failure: Option<Failure>,
     pub has_diverged: bool,
+    /// Whether it was told to stop, so that no later process can have been part of it.
+    pub was_stopped: bool,
+    /// That of the latest process, since an elastic restart changes it.
+    pub world_size: u32,
     /// How many ranks ran under another samerun, and how many there are in all.
     pub ranks_elsewhere: Option<[u32; 2]>,
+}
+
+/// What a process says of itself, ahead of its log.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub pid: u32,
+    /// Its `LOCAL_WORLD_SIZE`.
+    pub local_world_size: Option<u32>,
+    /// How many steps its optimizer had taken, if that counts them.
+    pub optimizer_steps: Option<u64>,
 }
 
 /// What a process is told when it joins a run.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Welcome {
-    /// The last step that an earlier process of this rank took, or 0.
-    pub last_step: u64,
-    /// So many of this process's training steps cannot stop it, and so need not be waited for.
+    /// Its first step is the one after this.
+    pub resumed_from: u64,
+    /// So many of its training steps cannot stop it, and so need not be waited for.
     pub steps_that_cannot_stop: u64,
+    /// What its rank's log wants, now that it knows the state that the process begins with.
+    pub wish: Wish,
 }

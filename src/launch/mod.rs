@@ -6,19 +6,26 @@
 mod child;
 mod error;
 mod exchange;
+mod finish;
+mod history;
 mod hub;
 pub mod link;
 mod messages;
 mod outline;
 mod rank_log;
+mod requeue;
+mod scratch;
+mod socket;
 #[cfg(test)]
 mod tests;
 mod topology;
+mod witness;
 
 use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroU64;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -26,16 +33,16 @@ use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 pub use error::LaunchError;
-pub use messages::Welcome;
+pub use messages::{Hello, Welcome, Wish};
 pub use outline::Outline;
+pub use rank_log::{Arrival, RankLog};
 
-use crate::log::Header;
+use crate::log::{Header, ranks};
 use crate::record::Recording;
 use crate::session::{Plan, Run};
-use crate::verdict::Gap;
 use exchange::Server;
-use messages::{Conclusion, Message};
-use rank_log::RankLog;
+use messages::Message;
+use scratch::Scratch;
 
 /// The settings of `samerun record`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -84,15 +91,43 @@ impl Config {
     }
 }
 
+/// A name that no other run has.
+pub fn new_run_name() -> String {
+    format!("{:016x}", RandomState::new().hash_one(std::time::SystemTime::now()))
+}
+
 /// Runs `command` to its end, or until the plan has its answer.
 pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &Plan) -> Result<Run> {
-    let folder = scratch_folder()?;
-    let socket = folder.path().join(link::SOCKET);
+    let job = requeue::job_of(command);
+    let continues = requeue::check(plan, &job)?;
+    plan.compare.as_deref().map(ranks::check_visible).transpose()?;
+    let scratch = Scratch::new()?;
+    let reference = plan.compare.as_deref().map(std::path::absolute).transpose()?;
+    let invitation = link::Invitation {
+        version: env!("CARGO_PKG_VERSION").into(),
+        folder: scratch.path().into(),
+        config: config.clone(),
+        probing: probing.clone(),
+        reference: reference.map(|path| path.to_string_lossy().into()),
+        may_stop: plan.may_stop(),
+        run: new_run_name(),
+    };
+    let socket = scratch.path().join(scratch::SOCKET);
     let listener =
         UnixListener::bind(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
     let (events, received) = std::sync::mpsc::channel();
-    let server = Server { plan: plan.clone(), config: config.clone(), folder: folder.path().into(), events };
-    let hub = std::thread::spawn(move || exchange::run_hub(received));
+    let server = Arc::new(Server {
+        plan: plan.clone(),
+        config: config.clone(),
+        folder: scratch.path().into(),
+        job,
+        continues,
+        run: Default::default(),
+        trainer: Default::default(),
+        events,
+    });
+    let folder = server.folder.clone();
+    let hub = std::thread::spawn(move || exchange::run_hub(received, &folder));
     let is_closed = Arc::new(AtomicBool::new(false));
     let accepting = std::thread::spawn({
         let (server, is_closed) = (server.clone(), is_closed.clone());
@@ -105,57 +140,26 @@ pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &P
         }
     });
 
-    let invitation = link::Invitation::new(folder.path(), config, probing, plan.compare.as_deref());
-    let ended = invitation.and_then(|invitation| child::run(command, &invitation));
-    server.tell(Message::CommandEnded(ended.as_ref().ok().cloned().flatten()));
+    let ended = child::run(command, &invitation);
+    server.tell(Message::CommandEnded(ended.as_ref().ok().and_then(|ended| ended.error.clone())));
     let closed = hub.join().map_err(|_| anyhow!("internal error, please report it: the hub has panicked"));
     // The connection wakes the thread, which then finds the run closed.
     is_closed.store(true, Ordering::Relaxed);
     if UnixStream::connect(&socket).is_ok() {
         _ = accepting.join();
     }
-    let (ended, (conclusion, logs)) = (ended?, closed??);
-    finish(logs, &conclusion).ok_or_else(|| match conclusion.failure {
-        Some(failure) if failure.downcast_ref() != ended.as_ref() || ended.is_none() => anyhow!("{failure}"),
-        _ => why_nothing_was_recorded(folder.path(), ended).into(),
-    })
-}
+    let (ended, (mut conclusion, logs)) = (ended?, closed??);
 
-/// Seals the logs, and gives the verdict over all ranks. `None` if no rank has a log.
-fn finish(logs: Vec<RankLog>, conclusion: &Conclusion) -> Option<Run> {
-    let runs = logs.into_iter().map(|RankLog { mut session, .. }| {
-        if conclusion.has_diverged {
-            session.stop();
+    let has_seen_all = conclusion.was_stopped || *exchange::locked(&server.trainer) == Some(ended.pid);
+    let cleaned = (scratch.was_cleaned() && !has_seen_all).then_some(LaunchError::ScratchWasCleaned);
+    let unrecorded = scratch::problem(scratch.path()).or(cleaned);
+    conclusion.failure = unrecorded.map(Into::into).or(conclusion.failure);
+    finish::finish(logs, plan, config, &conclusion, ended.was_warned).ok_or_else(|| {
+        match conclusion.failure {
+            Some(failure) if failure.downcast_ref() != ended.error.as_ref() || ended.error.is_none() => {
+                anyhow!("{failure}")
+            }
+            _ => scratch.why_nothing_was_recorded(ended.error).into(),
         }
-        session.finish(conclusion.failure.clone())
-    });
-    let mut run =
-        runs.reduce(|first, other| Run { judgement: first.judgement.merge(other.judgement), ..first })?;
-    let elsewhere =
-        conclusion.ranks_elsewhere.map(|[count, world_size]| Gap::RanksElsewhere { count, world_size });
-    run.judgement.outcome_mut().add_gaps(elsewhere);
-    Some(run)
-}
-
-fn scratch_folder() -> Result<tempfile::TempDir> {
-    // A socket's path may have about a hundred bytes.
-    let usual = std::env::temp_dir();
-    let parent = if usual.is_absolute() && usual.as_os_str().len() < 70 { usual } else { "/tmp".into() };
-    let folder = tempfile::Builder::new()
-        .prefix("samerun-")
-        .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
-        .tempdir_in(&parent);
-    folder.with_context(|| LaunchError::NoScratchFolder(parent))
-}
-
-/// Goes by the marks that `sitecustomize.py` left.
-fn why_nothing_was_recorded(folder: &Path, ended: Option<LaunchError>) -> LaunchError {
-    let has = |mark: &str| folder.join(mark).exists();
-    match (std::fs::read_to_string(folder.join("problem")), ended) {
-        (Ok(problem), _) => LaunchError::CannotAttach(problem),
-        (_, Some(error)) => LaunchError::EndedBeforeTraining(error.into()),
-        _ if has("imported-torch") => LaunchError::NeverStepped,
-        _ if has("started-python") => LaunchError::NeverImportedTorch,
-        _ => LaunchError::NoPython,
-    }
+    })
 }

@@ -1,84 +1,231 @@
 //! One rank's session, which the processes of that rank write to one after another.
 
-use std::collections::VecDeque;
-use std::num::NonZeroU64;
+use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use super::LaunchError;
+use super::history::History;
 use super::messages::{Welcome, Wish};
-use crate::log::{Step, UnseenKind};
-use crate::session::{Plan, Session};
+use super::{Config, requeue};
+use crate::log::{Header, Reader, Step, Unseen, UnseenKind, ranks};
+use crate::record::with_added_values;
+use crate::session::{Length, Plan, Session};
 
-/// A resume goes back to its last checkpoint, which is rarely further back than this.
-const REMEMBERED_STEPS: usize = 1 << 16;
+/// A process, as it comes with its first step.
+pub struct Arrival<'a> {
+    pub header: &'a Header,
+    /// Its weights before that step, as step 0.
+    pub initial: &'a Step,
+    /// How many steps its optimizer had taken, if that counts them.
+    pub optimizer_steps: Option<u64>,
+}
 
 pub struct RankLog {
     pub session: Session,
-    may_stop: bool,
-    is_compared: bool,
-    num_steps: Option<NonZeroU64>,
-    /// The last step that `--num-steps` allows, once the first training step is known.
+    plan: Plan,
+    config: Config,
+    history: History,
+    /// The last step that `--num-steps` allows.
     last_wanted: Option<u64>,
-    /// The number and the digest of the latest steps, to hold a resume to if it repeats one.
-    recent: VecDeque<(u64, u64)>,
+    /// What the latest process added after its last step. It is a step of its own only if no process follows.
+    closing: Option<Step>,
+    /// The script and the arguments of the latest process.
+    command: Option<serde_json::Value>,
+    has_finished: bool,
 }
 
 impl RankLog {
-    pub fn new(session: Session, plan: &Plan, num_steps: Option<NonZeroU64>) -> Self {
-        let (may_stop, is_compared) = (plan.may_stop(), plan.compare.is_some());
-        Self { session, may_stop, is_compared, num_steps, last_wanted: None, recent: VecDeque::new() }
+    /// Starts the log of a rank's first process. If `may_continue`, an unfinished log in its place goes on.
+    pub fn open(
+        plan: &Plan,
+        config: &Config,
+        arrival: &Arrival,
+        may_continue: bool,
+    ) -> Result<(Self, Welcome)> {
+        let unfinished = requeue::unfinished(plan, arrival.header.rank).filter(|_| may_continue);
+        if let Some(requeue::Unfinished { path, is_spare }) = unfinished {
+            let (mut log, reader) = Self::replay(plan, config, &path)?;
+            let resumed_from = log.resume_point(arrival).filter(|&step| step > 0 && log.last_step() > 0);
+            if resumed_from.is_some() {
+                log.session.take_over(&path, &reader)?;
+                return log.resume(arrival).map(|welcome| (log, welcome));
+            } else if is_spare {
+                std::fs::remove_file(crate::log::replace::resolved(&path))?;
+            }
+        }
+        let mut log = Self::new(Session::start(plan, arrival.header, &config.recording)?, plan, config);
+        let given = config.first_step.map(|first| first.get() - 1);
+        let resumed_from = given.or_else(|| step_in_reference(plan, arrival)).or(arrival.optimizer_steps);
+        log.begin(resumed_from, 0, arrival).map(|welcome| (log, welcome))
     }
 
-    pub fn welcome(&self) -> Welcome {
-        let before_last = self.steps_to_go().unwrap_or(u64::MAX).saturating_sub(1);
-        Welcome {
-            last_step: self.last_step().unwrap_or(0),
-            steps_that_cannot_stop: if self.may_stop { 0 } else { before_last },
+    /// Takes over an unfinished log whose rank has no process any more.
+    pub fn adopt(plan: &Plan, config: &Config, path: &Path) -> Result<Self> {
+        let (mut log, reader) = Self::replay(plan, config, path)?;
+        log.session.take_over(path, &reader)?;
+        Ok(log)
+    }
+
+    fn new(session: Session, plan: &Plan, config: &Config) -> Self {
+        Self {
+            session,
+            plan: plan.clone(),
+            config: config.clone(),
+            history: History::default(),
+            last_wanted: None,
+            closing: None,
+            command: None,
+            has_finished: false,
         }
+    }
+
+    /// Compares and checks the steps that the log holds, so that the verdict is about the whole run.
+    fn replay(plan: &Plan, config: &Config, path: &Path) -> Result<(Self, Reader)> {
+        let mut reader = Reader::open(path)?;
+        let mut log =
+            Self::new(Session::without_log(plan, reader.header(), &config.recording)?, plan, config);
+        while let Some(step) = requeue::next_step(&mut reader)? {
+            log.take(&step)?;
+        }
+        Ok((log, reader))
+    }
+
+    /// Goes on with a further process.
+    pub fn resume(&mut self, arrival: &Arrival) -> Result<Welcome> {
+        let (resumed_from, last) = (self.resume_point(arrival), self.last_step());
+        let step = resumed_from.unwrap_or(last);
+        let world_size = self
+            .session
+            .facts()
+            .attempts
+            .last()
+            .map_or(self.session.header().world_size, |last| last.world_size);
+        if step == 0 {
+            self.last_wanted = None;
+        } else if arrival.header.world_size != world_size {
+            self.session.gap(&UnseenKind::WorldSizeChanged.into())?;
+        }
+        if step > last {
+            self.session.gap(&UnseenKind::StepsBeforeResume.into())?;
+        }
+        self.closing.take_if(|_| step != last);
+        self.history.go_back_to(step);
+        self.session.restart(step, arrival.header)?;
+        self.begin(resumed_from, last, arrival)
+    }
+
+    /// The weights decide. Failing those, the optimizer's count does.
+    fn resume_point(&self, Arrival { header, initial, optimizer_steps }: &Arrival) -> Option<u64> {
+        let by_weights = self.history.find(initial, *optimizer_steps);
+        // Format 1 knew no restart from the beginning, and numbered on.
+        let is_format_1 = |set: &Path| Reader::open(set).is_ok_and(|reference| reference.format() == 1);
+        let is_restart = || {
+            by_weights.is_some()
+                && header.config.get("command") == self.command.as_ref()
+                && !self.plan.compare.as_deref().is_some_and(is_format_1)
+        };
+        match by_weights.or(*optimizer_steps) {
+            // After a process that has finished, a fresh one is the command's next stage.
+            Some(0) if self.has_finished && !is_restart() => Some(self.last_step()),
+            step => step,
+        }
+    }
+
+    /// `guess` stands in if the step that the process resumes from is not known.
+    fn begin(&mut self, resumed_from: Option<u64>, guess: u64, arrival: &Arrival) -> Result<Welcome> {
+        (self.command, self.has_finished) = (arrival.header.config.get("command").cloned(), false);
+        if resumed_from.is_none() {
+            self.session.gap(&UnseenKind::UnknownResumeStep.into())?;
+        }
+        let resumed_from = resumed_from.unwrap_or(guess);
+        // A resume has no step 0.
+        let wish = match resumed_from {
+            0 => self.take(arrival.initial)?,
+            _ => self.wish_after(resumed_from, resumed_from.saturating_add(1), true),
+        };
+        let to_go = self.last_wanted.map_or(u64::MAX, |wanted| wanted.saturating_sub(resumed_from));
+        let steps_that_cannot_stop = if self.plan.may_stop() { 0 } else { to_go.saturating_sub(1) };
+        Ok(Welcome { resumed_from, steps_that_cannot_stop, wish })
     }
 
     pub fn take(&mut self, step: &Step) -> Result<Wish> {
-        if Some(step.number) <= self.last_step() {
-            self.check_repeat(step)?;
+        if step.number > 0 && step.is_closing() {
+            self.closing = Some(step.clone());
             return Ok(Wish::GoOn { next_may_stop: true });
         }
-        if self.recent.len() == REMEMBERED_STEPS {
-            self.recent.pop_front();
+        let Some(closing) = self.closing.take() else { return self.push(step) };
+        if let Ok(merged) = with_added_values(&closing, step) {
+            return self.push(&merged);
         }
-        self.recent.push_back((step.number, step.digest()));
-        // Steps are counted by their numbers, so those that were skipped on purpose count too.
-        if let Some(count) = self.num_steps {
-            self.last_wanted.get_or_insert(step.number.max(1).saturating_add(count.get() - 1));
+        for slot in &closing.layout.slots {
+            self.session
+                .gap(&Unseen { code: UnseenKind::AddedOutsideStep, subject: Some(slot.name.clone()) })?;
+        }
+        self.push(step)
+    }
+
+    fn push(&mut self, step: &Step) -> Result<Wish> {
+        if self.history.add(step) {
+            self.session.gap(&UnseenKind::FirstTakeDiffered.into())?;
         }
         let goes_on = self.session.push(step)?;
-        Ok(match self.steps_to_go() {
+        Ok(self.wish_after(step.number, step.number.max(1), goes_on))
+    }
+
+    /// `first` is the run's first training step, unless that is known already.
+    fn wish_after(&mut self, step: u64, first: u64, goes_on: bool) -> Wish {
+        // Steps are counted by their numbers, so those that were skipped on purpose count too.
+        if let Some(count) = self.config.num_steps {
+            self.last_wanted.get_or_insert(first.saturating_add(count.get() - 1));
+        }
+        match self.last_wanted.map(|wanted| wanted.saturating_sub(step)) {
             _ if self.session.has_diverged() => Wish::Diverged,
             to_go if !goes_on || to_go == Some(0) => Wish::Enough,
-            to_go => Wish::GoOn { next_may_stop: self.may_stop || to_go == Some(1) },
-        })
-    }
-
-    fn last_step(&self) -> Option<u64> {
-        self.recent.back().map(|&(number, _)| number)
-    }
-
-    fn steps_to_go(&self) -> Option<u64> {
-        match self.last_wanted.zip(self.last_step()) {
-            Some((wanted, taken)) => Some(wanted.saturating_sub(taken)),
-            None => self.num_steps.map(NonZeroU64::get),
+            to_go => Wish::GoOn { next_may_stop: self.plan.may_stop() || to_go == Some(1) },
         }
     }
 
-    /// The log keeps the first take of a step, so a comparison cannot pass unless the second is the same.
-    fn check_repeat(&mut self, step: &Step) -> Result<()> {
-        ensure!(step.number > 0, LaunchError::SecondRun);
-        let (error, gap) = match self.recent.binary_search_by_key(&step.number, |&(number, _)| number) {
-            Ok(found) if self.recent[found].1 == step.digest() => return Ok(()),
-            Ok(_) => (LaunchError::RepeatedWithOtherBits(step.number), UnseenKind::RepeatedWithOtherBits),
-            Err(_) => (LaunchError::RepeatedTooLate(step.number), UnseenKind::RepeatedUnchecked),
-        };
-        ensure!(!self.is_compared, error);
-        self.session.gap(&gap.into())
+    /// Notes that the latest process has ended well.
+    pub fn mark_finished(&mut self) {
+        self.has_finished = true;
     }
+
+    fn last_step(&self) -> u64 {
+        self.session.facts().last_step.unwrap_or(0)
+    }
+
+    /// Ends the log of a rank that an elastic restart from step `last` has left out.
+    pub fn retire(&mut self, last: u64) -> Result<()> {
+        self.closing = None;
+        self.session.go_back_to(last)?;
+        self.session.gap(&UnseenKind::WorldSizeChanged.into())
+    }
+
+    /// No process follows.
+    pub fn close(&mut self) -> Result<Length> {
+        let length = match self.last_wanted {
+            Some(wanted) if self.last_step() >= wanted => Length::AsAsked,
+            Some(_) => Length::Short,
+            None => Length::Unknown,
+        };
+        self.closing.take().map(|closing| self.push(&closing)).transpose()?;
+        Ok(length)
+    }
+}
+
+/// The step of the reference whose weights the process begins with.
+fn step_in_reference(plan: &Plan, Arrival { header, initial, optimizer_steps }: &Arrival) -> Option<u64> {
+    let mut reference = Reader::open(&ranks::path(plan.compare.as_ref()?, header.rank)).ok()?;
+    reference.skip_metrics();
+    let mut history = History::default();
+    while let Ok(Some(step)) = reference.next_step() {
+        history.add(&step);
+        // The usual case needs no more of the reference.
+        if Some(step.number) == *optimizer_steps
+            && history.find(initial, *optimizer_steps) == *optimizer_steps
+        {
+            break;
+        }
+    }
+    history.find(initial, *optimizer_steps)
 }

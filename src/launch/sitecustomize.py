@@ -18,13 +18,14 @@ if TYPE_CHECKING:
 _FOLDER = os.path.dirname(__file__)
 
 
-def _mark(name: str, text: str = "") -> None:
-    """Leaves word for `record`, which explains with it why nothing was recorded."""
+def _mark(name: str, text: str = "") -> bool:
+    """Leaves word for `record`, to explain why nothing was recorded. False if it has that word already."""
     try:
-        with open(os.path.join(_FOLDER, name), "w", encoding="utf-8") as file:
+        with open(os.path.join(_FOLDER, name), "x", encoding="utf-8") as file:
             file.write(text)
-    except OSError:
-        pass
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
 
 
 def _attach() -> None:
@@ -39,10 +40,13 @@ def _attach() -> None:
         else:
             problem = f"samerun cannot attach to {sys.executable}: {error}"
 
-        # Only a process that trains needs samerun, but that one should not train on in vain.
+        unsaid = [problem]
+
+        # Only a process that trains needs samerun.
         def give_up(*_: object) -> None:
-            _mark("problem", problem)
-            raise SystemExit(2)
+            if unsaid and _mark("problem", unsaid.pop()):
+                outcome = "The job goes on unrecorded, and gets no verdict."
+                print(f"samerun: warning: {problem}. {outcome}", file=sys.stderr)
 
         importlib.import_module("torch.optim.optimizer").register_optimizer_step_pre_hook(give_up)
 

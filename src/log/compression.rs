@@ -1,4 +1,4 @@
-//! Opens a file that may be compressed, whatever its name.
+//! Opens a file that may be compressed, whatever its name, and compresses another as that one is.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
@@ -18,6 +18,37 @@ const FREE_BYTES: u64 = 64 << 20;
 
 pub type Input = Box<dyn BufRead + Send>;
 
+#[derive(Clone, Copy)]
+pub enum Compression {
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    fn of(start: &[u8]) -> Option<Self> {
+        match start {
+            _ if start.starts_with(GZIP) => Some(Self::Gzip),
+            ZSTD | ZSTD_SKIPPABLE => Some(Self::Zstd),
+            _ => None,
+        }
+    }
+
+    /// Goes by the file's content.
+    pub fn of_file(path: &Path) -> Option<Self> {
+        Self::of(&peek(File::open(path).ok()?, 4).ok()?.0)
+    }
+
+    pub fn compress(self, mut input: File, output: &File) -> io::Result<()> {
+        match self {
+            Self::Gzip => {
+                let mut encoder = flate2::write::GzEncoder::new(output, flate2::Compression::default());
+                io::copy(&mut input, &mut encoder).and_then(|_| encoder.try_finish())
+            }
+            Self::Zstd => zstd::stream::copy_encode(input, output, zstd::DEFAULT_COMPRESSION_LEVEL),
+        }
+    }
+}
+
 /// By its name.
 pub fn is_compressed(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "gz" || extension == "zst")
@@ -35,12 +66,10 @@ pub fn decompress(input: impl Read + Send + 'static) -> io::Result<Input> {
     let (start, input) = peek(input, 4)?;
     let consumed = Arc::new(AtomicU64::new(0));
     let counted = |input| Counted { input, consumed: consumed.clone() };
-    let decoder: Box<dyn Read + Send> = if start.starts_with(GZIP) {
-        Box::new(flate2::read::MultiGzDecoder::new(counted(input)))
-    } else if start == ZSTD || start == ZSTD_SKIPPABLE {
-        Box::new(zstd::Decoder::new(counted(input))?)
-    } else {
-        return Ok(input);
+    let decoder: Box<dyn Read + Send> = match Compression::of(&start) {
+        Some(Compression::Gzip) => Box::new(flate2::read::MultiGzDecoder::new(counted(input))),
+        Some(Compression::Zstd) => Box::new(zstd::Decoder::new(counted(input))?),
+        None => return Ok(input),
     };
     Ok(Box::new(BufReader::with_capacity(1 << 16, Expansion { decoder, consumed, produced: 0 })))
 }

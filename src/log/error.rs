@@ -45,6 +45,10 @@ pub enum LogError {
         .found[0], .found[1], .wanted[0], .wanted[1]
     )]
     OtherRank { name: String, found: [u32; 2], wanted: [u32; 2] },
+    #[error(
+        "{name} is of another run than {first}; put the files of one run together, or generate them again"
+    )]
+    OtherRun { name: String, first: String },
 }
 
 impl LogError {

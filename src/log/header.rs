@@ -27,6 +27,12 @@ pub struct Header {
     pub source: String,
     /// The machine's name. It identifies a log and is never compared.
     pub host: Option<String>,
+    /// What the ranks of one distributed run share, and no other run has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<String>,
+    /// A hash of the command under `record`, by which a job that is queued again knows its log.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
     /// This process's place among `world_size` processes.
     pub rank: u32,
     /// How many processes took part.
@@ -62,12 +68,23 @@ impl Header {
         })
     }
 
+    /// A log of format 1 may hold a secret in its command, which a report must not repeat.
+    pub fn config_without_secrets(&self) -> Settings {
+        let mut config = self.config.clone();
+        if let Some(Value::String(command)) = config.get_mut("command") {
+            *command = crate::secret::mask_command(&command.split(' ').collect::<Vec<_>>());
+        }
+        config
+    }
+
     /// A header for a single process on this machine.
     pub fn new(source: &str, config: Settings, environment: Settings) -> Self {
         Self {
             producer: concat!("samerun ", env!("CARGO_PKG_VERSION")).into(),
             source: source.into(),
             host: Some(host_name()),
+            run: None,
+            job: None,
             rank: 0,
             world_size: 1,
             shard: None,

@@ -3,6 +3,7 @@
 mod any;
 mod compression;
 mod destination;
+mod ends;
 mod error;
 mod header;
 pub mod import;
@@ -13,6 +14,7 @@ mod packed;
 pub mod ranks;
 mod read_ahead;
 mod reader;
+pub mod replace;
 mod seal;
 mod step;
 mod step_line;
@@ -24,12 +26,14 @@ mod writer;
 
 pub use crate::fingerprint::{Shape, element_count};
 pub use any::Log;
+pub use destination::{check_access, check_path};
+pub use ends::{Progress, progress};
 pub use error::LogError;
 pub use header::{Header, Settings, host_name, to_settings};
 pub use layout::{Layout, Phase, Role, Slot};
 pub use number::Number;
 pub use reader::Reader;
-pub use step::{Ending, Microbatch, Outcome, RoleSummary, Step};
+pub use step::{Attempt, Ending, Microbatch, Outcome, RoleSummary, Step};
 pub use unseen::{Unseen, UnseenKind};
 pub use writer::Writer;
 

@@ -10,10 +10,11 @@ use super::lines::SealedLines;
 use super::packed::{unpack, unpack_tags};
 use super::read_ahead::Lines;
 use super::wire::{DetailLine, LAYOUT_IDS, LayoutLine, Line, MAGIC, ShapesLine, StepLine};
-use super::{Ending, Header, Layout, LogError, Outcome, RoleSummary, Shape, Slot, Step, Unseen};
+use super::{Attempt, Ending, Header, Layout, LogError, Outcome, RoleSummary, Shape, Slot, Step, Unseen};
 use crate::fingerprint::Fingerprint;
 
 const MOST_GAPS: usize = 100;
+const MOST_ATTEMPTS: usize = 1 << 16;
 
 /// Reads one log.
 pub struct Reader {
@@ -84,6 +85,11 @@ impl Reader {
         &self.decoder.unseen
     }
 
+    /// The restarts of the run, as far as the log has been read.
+    pub fn attempts(&self) -> &[Attempt] {
+        &self.decoder.attempts
+    }
+
     /// How the run ended, once the end record has been read.
     pub fn ending(&self) -> Option<&Ending> {
         self.decoder.ending.as_ref()
@@ -114,7 +120,7 @@ impl Reader {
             .and_then(|line| self.decoder.accept(line));
         let whole_step = whole_step
             .with_context(|| format!("line {} of {} is malformed", self.lines.number, self.name()))?;
-        if let Some(Ending { outcome, reason }) = self.decoder.ending.clone() {
+        if let Some(Ending { outcome, reason, .. }) = self.decoder.ending.clone() {
             self.done = true;
             self.lines.expect_end()?;
             let last_step = self.decoder.last_number;
@@ -135,6 +141,7 @@ struct Decoder {
     held: Option<Step>,
     last_number: Option<u64>,
     unseen: Vec<Unseen>,
+    attempts: Vec<Attempt>,
     ending: Option<Ending>,
     skips_metrics: bool,
 }
@@ -156,8 +163,11 @@ impl Decoder {
             }
             Line::Detail(line) => return self.add_detail(&line).map(Some),
             Line::Added(line) => self.add_added(&line)?,
-            Line::Gap(unseen) if self.unseen.len() < MOST_GAPS => self.unseen.push(unseen),
-            Line::Gap(_) => {}
+            Line::Gap(unseen) if self.unseen.len() < MOST_GAPS && !self.unseen.contains(&unseen) => {
+                self.unseen.push(unseen)
+            }
+            Line::Attempt(attempt) if self.attempts.len() < MOST_ATTEMPTS => self.attempts.push(attempt),
+            Line::Gap(_) | Line::Attempt(_) => {}
             Line::End(ending) => self.ending = Some(ending),
         }
         Ok(None)

@@ -16,6 +16,12 @@ pub struct Chain {
 }
 
 impl Chain {
+    /// The chain that goes on from this `line`, which is taken on trust.
+    pub fn after(line: &[u8]) -> Option<Self> {
+        let hash = line.strip_suffix(CLOSING)?.last_chunk::<HASH_LENGTH>()?;
+        Some(Self { previous: BASE64.decode(hash).ok()?.try_into().ok()? })
+    }
+
     /// Appends to `out` the JSON `object`, with its seal as a last field, and a line feed.
     pub fn seal(&mut self, object: &[u8], out: &mut Vec<u8>) {
         let body = object.strip_suffix(b"}").unwrap_or(object);

@@ -66,6 +66,17 @@ pub struct Microbatch {
     pub weight: Option<Number>,
 }
 
+/// A further process of a rank, which goes on with the run.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    /// The rank's first process is attempt 1.
+    pub number: u32,
+    /// The step whose weights it began with.
+    pub resumed_from: u64,
+    /// An elastic restart may have another number of ranks than the header.
+    pub world_size: u32,
+}
+
 /// The last line of a log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ending {
@@ -73,6 +84,9 @@ pub struct Ending {
     pub outcome: Outcome,
     /// Why it did not finish.
     pub reason: Option<String>,
+    /// It finished, and yet may have been cut short by a scheduler that will queue it again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_continue: bool,
 }
 
 /// How a run ended.
@@ -89,11 +103,11 @@ pub enum Outcome {
 
 impl Ending {
     /// The ending of a run that took all its steps.
-    pub const FINISHED: Self = Self { outcome: Outcome::Finished, reason: None };
+    pub const FINISHED: Self = Self { outcome: Outcome::Finished, reason: None, may_continue: false };
 
     /// The ending of a run that an error or a signal cut short.
     pub fn failed(reason: impl Into<String>) -> Self {
-        Self { outcome: Outcome::Failed, reason: Some(reason.into()) }
+        Self { outcome: Outcome::Failed, reason: Some(reason.into()), may_continue: false }
     }
 }
 
@@ -105,6 +119,11 @@ impl Step {
         let is_recut = own.clone().ne(others.clone())
             && own.flatten().map(u128::from).sum::<u128>() == others.flatten().map(u128::from).sum::<u128>();
         is_recut || self.layout.microbatch_count() != other.layout.microbatch_count()
+    }
+
+    /// Whether it holds only what a script added after its last optimizer step.
+    pub fn is_closing(&self) -> bool {
+        !self.layout.added.is_empty() && self.layout.added.len() == self.layout.slots.len()
     }
 
     /// The fingerprint of one tensor, if the step has kept it.

@@ -17,8 +17,15 @@ pub enum UnseenKind {
     BackwardAfterLastStep,
     UnknownResumeStep,
     NestedRecording,
+    /// Format 1 kept the first take of a repeated step.
     RepeatedWithOtherBits,
-    RepeatedUnchecked,
+    FirstTakeDiffered,
+    StepsBeforeResume,
+    WorldSizeChanged,
+    /// The subject is the name of the container's class.
+    OpaqueContainer,
+    /// The subject is the type of the error.
+    UnreadableTensor,
     /// The subject is the name that the script gave to the value.
     AddedNonNumber,
     AddedOutsideStep,

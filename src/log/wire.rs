@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ending, Header, Microbatch, Number, Phase, Role, Shape, Unseen};
+use super::{Attempt, Ending, Header, Microbatch, Number, Phase, Role, Shape, Unseen};
 use crate::fingerprint::Dtype;
 
 /// How many layouts a log may hold at once, so that alternating steps need not repeat their names.
@@ -30,6 +30,7 @@ pub enum Line<'a> {
     /// The fingerprints of the values that the script added, on a step that has no detail.
     Added(DetailLine<'a>),
     Gap(Unseen),
+    Attempt(Attempt),
     End(Ending),
 }
 
@@ -47,6 +48,7 @@ impl<'a> Line<'a> {
             b"added" => Self::Added(serde_json::from_str(text)?),
             b"gap" => Self::Gap(serde_json::from_str(text)?),
             b"note" => Self::Gap(Unseen::from_format_1(&serde_json::from_str::<NoteLine>(text)?.text)),
+            b"attempt" => Self::Attempt(serde_json::from_str(text)?),
             b"end" => Self::End(serde_json::from_str(text)?),
             _ => anyhow::bail!("its type is unknown"),
         })

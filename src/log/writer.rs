@@ -1,8 +1,8 @@
 //! Appends records to a log, one system call per step, so that a killed run loses no finished step.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -11,7 +11,7 @@ use super::destination::Destination;
 use super::packed::{pack, pack_onto, pack_tags};
 use super::seal::Chain;
 use super::wire::{DetailLine, HeaderLine, LAYOUT_IDS, LayoutLine, Line, ShapesLine, StepLine, Text};
-use super::{Ending, FORMAT_VERSION, Header, Layout, Outcome, Shape, Slot, Step, Unseen};
+use super::{Attempt, Ending, FORMAT_VERSION, Header, Layout, Shape, Slot, Step, Unseen};
 use crate::fingerprint::Fingerprint;
 
 /// Writes one log.
@@ -26,29 +26,31 @@ pub struct Writer {
     layouts_written: usize,
     /// The newest step's fingerprints, if unwritten: it may turn out to be the last.
     held_detail: Option<(u64, Vec<Fingerprint>)>,
+    last_step: Option<u64>,
     /// After a failed write the file may end in half a line, and nothing more may follow.
     broken: bool,
 }
 
 impl Writer {
-    /// Fails if [`Writer::create`] would refuse the path, without touching it.
-    pub fn check_path(path: &Path, force: bool) -> Result<()> {
-        Destination::check(path, force)
+    /// Starts a log. An existing file is refused, unless it is to be overwritten at once.
+    pub fn create(path: &Path, overwrites: bool, header: &Header) -> Result<Self> {
+        Self::new(Destination::open(path, overwrites)?).started(header)
     }
 
-    /// Starts a log. With `force`, an existing one stays in place until the new one is whole.
-    pub fn create(path: &Path, force: bool, header: &Header) -> Result<Self> {
-        Self::start(Destination::open(path, force)?, header)
+    /// Starts a log on a socket. Messages call it `name`.
+    pub fn to_stream(stream: impl Write + Send + 'static, name: &str, header: &Header) -> Result<Self> {
+        Self::new(Destination::stream(stream, name)).started(header)
     }
 
-    /// Starts a log on a socket or a pipe. Messages call it `name`.
-    pub fn to_stream(stream: OwnedFd, name: &str, header: &Header) -> Result<Self> {
-        Self::start(Destination::stream(stream, name), header)
+    /// Opens a log that has been read and found good, to go on after its step `last`.
+    pub fn reopen(path: &Path, last: u64) -> Result<Self> {
+        let mut writer = Self::new(Destination::open(path, true)?);
+        writer.go_back_to(last)?;
+        Ok(writer)
     }
 
-    fn start(destination: Destination, header: &Header) -> Result<Self> {
-        let header = serde_json::to_vec(&HeaderLine { samerun: FORMAT_VERSION, header })?;
-        let mut writer = Self {
+    fn new(destination: Destination) -> Self {
+        Self {
             destination,
             chain: Chain::default(),
             lines: Vec::new(),
@@ -56,18 +58,60 @@ impl Writer {
             known: Vec::new(),
             layouts_written: 0,
             held_detail: None,
+            last_step: None,
             broken: false,
-        };
-        writer.chain.seal(&header, &mut writer.lines);
-        if let Err(error) = writer.flush() {
-            writer.destination.discard();
-            return Err(error);
         }
-        Ok(writer)
+    }
+
+    fn started(mut self, header: &Header) -> Result<Self> {
+        self.write_header(header).inspect_err(|_| self.discard())?;
+        Ok(self)
+    }
+
+    fn write_header(&mut self, header: &Header) -> Result<()> {
+        self.cut(0, Chain::default(), None)?;
+        let header = serde_json::to_vec(&HeaderLine { samerun: FORMAT_VERSION, header })?;
+        self.chain.seal(&header, &mut self.lines);
+        self.flush()
+    }
+
+    /// Drops all that the log holds. A pipe cannot, and so keeps the first take of each step.
+    pub fn start_over(&mut self, header: &Header) -> Result<()> {
+        if self.destination.is_file() { self.write_header(header) } else { Ok(()) }
+    }
+
+    /// The same for what came after step `last`.
+    pub fn go_back_to(&mut self, last: u64) -> Result<()> {
+        if !self.destination.is_file() {
+            return Ok(());
+        }
+        let (length, chain) = super::ends::after_step(self.destination.path(), last)?;
+        self.cut(length, chain, Some(last))
+    }
+
+    fn cut(&mut self, length: u64, chain: Chain, last_step: Option<u64>) -> Result<()> {
+        self.destination.truncate(length)?;
+        (self.chain, self.last_step, self.layouts_written) = (chain, last_step, 0);
+        self.held_detail.take_if(|(step, _)| Some(*step) > last_step);
+        self.known.clear();
+        Ok(())
+    }
+
+    pub fn path(&self) -> &Path {
+        self.destination.path()
+    }
+
+    /// Removes the file.
+    pub fn discard(&self) {
+        self.destination.discard();
     }
 
     /// Appends a step, with every tensor's fingerprint if it is a check step.
     pub fn step(&mut self, step: &Step, is_check_step: bool) -> Result<()> {
+        if Some(step.number) <= self.last_step {
+            return Ok(());
+        }
+        self.last_step = Some(step.number);
         let layout = self.introduce(step)?;
         self.push(&Line::Step(StepLine {
             step: step.number,
@@ -98,14 +142,20 @@ impl Writer {
         self.flush()
     }
 
-    /// Ends the log and returns where it is. A failed run never replaces an existing log.
-    pub fn finish(mut self, ending: &Ending) -> Result<PathBuf> {
+    /// Says that another process goes on with the run.
+    pub fn attempt(&mut self, attempt: Attempt) -> Result<()> {
+        self.push(&Line::Attempt(attempt))?;
+        self.flush()
+    }
+
+    /// Ends the log. Its file stays locked until the writer is dropped.
+    pub fn finish(&mut self, ending: &Ending) -> Result<()> {
         if let Some((step, detail)) = self.held_detail.take() {
             self.push_detail(step, &detail)?;
         }
         self.push(&Line::End(ending.clone()))?;
         self.flush()?;
-        self.destination.close(ending.outcome != Outcome::Failed)
+        self.destination.sync()
     }
 
     /// Writes whatever a reader lacks to name the step's tensors, and returns the layout's id.

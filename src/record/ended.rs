@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::metrics::Metrics;
 use crate::fingerprint::{Fingerprint, Observation, Round};
-use crate::log::{Layout, Microbatch, Number, RoleSummary, Shape, Slot, Step};
+use crate::log::{Layout, Microbatch, Number, Phase, RoleSummary, Shape, Slot, Step};
 
 /// As many as a log holds at once.
 const RECENT_LAYOUTS: usize = 8;
@@ -109,6 +109,32 @@ impl Completion {
         self.recent_layouts.truncate(RECENT_LAYOUTS);
         Ok(layout)
     }
+}
+
+/// The first `step` of a resume, with what the process before it added after its last, as an unbroken run has it.
+///
+/// It fails if both have a value of one name.
+pub fn with_added_values(closing: &Step, step: &Step) -> Result<Step> {
+    let mut slots = closing.layout.slots.clone();
+    if step.layout.microbatch_count() > 0 {
+        for slot in &mut slots {
+            (slot.phase, slot.microbatch) = (Phase::Forward, Some(0));
+        }
+    }
+    slots.extend(step.layout.slots.iter().cloned());
+    let layout = Layout::new(slots, step.layout.settings.clone(), step.layout.metrics.clone())?;
+    let parts = [closing, step].into_iter();
+    let fingerprints =
+        parts.flat_map(|part| (0..part.tags.len()).map(|slot| part.own_fingerprint(slot).copied()));
+    let fingerprints: Vec<_> = fingerprints.collect::<Option<_>>().context("a fingerprint is missing")?;
+    Ok(Step {
+        shapes: Arc::new([&closing.shapes[..], &step.shapes[..]].concat()),
+        tags: [&closing.tags[..], &step.tags[..]].concat(),
+        roles: layout.roles.iter().map(|members| summarise(&layout, members, &fingerprints)).collect(),
+        detail: Some(fingerprints),
+        layout: Arc::new(layout),
+        ..step.clone()
+    })
 }
 
 fn summarise(layout: &Layout, members: &[usize], fingerprints: &[Fingerprint]) -> RoleSummary {

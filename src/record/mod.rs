@@ -16,7 +16,7 @@ pub use crate::fingerprint::{
     Followed, KernelUse, LiveTensor, Location, Observation, Reader, Reading, Subject, TensorView,
     compile_kernel,
 };
-pub use ended::{EndedStep, Facts};
+pub use ended::{EndedStep, Facts, with_added_values};
 pub use groups::GroupRule;
 pub use schedule::{CheckSchedule, Recording};
 

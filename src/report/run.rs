@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::Report;
 use super::wording::{self, Remedies, steps};
-use crate::log::Number;
-use crate::session::{Judgement, Run, RunFacts};
+use crate::log::{Attempt, Number};
+use crate::session::{Judgement, Kept, Run, RunFacts};
 
 impl Report {
     pub fn of_run(Run { facts, judgement }: &Run) -> Self {
@@ -25,6 +25,7 @@ impl Report {
             "first_loss": first_loss,
             "last_loss": last_loss,
             "log": facts.log.as_ref().map(|path| path.to_string_lossy()),
+            "restarts": facts.attempts.iter().map(|attempt| attempt.resumed_from).collect::<Vec<_>>(),
             "notes": unseen,
             "warnings": facts.warnings,
             "device": facts.device,
@@ -35,6 +36,19 @@ impl Report {
         let has_verdict = judgement.outcome().verdict().is_some();
         report.body.extend(facts.warnings.iter().map(|warning| format!("Warning: {warning}")));
         report.body.extend(what_ran(facts, has_verdict));
+        if let Some(Attempt { number, resumed_from, .. }) = facts.attempts.last() {
+            report.body.push(format!(
+                "  The run took {number} attempts, and the last resumed from step {resumed_from}."
+            ));
+        }
+        if facts.kept == Some(Kept::Faulty) {
+            report.body.push("  The old log stays as it was, since the run is faulty.".into());
+        }
+        if facts.awaits_other_ranks {
+            report
+                .body
+                .push("  It replaces the old log once the ranks of all launchers have finished well.".into());
+        }
         if let Some((timing, device)) = facts.timing.zip(facts.device.as_ref()) {
             let [step_ms, speed] = [timing.step_ms, timing.samples_per_second].map(Number);
             report.body.push(format!("{step_ms:.3} ms a step and {speed:.3} samples a second on {device}"));

@@ -26,7 +26,7 @@ pub use resume::{Resume, Saving};
 pub use runtime::{DeviceName, can_be_portable};
 
 use crate::log::{Header, Step, to_settings};
-use crate::session::{Plan, Run};
+use crate::session::{Plan, Run, Session};
 use memory::Estimate;
 use trainer::Trainer;
 
@@ -75,7 +75,7 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
     header.repeatable = config.determinism || gpu.is_none();
     (header.has_discrete_choices, header.injected) = (architecture.has_discrete_choices(), injected);
     header.host.take_if(|_| anonymous);
-    let mut session = plan.start(&header, &config.recording)?;
+    let mut session = Session::start(plan, &header, &config.recording)?;
 
     let may_stop = plan.may_stop();
     let is_saved = |number: u64| {

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::compare::{CompareError, Comparison, Options, compare_logs, compare_scalars, is_inert_config};
 use crate::log::import::{Kind, Scalars};
-use crate::log::{Layout, Log, Reader, Settings};
+use crate::log::{Layout, Log, Reader, Settings, ranks};
 
 /// Who cast a ballot.
 #[derive(Clone, Debug, Serialize)]
@@ -71,7 +71,10 @@ impl Content {
 
 pub fn cast(path: &Path, options: &Options) -> Result<Vec<Ballot>> {
     Ok(match Log::open(path)? {
-        Log::Own(log) => vec![of_own(path, *log, options)],
+        Log::Own(log) => {
+            ranks::require_own_set(path, &log)?;
+            vec![of_own(path, *log, options)]
+        }
         Log::Foreign(nodes) => nodes.into_iter().map(|node| of_foreign(path, node)).collect(),
     })
 }
@@ -83,7 +86,8 @@ fn of_own(path: &Path, mut log: Reader, options: &Options) -> Ballot {
         .into_iter()
         .find_map(|settings| settings.get("device")?.as_str());
     let voter = Voter::new(path, header.host.clone(), device.map(String::from));
-    let config = header.config.iter().filter(|(name, _)| !is_inert_config(name));
+    let config = header.config_without_secrets();
+    let config = config.iter().filter(|(name, _)| !is_inert_config(name));
     let mut setup: Settings =
         config.chain(&header.environment).map(|(name, value)| (name.clone(), value.clone())).collect();
     setup.insert("source".into(), header.source.as_str().into());

@@ -52,7 +52,7 @@ pub fn hold(mut classes: Vec<Class>, options: &Options) -> Election {
         let results = known.unwrap_or_else(|| against(candidate));
         let hides_a_difference = richest.as_ref().is_some_and(|(class, finer)| {
             results[*class].outcome.passed()
-                && results.iter().zip(finer).any(|(own, finer)| own.outcome.passed() && differs(finer))
+                && results.iter().zip(finer).any(|(own, finer)| !differs(own) && differs(finer))
         });
         let agreeing = count(&results, |comparison| comparison.outcome.passed());
         let wins = agreeing > count(&results, differs);

@@ -157,7 +157,8 @@ impl Run {
             edit(&mut step);
             writer.step(&step, number <= 2 || self.has_every_detail).unwrap();
         }
-        Reader::open(&writer.finish(&self.ending).unwrap()).unwrap()
+        writer.finish(&self.ending).unwrap();
+        Reader::open(writer.path()).unwrap()
     }
 
     pub fn compare(self, options: Options, change: impl Fn(u64, &mut Content)) -> Reported {

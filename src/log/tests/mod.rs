@@ -1,3 +1,4 @@
+mod files;
 mod records;
 mod threads;
 
@@ -45,7 +46,8 @@ fn written(steps: &[Step]) -> Vec<u8> {
         writer.step(step, step.number == 1).unwrap();
         writer.gap(&a_gap()).unwrap();
     }
-    std::fs::read(writer.finish(&Ending::FINISHED).unwrap()).unwrap()
+    writer.finish(&Ending::FINISHED).unwrap();
+    std::fs::read(writer.path()).unwrap()
 }
 
 fn resealed(text: &str) -> Vec<u8> {
@@ -154,25 +156,6 @@ fn sealed_lines_that_make_no_sense_are_refused() {
 }
 
 #[test]
-fn an_existing_log_gives_way_only_to_a_whole_new_one() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("log");
-    let is_old = || std::fs::read(&path).unwrap() == b"old";
-    std::fs::write(&path, "old").unwrap();
-    assert!(Writer::create(&path, false, &header()).is_err());
-
-    let failing = Writer::create(&path, true, &header()).unwrap();
-    let second = Writer::create(&path, true, &header());
-    assert!(second.err().unwrap().to_string().contains("another process"));
-    assert_eq!(failing.finish(&Ending::failed("why")).unwrap(), folder.path().join("log.partial"));
-    assert!(is_old());
-
-    Writer::create(&path, true, &header()).unwrap().finish(&Ending::FINISHED).unwrap();
-    assert!(read(&std::fs::read(&path).unwrap()).1.is_ok());
-    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
-}
-
-#[test]
 fn a_reader_that_skips_metrics_gives_all_the_rest() {
     let bytes = written(&steps(3));
     let mut reader = Reader::new(Cursor::new(bytes.clone()), "log".into()).unwrap();
@@ -207,13 +190,8 @@ fn errors_name_the_line_the_version_and_the_folder() {
     let complaint = |old, new| read(text.replacen(old, new, 1).as_bytes()).1.unwrap_err().to_string();
     assert!(complaint("\"id\":0", "\"id\":1").contains("line 2 does not match"));
     assert!(complaint("\"samerun\":2", "\"samerun\":3").contains("version 3, newer"));
-    assert!(
-        Writer::check_path("absent/log".as_ref(), false)
-            .unwrap_err()
-            .to_string()
-            .contains("no folder absent")
-    );
-    assert!(Writer::check_path("absent".as_ref(), false).is_ok());
+    assert!(check_path("absent/log".as_ref(), false).unwrap_err().to_string().contains("no folder absent"));
+    assert!(check_path("absent".as_ref(), false).is_ok());
     let full = Writer::create("/dev/full".as_ref(), false, &header());
     assert!(full.err().unwrap().to_string().contains("free some space"));
 }
@@ -273,14 +251,21 @@ fn a_reader_tells_its_gaps_and_how_the_log_ended() {
             panic!()
         };
         while let Ok(Some(_)) = reader.next_step() {}
-        assert_eq!((reader.name(), reader.unseen()), ("log", &[a_gap(), a_gap()][..]));
+        assert_eq!((reader.name(), reader.unseen()), ("log", &[a_gap()][..]));
         assert_eq!(reader.ending(), is_whole.then_some(&Ending::FINISHED));
     }
 }
 
 #[test]
 fn only_a_hundred_notes_are_kept() {
-    let mut reader = Reader::new(Cursor::new(written(&steps(101))), "log".into()).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let header = Header::new("record", Settings::new(), Settings::new());
+    let mut writer = Writer::create(&folder.path().join("log"), false, &header).unwrap();
+    for subject in 0..101 {
+        writer.gap(&Unseen { subject: Some(subject.to_string()), ..a_gap() }).unwrap();
+    }
+    writer.finish(&Ending::FINISHED).unwrap();
+    let mut reader = Reader::open(writer.path()).unwrap();
     while reader.next_step().unwrap().is_some() {}
     assert_eq!(reader.unseen().len(), 100);
 }

@@ -200,8 +200,20 @@ pub fn unseen(Unseen { code, subject }: &Unseen) -> String {
         UnseenKind::RepeatedWithOtherBits => {
             "steps that a resumed process repeated with other bits: the log holds the first take"
         }
-        UnseenKind::RepeatedUnchecked => {
-            "steps that a resumed process repeated too long after their first take"
+        UnseenKind::FirstTakeDiffered => {
+            "the first take of steps that a restart repeated with other bits: the log holds the last"
+        }
+        UnseenKind::StepsBeforeResume => {
+            "the steps between the last one recorded and the checkpoint of a restart"
+        }
+        UnseenKind::WorldSizeChanged => {
+            "the ranks that an elastic restart took away or added, from that step on"
+        }
+        UnseenKind::OpaqueContainer => {
+            return format!("the tensors inside a {subject}, which only its own code can list");
+        }
+        UnseenKind::UnreadableTensor => {
+            return format!("tensors that torch refused to read, with a {subject}");
         }
         UnseenKind::AddedNonNumber => {
             return format!("{subject}, which the script added but is no tensor, array or number");

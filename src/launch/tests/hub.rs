@@ -1,17 +1,11 @@
-//! The hub and the ranks' logs, with no process and no clock.
+//! The hub, with no process and no clock.
 
-use std::num::NonZeroU64;
 use std::time::Duration;
 
-use super::hub::{Hub, PATIENCE};
-use super::messages::{Conclusion, Departure, Message, Order, ProcessId, Reply, Wish};
-use super::rank_log::RankLog;
-use super::{LaunchError, Outline};
-use crate::compare::tests::fixture::{BASE, steps_of};
-use crate::log::{Step, UnseenKind};
-use crate::session::Plan;
-
-const QUIET: Wish = Wish::GoOn { next_may_stop: false };
+use super::QUIET;
+use crate::launch::LaunchError;
+use crate::launch::hub::{Hub, PATIENCE};
+use crate::launch::messages::{Conclusion, Departure, Message, Order, ProcessId, Reply, Wish};
 
 /// A hub whose ranks have all joined, each as the process of its own number.
 #[derive(Default)]
@@ -99,11 +93,12 @@ fn a_resume_makes_up_for_a_death_but_not_for_the_commands_failure() {
 }
 
 #[test]
-fn a_second_process_of_one_rank_is_refused_and_stops_the_first() {
+fn a_second_process_of_one_rank_is_refused_and_both_train_on() {
     let mut run = Run::of(1);
     run.join(1, 0, 1);
     assert!(matches!(run.wait()[..], [Order::Refuse(1)]));
-    assert_eq!(run.step(0, 1, QUIET), [(0, Reply::Stop)]);
+    let enough = Message::Took { process: 0, step: 1, wish: Wish::Enough };
+    assert!(matches!(run.hub.handle(run.now, enough)[..], [Order::Refuse(0)]));
     run.leave(0, Departure::Finished);
     assert_eq!(run.error(None), Some(LaunchError::RankIsTaken(0)));
 }
@@ -150,43 +145,4 @@ fn a_rank_that_never_came_is_missing_unless_it_runs_elsewhere() {
         assert_eq!(run.end(None).ranks_elsewhere, elsewhere);
         assert_eq!(run.error(None), error);
     }
-}
-
-fn rank_log(num_steps: Option<u64>) -> (RankLog, Vec<Step>) {
-    let log = BASE.log(|_, _| {});
-    let plan =
-        Plan { generate: None, force: false, compare: None, options: Default::default(), guards: None };
-    let session = plan.start(log.header(), &Default::default()).unwrap();
-    (RankLog::new(session, &plan, num_steps.and_then(NonZeroU64::new)), steps_of(log))
-}
-
-#[test]
-fn steps_that_are_skipped_on_purpose_count_towards_the_length() {
-    let (mut log, steps) = rank_log(Some(6));
-    assert_eq!(log.welcome().steps_that_cannot_stop, 5);
-    let wishes = [0, 3, 5, 8].map(|number| log.take(&steps[number]).unwrap());
-    assert_eq!(wishes, [QUIET, QUIET, Wish::GoOn { next_may_stop: true }, Wish::Enough]);
-}
-
-#[test]
-fn a_long_run_remembers_only_its_latest_steps_and_says_so_of_a_repeat() {
-    let (mut log, steps) = rank_log(None);
-    for number in 1..=70_000 {
-        log.take(&Step { number, ..steps[1].clone() }).unwrap();
-    }
-    for (number, content) in [(69_000, 1), (69_001, 2), (5, 1)] {
-        log.take(&Step { number, ..steps[content].clone() }).unwrap();
-    }
-    let codes: Vec<_> = log.session.finish(None).facts.unseen.into_iter().map(|unseen| unseen.code).collect();
-    assert_eq!(codes, [UnseenKind::RepeatedWithOtherBits, UnseenKind::RepeatedUnchecked]);
-}
-
-#[test]
-fn an_outline_has_the_format_and_the_first_tensors_of_a_reference() {
-    let outline =
-        Outline::read(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/format-1/log.jsonl").as_ref(), 0)
-            .unwrap();
-    let phases =
-        [outline.tensors.first(), outline.tensors.last()].map(|tensor| tensor.unwrap().1.to_string());
-    assert_eq!((outline.format, outline.world_size, phases), (1, 1, ["init".into(), "optimizer".into()]));
 }

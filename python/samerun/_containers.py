@@ -1,0 +1,102 @@
+"""Finds the tensors in nested values, without running any code of theirs.
+
+A batch may load or augment its items when they are looked up, and a graph may hold itself.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import gc
+import inspect
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType, MemberDescriptorType
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import _format_1, _gaps
+
+DEEPEST_NESTING = 8
+_LEAVES = frozenset((int, float, str, bool, bytes, type(None)))
+
+Note = Callable[[_gaps.Gap], None]
+
+
+def walk(name: str, value: Any, note: Note | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor in `value`, named like `batch.image` or `states[0]`."""
+    return _walk(name, value, 0, {}, note)
+
+
+def _walk(
+    name: str, value: Any, depth: int, seen: dict[int, object], note: Note | None
+) -> Iterator[tuple[str, Tensor]]:
+    # `isinstance` would ask the value for its `__class__`, which wakes a lazy proxy.
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        yield name, value
+        return
+    if depth == DEEPEST_NESTING or (id(value) in seen and not _format_1.is_imitated):
+        return
+    seen[id(value)] = value
+    has_any = False
+    for inner_name, item in _items(name, value):
+        if type(item) not in _LEAVES:
+            for found in _walk(inner_name, item, depth + 1, seen, note):
+                has_any = True
+                yield found
+    if (
+        note is not None
+        and not has_any
+        and issubclass(kind, Mapping)
+        and not issubclass(kind, dict | UserDict)
+    ):
+        note(_gaps.opaque_container(kind))
+
+
+def _items(name: str, value: Any) -> Iterable[tuple[str, object]]:
+    kind = type(value)
+    if issubclass(kind, tuple | list):
+        base: Any = tuple if issubclass(kind, tuple) else list
+        items = enumerate(base.__iter__(value))
+        return [(f"{name}[{index}]", item) for index, item in items if type(item) not in _LEAVES]
+    if issubclass(kind, Mapping):
+        entries = list(value.items() if _format_1.is_imitated else dict.items(_stored(value)))
+    elif dataclasses.is_dataclass(kind) and not issubclass(kind, nn.Module):
+        entries = [(field.name, _field(value, field.name)) for field in dataclasses.fields(kind)]
+    else:
+        return ()
+    keys = (_key(key, index) for index, (key, _) in enumerate(entries))
+    return [(f"{name}.{key}" if name else key, item) for key, (_, item) in zip(keys, entries, strict=True)]
+
+
+def _stored(mapping: Any) -> dict[Any, Any]:
+    """The dict that a mapping is, or keeps its items in."""
+    kind = type(mapping)
+    if issubclass(kind, dict):
+        return mapping  # type: ignore[no-any-return]
+    if issubclass(kind, UserDict):
+        held = [_field(mapping, "data")]
+    elif kind is MappingProxyType:
+        held = gc.get_referents(mapping)
+    else:
+        held = list(object.__getattribute__(mapping, "__dict__").values()) if kind.__dictoffset__ else []
+    dicts = [each for each in held if issubclass(type(each), dict) and dict.__len__(each)]
+    return dicts[0] if len(dicts) == 1 else {}
+
+
+def _field(value: object, name: str) -> Any:
+    found = inspect.getattr_static(value, name, None)
+    if type(found) is not MemberDescriptorType:
+        return found
+    try:
+        return found.__get__(value)
+    except AttributeError:
+        return None
+
+
+def _key(key: object, index: int) -> str:
+    """The text of any other key may hold its address, which changes from run to run."""
+    has_text = issubclass(type(key), str | int | float | tuple | enum.Enum) or key is None
+    return str(key) if has_text or _format_1.is_imitated else f"#{index}"

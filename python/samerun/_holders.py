@@ -1,0 +1,62 @@
+"""Finds the model that a module belongs to, when the script never calls that model itself."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+
+from torch import nn
+
+
+def running_owner(module: nn.Module) -> nn.Module:
+    """The outermost module that holds `module` and has a method running, as a `training_step` is."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_argcount > 0 and frame.f_code.co_varnames[0] == "self":
+            candidate = frame.f_locals.get("self")
+            if any(inner is module for inner in _modules_of(candidate)):
+                module = candidate  # type: ignore[assignment]
+        frame = frame.f_back
+    return module
+
+
+class Holders:
+    """Knows which modules hold which. One search of all objects serves a step, since each is slow."""
+
+    def __init__(self) -> None:
+        self._of: dict[int, list[weakref.ref[nn.Module]]] = {}
+
+    def smallest(self, module: nn.Module, trained: list[set[int]]) -> nn.Module:
+        """For a script that calls `model.encoder` and `model.head` but never `model`."""
+        own = {id(parameter) for parameter in module.parameters()}
+        wanted = set().union(*(parameters for parameters in trained if parameters & own))
+        if wanted <= own:
+            return module
+
+        def fit(holder: nn.Module) -> tuple[int, int]:
+            covered = sum(id(parameter) in wanted for parameter in holder.parameters())
+            return -covered, sum(1 for _ in holder.modules())
+
+        if not any(holder is module for holder in self._holders_of(module)):
+            self._search()
+        return min(self._holders_of(module), key=fit, default=module)
+
+    def _holders_of(self, module: nn.Module) -> Iterator[nn.Module]:
+        """The module itself is among them."""
+        return (holder for held in self._of.get(id(module), ()) if (holder := held()) is not None)
+
+    def _search(self) -> None:
+        self._of = {}
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), nn.Module):
+                for inner in _modules_of(candidate):
+                    self._of.setdefault(id(inner), []).append(weakref.ref(candidate))
+
+
+def _modules_of(candidate: object) -> Iterator[nn.Module]:
+    """Nothing for a module whose `__init__` has not got far enough."""
+    is_ready = issubclass(type(candidate), nn.Module) and "_modules" in vars(candidate)
+    return candidate.modules() if is_ready else iter(())  # type: ignore[attr-defined]

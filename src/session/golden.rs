@@ -1,0 +1,79 @@
+//! Decides whether the old logs give way to the new ones.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::log::{Header, Outcome, Progress, Reader, progress, ranks, replace};
+
+/// Why a golden log stays, though the run that was to replace it has not failed.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Kept {
+    #[error("the run is faulty")]
+    Faulty,
+    #[error("the run ends in NaN or infinity")]
+    NonFinite,
+    #[error("the run ended after {steps} steps, and the old log has {old_steps}")]
+    Short { steps: u64, old_steps: u64 },
+}
+
+/// Keeps a run that was to replace a golden log, and has not, from passing.
+#[derive(Debug, thiserror::Error)]
+#[error("{reason}, so {set} stays as it was; {}", match .reason {
+    Kept::Short { steps, .. } => format!("run it again to its end, or pass --num-steps {steps} if it is meant to be shorter"),
+    _ => "mend the run, or remove that log first".into(),
+})]
+pub struct NotReplaced {
+    pub set: PathBuf,
+    pub reason: Kept,
+}
+
+/// The training steps of a log that is whole. Any other file is no reference, and counts as none.
+pub fn steps_of(log: &Path) -> u64 {
+    let count = || -> Result<u64> {
+        let (mut reader, mut steps) = (Reader::open(log)?, 0);
+        reader.skip_metrics();
+        while let Some(step) = reader.next_step()? {
+            steps += u64::from(step.number > 0);
+        }
+        Ok(steps)
+    };
+    count().unwrap_or(0)
+}
+
+/// Puts the partial logs of the run with this `header` in place. Returns false if other launchers have yet to finish.
+///
+/// Of the ranks that are not `own`, those count whose files can be seen from here.
+pub fn replace_set(set: &Path, header: &Header, own: &[u32]) -> Result<bool> {
+    // Launchers that share a folder take turns.
+    let folder = File::open(replace::resolved(set).with_file_name("."));
+    _ = folder.as_ref().map(File::lock);
+
+    let is_of_run = |log: &Path| Reader::open(log).is_ok_and(|log| log.header().run == header.run);
+    let is_good = |log: &Path| match progress(log) {
+        Some(Progress::Ended(end)) => {
+            end.outcome != Outcome::Failed && !(end.may_continue && end.reason.is_some())
+        }
+        _ => false,
+    };
+    let mut replaced = Vec::new();
+    for rank in 0..header.world_size {
+        let path = ranks::path(set, rank);
+        let partial = replace::partial(&path);
+        if partial.is_file() && (own.contains(&rank) || (is_of_run(&partial) && is_good(&partial))) {
+            replaced.push(path);
+        } else if (path.is_file() || partial.is_file()) && !is_of_run(&path) {
+            return Ok(false);
+        }
+    }
+    replace::replace_all(&replaced)?;
+
+    for rank in ranks::existing(set).into_iter().filter(|&rank| rank >= header.world_size) {
+        let stale = ranks::path(set, rank);
+        if Reader::open(&stale).is_ok_and(|log| log.header().rank == rank) {
+            _ = std::fs::remove_file(stale);
+        }
+    }
+    Ok(true)
+}

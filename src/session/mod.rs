@@ -1,0 +1,189 @@
+//! Sends a live run's steps to a new log, to a comparison, or to both.
+
+mod end;
+mod golden;
+mod plan;
+mod result;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+pub use end::{End, Length, finish};
+pub use golden::Kept;
+pub use plan::Plan;
+pub use result::{Judgement, Run, RunFacts, Timing};
+
+use crate::compare::{LiveComparison, Progress};
+use crate::failure::Failure;
+use crate::health::Monitor;
+use crate::log::{Attempt, Header, Reader, Role, Step, Unseen, Writer, check_access, ranks, replace};
+use crate::record::{CheckSchedule, Recording};
+
+/// One rank of a run in progress.
+pub struct Session {
+    plan: Plan,
+    header: Header,
+    writer: Option<Writer>,
+    comparison: Option<LiveComparison>,
+    monitor: Option<Monitor>,
+    schedule: CheckSchedule,
+    facts: RunFacts,
+    has_diverged: bool,
+    /// Whether the latest weights hold NaN or infinity, or the latest loss that led to any.
+    is_non_finite: bool,
+}
+
+impl Session {
+    /// Opens the reference and creates the new log of the rank that `header` describes.
+    pub fn start(plan: &Plan, header: &Header, recording: &Recording) -> Result<Self> {
+        let mut session = Self::without_log(plan, header, recording)?;
+        let Some(set) = &plan.generate else { return Ok(session) };
+        let path = ranks::path(set, header.rank);
+        // A rank that is new waits with the others, since the set is replaced as a whole.
+        let is_older = |first: &Path| Reader::open(first).is_ok_and(|log| log.header().run != header.run);
+        let old = match plan.force {
+            true if path.is_file() => Some(path.clone()),
+            true if set.is_file() && is_older(set) => Some(set.clone()),
+            _ => None,
+        };
+        session.writer = Some(match old {
+            Some(old) => {
+                check_access(&path)?;
+                let writer = Writer::create(&replace::partial(&path), true, header)?;
+                replace::protect_partial(&path, &old);
+                writer
+            }
+            None => Writer::create(&path, false, header)?,
+        });
+        Ok(session)
+    }
+
+    /// For a run whose log exists: its steps are pushed first, and [`Session::take_over`] follows.
+    pub fn without_log(plan: &Plan, header: &Header, recording: &Recording) -> Result<Self> {
+        let reference =
+            plan.compare.as_ref().map(|set| ranks::open(set, header.rank, header.world_size)).transpose()?;
+        Ok(Self {
+            plan: plan.clone(),
+            header: header.clone(),
+            writer: None,
+            comparison: reference
+                .map(|reference| LiveComparison::new(reference, header, plan.options.clone())),
+            monitor: plan.guards.map(|guards| Monitor::new(header, guards, plan.options.trace)),
+            schedule: CheckSchedule::new(recording),
+            facts: RunFacts::default(),
+            has_diverged: false,
+            is_non_finite: false,
+        })
+    }
+
+    /// Goes on writing this `log`, which `reader` has read to its end.
+    pub fn take_over(&mut self, log: &Path, reader: &Reader) -> Result<()> {
+        reader.unseen().iter().try_for_each(|unseen| self.gap(unseen))?;
+        self.facts.attempts = reader.attempts().into();
+        self.writer = Some(Writer::reopen(log, self.facts.last_step.unwrap_or(0))?);
+        Ok(())
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
+    pub fn facts(&self) -> &RunFacts {
+        &self.facts
+    }
+
+    /// Takes the next step, and returns whether the run should go on.
+    pub fn push(&mut self, step: &Step) -> Result<bool> {
+        self.facts.steps += u64::from(step.number > 0);
+        self.facts.last_step = Some(step.number);
+        if step.has_non_finite() {
+            self.facts.first_non_finite_step.get_or_insert(step.number);
+        }
+        if let Some(loss) = step.loss {
+            self.facts.losses.get_or_insert([loss.0; 2])[1] = loss.0;
+        }
+        if let Some(weights) = step.find_role(&Role::Parameter).filter(|_| !step.was_skipped()) {
+            self.is_non_finite = step.roles[weights].fingerprint.values.nan > 0
+                || step.loss.is_some_and(|loss| !loss.0.is_finite());
+        }
+        let progress =
+            self.comparison.as_mut().map_or(Progress::Continue, |comparison| comparison.push(step));
+        if let Some(writer) = &mut self.writer {
+            writer.step(step, self.schedule.is_check_step(step))?;
+        }
+        let is_healthy = self.monitor.as_mut().is_none_or(|monitor| monitor.push(step));
+        self.has_diverged |= progress == Progress::Diverged || !is_healthy;
+        Ok(!self.has_diverged && (progress == Progress::Continue || self.plan.generate.is_some()))
+    }
+
+    /// Goes on with another process, which has this `header` and the weights of step `resumed_from`.
+    ///
+    /// The steps after that one leave the log. What was found in them stays found.
+    pub fn restart(&mut self, resumed_from: u64, header: &Header) -> Result<()> {
+        if resumed_from == 0 {
+            self.header = header.clone();
+            self.facts = RunFacts {
+                attempts: std::mem::take(&mut self.facts.attempts),
+                unseen: std::mem::take(&mut self.facts.unseen),
+                ..RunFacts::default()
+            };
+            self.writer.iter_mut().try_for_each(|writer| writer.start_over(header))?;
+        }
+        self.go_back_to(resumed_from)?;
+        let number = self.facts.attempts.last().map_or(2, |last| last.number.saturating_add(1));
+        let attempt = Attempt { number, resumed_from, world_size: header.world_size };
+        self.facts.attempts.push(attempt);
+        self.writer.as_mut().map_or(Ok(()), |writer| writer.attempt(attempt))
+    }
+
+    /// Takes back the steps after `last`.
+    pub fn go_back_to(&mut self, last: u64) -> Result<()> {
+        let undone = self.facts.last_step.map(|latest| latest.saturating_sub(last));
+        if let Some(undone @ 1..) = undone {
+            self.facts.steps = self.facts.steps.saturating_sub(undone);
+            self.facts.last_step = Some(last);
+            self.writer.iter_mut().try_for_each(|writer| writer.go_back_to(last))?;
+        }
+        if let Some(comparison) = self.comparison.as_mut().filter(|_| undone != Some(0))
+            && let Some(set) = &self.plan.compare
+        {
+            comparison.go_back(Reader::open(&ranks::path(set, self.header.rank))?);
+        }
+        // The gaps may have left the log with those steps.
+        let Some(writer) = &mut self.writer else { return Ok(()) };
+        self.facts.unseen.iter().try_for_each(|unseen| writer.gap(unseen))
+    }
+
+    /// Whether the run was told to stop because it diverged.
+    pub fn has_diverged(&self) -> bool {
+        self.has_diverged
+    }
+
+    /// Marks the run as stopped because another rank diverged.
+    pub fn stop(&mut self) {
+        self.has_diverged = true;
+        if let Some(comparison) = &mut self.comparison {
+            comparison.stop();
+        }
+    }
+
+    /// Says, once, what the recorder could not see.
+    pub fn gap(&mut self, unseen: &Unseen) -> Result<()> {
+        if self.facts.unseen.contains(unseen) {
+            return Ok(());
+        }
+        self.facts.unseen.push(unseen.clone());
+        self.writer.as_mut().map_or(Ok(()), |writer| writer.gap(unseen))
+    }
+
+    /// Removes the log of a rank that turned out to be no part of the run.
+    pub fn discard(self) {
+        self.writer.iter().for_each(Writer::discard);
+    }
+
+    /// Ends a run of one rank that has taken the steps asked for, unless `failure` kept it from that.
+    pub fn finish(self, failure: Option<Failure>) -> Run {
+        finish(self, Vec::new(), End { failure, length: Length::AsAsked, was_warned: false })
+    }
+}
