@@ -14,7 +14,7 @@ DEMO_LOG := target/demo.jsonl
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo package golden test lint bench bench-kernel bench-check stress
+.PHONY: build demo package golden test lint bench bench-kernel bench-check bench-rounding stress
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -63,6 +63,10 @@ bench-kernel: package
 # The figures in docs/check.md.
 bench-check: build package
 	for part in faults clean script; do $(VENV)/bin/python benches/health.py $$part || exit; done
+
+# The figures in docs/rounding.md. They download a small pretrained model.
+bench-rounding: package
+	$(VENV)/bin/python benches/rounding.py
 
 # The trials in docs/reliability.md.
 stress: build package

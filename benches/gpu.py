@@ -36,8 +36,7 @@ class Block(nn.Module):
         heads = self.c_attn(self.ln_1(x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2], is_causal=True)
         x = x + self.c_proj(attended.transpose(1, 2).flatten(2))
-        x = x + self.mlp(self.ln_2(x))
-        return x
+        return torch.add(x, self.mlp(self.ln_2(x)))
 
 
 class Gpt2(nn.Module):

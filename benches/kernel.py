@@ -93,7 +93,7 @@ def count_instructions(folder: Path) -> dict[str, float]:
     triton = importlib.util.find_spec("triton")
     assert triton and triton.origin, "nvdisasm comes with the triton of a CUDA build of PyTorch"
     (folder / "kernel.cubin").write_bytes(_native.compile_kernel(90))
-    command = [Path(triton.origin).parent / "backends/nvidia/bin/nvdisasm", "-c", folder / "kernel.cubin"]
+    command = [f"{Path(triton.origin).parent}/backends/nvidia/bin/nvdisasm", "-c", f"{folder}/kernel.cubin"]
     counts = {}
     for loop in loops(subprocess.run(command, capture_output=True, text=True, check=True).stdout):
         words = 4 * sum(count for name, count in loop.items() if name.startswith("LDG.E.128"))

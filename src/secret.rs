@@ -22,7 +22,7 @@ static NAME: LazyLock<Option<Regex>> =
     LazyLock::new(|| whole(r"(?:--?|\+\+?)[A-Za-z][\w.-]{0,62}|[a-z][a-z0-9_.]{0,62}|[A-Z][A-Z0-9_]{0,62}"));
 static HARMLESS: LazyLock<Option<Regex>> = LazyLock::new(|| {
     let number = r"[-+]?(?:\d{1,7}|\d{0,7}\.\d{1,17})(?:[eE][-+]?\d{1,3})?";
-    let file = r"(?:\./)?(?:[\w-]{1,24}/){0,3}[\w.-]{1,40}\.(?:py|sh|ya?ml|toml|json)";
+    let file = r"(?:\./)?(?:[a-z0-9_-]{1,24}/){0,3}[a-z0-9_.-]{1,40}\.(?:py|sh|ya?ml|toml|json)";
     let words = "true|false|yes|no|on|off|none|null|auto|cpu|cuda(?::\\d+)?|mps|gloo|nccl|ddp|fsdp2?|eager|sdpa|\
         b?f(?:loat|p)?(?:8|16|32|64)|tf32|sgd|adamw?|adafactor|rmsprop|lion|muon|constant|linear|cosine|\
         train|eval|test|fit|mean|sum|relu|gelu|silu|tanh|env|sh|bash|python[\\d.]*|torchrun|torch\\.distributed\\.run|accelerate|launch|deepspeed|srun|mpirun";
@@ -46,7 +46,8 @@ pub fn names_a_secret(name: &str) -> bool {
 /// Under such a name even a number is not plainly harmless.
 fn may_name_a_secret(name: &str) -> bool {
     let name = name.to_lowercase();
-    ["pass", "pw", "pin", "key", "auth", "cred", "otp", "code", "sig"].iter().any(|part| name.contains(part))
+    let parts = "pass pw pin key auth cred otp code sig cookie login session hook";
+    name == "-p" || parts.split(' ').any(|part| name.contains(part))
 }
 
 /// The words with each value that is not plainly harmless replaced by `***` and 16 bits of its hash.
@@ -99,8 +100,8 @@ pub fn scrub(message: &str, words: &[impl AsRef<str>]) -> String {
     let mut hidden = Vec::new();
     for (word, masked) in words.iter().map(AsRef::as_ref).zip(mask(words)) {
         if let Some(value) = masked.find(HIDDEN).and_then(|start| word.get(start..)) {
-            hidden.push(value);
-            hidden.extend(value.split(|letter: char| ":/@?&=\"' {},".contains(letter)));
+            hidden.extend([value.into(), value.replace('\\', r"\\")]);
+            hidden.extend(value.split(|letter: char| !letter.is_alphanumeric()).map(String::from));
         }
     }
     hidden.retain(|value| value.len() >= SHORTEST_SCRUBBED);
@@ -135,6 +136,10 @@ mod tests {
             "--passwd hunter2.json",
             "HF=hunter2",
             "--pin 2222",
+            "-p 2222",
+            "--odbc 'Server=h;Pwd=hunter2;Uid=me'",
+            "--login hunter2=x",
+            "--notify T0/B0/hunter2.json",
             "--id 222222222222",
         ] {
             let masked = mask(&words(way));
@@ -142,6 +147,7 @@ mod tests {
             assert_eq!(mask(&masked), masked);
             assert!(!scrub(&format!("cannot use {way}"), &words(way)).contains("hunter2"), "{way}");
         }
+        assert_eq!(scrub(r"OSError('a\\b-c')", &["--password", r"a\b-c"]), "OSError('***')");
         assert_eq!(scrub("wrong password hunter2", &["db://me:hunter2@host"]), "wrong password ***");
     }
 

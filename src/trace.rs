@@ -21,6 +21,8 @@ pub struct Trace {
 pub struct Chart {
     pub subject: Subject,
     pub curves: Vec<(Label, Curve)>,
+    /// Up to here, the first curve is within the noise.
+    pub noise: Curve,
     pub raised_the_alarm: bool,
 }
 
@@ -87,7 +89,7 @@ pub enum TensorState {
 
 impl Chart {
     pub fn new(subject: Subject) -> Self {
-        Self { subject, curves: Vec::new(), raised_the_alarm: false }
+        Self { subject, curves: Vec::new(), noise: Curve::default(), raised_the_alarm: false }
     }
 
     pub fn push(&mut self, label: Label, step: u64, value: f64) {
@@ -118,7 +120,7 @@ pub struct Bin {
 }
 
 impl Curve {
-    fn push(&mut self, step: u64, value: f64) {
+    pub fn push(&mut self, step: u64, value: f64) {
         let finite = if value.is_finite() { value } else { f64::NAN };
         self.add(Bin { steps: [step; 2], values: [finite; 2], has_non_finite: !value.is_finite() });
         while self.bins.len() > MOST_BINS && self.shift < u64::BITS - 1 {

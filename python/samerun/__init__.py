@@ -4,9 +4,19 @@
 Importing the package does not import torch.
 """
 
-from ._api import Recording, add, compare, record
+from ._api import Recording, add, calibrate, compare, record
 from ._native import VERSION as __version__
 from ._native import Error
 from ._report import CheckFailed, Report
 
-__all__ = ["CheckFailed", "Error", "Recording", "Report", "__version__", "add", "compare", "record"]
+__all__ = [
+    "CheckFailed",
+    "Error",
+    "Recording",
+    "Report",
+    "__version__",
+    "add",
+    "calibrate",
+    "compare",
+    "record",
+]

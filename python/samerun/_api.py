@@ -1,13 +1,14 @@
-"""The explicit interface: `record`, `add` and `compare`."""
+"""The explicit interface: `record`, `calibrate`, `add` and `compare`."""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from . import _failures, _native
 from ._report import CheckFailed, Report, parse
@@ -74,35 +75,76 @@ def record(
     steps: str | None = None,
     ignore: Sequence[str] = (),
     keep_going: bool = False,
+    allow_drift: bool = False,
 ) -> Iterator[Recording]:
     """Records the training inside the block. The arguments are the flags of `samerun record`.
 
     Raises `CheckFailed` unless the result is a pass, even if the block ends with `sys.exit(0)`.
     A divergence ends the block at its step. A failure of samerun lets it run to its end.
     """
-    from . import _hooks
-    from ._tracker import Tracker
-
     if generate_log is None and compare_log is None:
         raise ValueError("give generate_log, compare_log or both")
-    if check_frequency is not None and check_frequency < 1:
-        raise ValueError(f"check_frequency must be at least 1, not {check_frequency}")
-    options = _comparing(allow_rounding, steps, ignore, keep_going)
-    if compare_log is None and (allow_rounding or steps or ignore or keep_going):
-        _warn("allow_rounding, steps, ignore and keep_going have no effect without compare_log")
+    options = _comparing(allow_rounding, steps, ignore, keep_going, allow_drift=allow_drift)
+    if compare_log is None and (allow_rounding or allow_drift or steps or ignore or keep_going):
+        _warn("allow_rounding, allow_drift, steps, ignore and keep_going have no effect without compare_log")
     if generate_log is None and (force or check_frequency):
         _warn("force and check_frequency have no effect without generate_log")
     sink, from_reference = _native.Sink.local(generate_log, force, compare_log, options)
-    config = json.loads(from_reference) | {
-        "num_steps": None,
-        "first_step": None,
-        "determinism": None,
-        "health": health,
-    }
+    with _recording(sink, _config(from_reference, check_frequency, groups, health)) as recording:
+        yield recording
+
+
+def calibrate(
+    train: Callable[[], object],
+    generate_log: Path,
+    *,
+    force: bool = False,
+    check_frequency: int | None = None,
+    groups: Sequence[str] = (),
+    health: bool = False,
+) -> Report | None:
+    """Makes a reference that knows its own rounding noise, as `samerun record --calibrate` does.
+
+    `train` is called four times, and last for the real run. It must seed itself and build its model anew.
+    """
+    options = _comparing(False, None, (), False)
+    _, defaults = _native.Sink.local(generate_log, force, None, options)
+    config = _config(defaults, check_frequency, groups, health)
+
+    def run_twin(log: Path, twin_json: str) -> None:
+        twin = json.loads(twin_json)
+        sink, _ = _native.Sink.local(log, False, None, options)
+        with _recording(sink, config | {"num_steps": None if twin else 1, "health": False}, twin):
+            train()
+
+    twins = _native.Twins(run_twin, lambda text: print(f"samerun: {text}", file=sys.stderr))
+    with _recording(_native.Sink.local(generate_log, force, None, options, twins)[0], config) as recording:
+        train()
+    return recording.report
+
+
+def _config(
+    defaults: str, check_frequency: int | None, groups: Sequence[str], health: bool
+) -> dict[str, Any]:
+    if check_frequency is not None and check_frequency < 1:
+        raise ValueError(f"check_frequency must be at least 1, not {check_frequency}")
+    config: dict[str, Any] = json.loads(defaults)
+    config |= {"num_steps": None, "first_step": None, "determinism": None, "health": health}
     config["check_frequency"] = check_frequency or config["check_frequency"]
     config["groups"] = list(groups) or config["groups"]
+    return config
+
+
+@contextmanager
+def _recording(
+    sink: _native.Sink, config: dict[str, Any], twin: dict[str, Any] | None = None
+) -> Iterator[Recording]:
+    from . import _hooks
+    from ._tracker import Tracker
+    from ._twin import Twin
 
     tracker, recording = Tracker(sink, config, _raise_stop, _give_up), Recording()
+    tracker.twin = Twin(twin, shares_process=True) if twin else None
     failure, clean_exit, pid = None, None, os.getpid()
     try:
         with _hooks.tracking(tracker, sink.reference_format() == 1):
@@ -125,6 +167,8 @@ def record(
         failure = f"the block raised {_failures.quote(error)}"
         raise
     finally:
+        if tracker.twin is not None:
+            tracker.twin.restore()
         if os.getpid() == pid:
             rendered = sink.finish(tracker.failure or failure, left_early=clean_exit is not None)
             recording.report = parse(rendered) if rendered else None
@@ -159,8 +203,18 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     metrics: Mapping[str, str] | None = None,
+    allow_drift: bool = False,
 ) -> Report:
     """Compares two logs, as `samerun compare` does. `metrics` maps the reference's names to the run's."""
     pairs = list((metrics or {}).items())
-    options = _comparing(allow_rounding, steps, ignore, keep_going, rtol=rtol, atol=atol, metrics=pairs)
+    options = _comparing(
+        allow_rounding,
+        steps,
+        ignore,
+        keep_going,
+        rtol=rtol,
+        atol=atol,
+        metrics=pairs,
+        allow_drift=allow_drift,
+    )
     return parse(_native.compare(reference, run, options))

@@ -97,6 +97,17 @@ def _field(value: object, name: str) -> Any:
 
 
 def _key(key: object, index: int) -> str:
-    """The text of any other key may hold its address, which changes from run to run."""
-    has_text = issubclass(type(key), str | int | float | tuple | enum.Enum) or key is None
-    return str(key) if has_text or _format_1.is_imitated else f"#{index}"
+    text = str(key) if _format_1.is_imitated else _text(key)
+    return f"#{index}" if text is None else text.encode(errors="backslashreplace").decode()
+
+
+def _text(key: Any) -> str | None:
+    """The text of any other key comes from the script's code, and may hold an address that changes with each run."""
+    kind = type(key)
+    if issubclass(kind, enum.Enum):
+        return f"{kind.__name__}.{_field(key, '_name_')}"
+    if issubclass(kind, str):
+        return str.__str__(key)
+    if kind is tuple and all(type(each) in _LEAVES for each in key):
+        return repr(key)
+    return repr(key) if kind in _LEAVES else None

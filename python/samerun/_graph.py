@@ -14,6 +14,7 @@ _DISCRETE_CHOICE = re.compile(
     "|CompiledFunction|CheckpointFunction",
     re.IGNORECASE,
 )
+_ROUTER = re.compile("Topk|Sort")
 
 
 def nodes(losses: Sequence[Tensor]) -> Iterator[Any]:
@@ -28,6 +29,8 @@ def nodes(losses: Sequence[Tensor]) -> Iterator[Any]:
                 queue.append(earlier)
 
 
-def has_discrete_choices(losses: Sequence[Tensor]) -> bool:
-    """Whether the smallest change can flip a ReLU, a maximum or a routing decision."""
-    return any(_DISCRETE_CHOICE.search(node.name()) for node in nodes(losses))
+def choices(losses: Sequence[Tensor]) -> list[str]:
+    """The header's names for the decisions that the smallest change can flip: any, and a router's."""
+    names = {node.name() for node in nodes(losses)}
+    kinds = {"has_discrete_choices": _DISCRETE_CHOICE, "has_routers": _ROUTER}
+    return [kind for kind, pattern in kinds.items() if any(map(pattern.search, names))]

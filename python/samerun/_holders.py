@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 from torch import nn
 
@@ -31,14 +32,14 @@ class Holders:
 
     def smallest(self, module: nn.Module, trained: list[set[int]]) -> nn.Module:
         """For a script that calls `model.encoder` and `model.head` but never `model`."""
-        own = {id(parameter) for parameter in module.parameters()}
+        own = set(map(id, parameters_of(module)))
         wanted = set().union(*(parameters for parameters in trained if parameters & own))
         if wanted <= own:
             return module
 
         def fit(holder: nn.Module) -> tuple[int, int]:
-            covered = sum(id(parameter) in wanted for parameter in holder.parameters())
-            return -covered, sum(1 for _ in holder.modules())
+            covered = len(wanted.intersection(map(id, parameters_of(holder))))
+            return -covered, sum(1 for _ in _modules_of(holder))
 
         if not any(holder is module for holder in self._holders_of(module)):
             self._search()
@@ -56,7 +57,16 @@ class Holders:
                     self._of.setdefault(id(inner), []).append(weakref.ref(candidate))
 
 
-def _modules_of(candidate: object) -> Iterator[nn.Module]:
+def parameters_of(module: nn.Module) -> Iterator[nn.Parameter]:
+    """A script may override `parameters` and `modules`, and its code must not run."""
+    return (each for inner in _modules_of(module) for each in inner._parameters.values() if each is not None)
+
+
+def _modules_of(candidate: Any) -> Iterator[nn.Module]:
     """Nothing for a module whose `__init__` has not got far enough."""
-    is_ready = issubclass(type(candidate), nn.Module) and "_modules" in vars(candidate)
-    return candidate.modules() if is_ready else iter(())  # type: ignore[attr-defined]
+    queue, seen = [candidate], {id(candidate)}
+    for module in queue:
+        if issubclass(type(module), nn.Module) and "_modules" in vars(module):
+            yield module
+            queue += (child for child in module._modules.values() if id(child) not in seen)
+            seen.update(map(id, module._modules.values()))

@@ -14,6 +14,9 @@ from typing import Any, NoReturn
 
 from . import _failures, _format_1, _hooks, _native, _strict
 from ._tracker import Tracker
+from ._twin import Twin
+
+_POOL_WORKER = ("multiprocessing.pool", "worker")
 
 
 def attach(invitation_json: str) -> None:
@@ -52,8 +55,11 @@ class _Process:
         self.tracker = _hooks.tracker = Tracker(self.sink, self.invitation["config"], self.stop, self.give_up)
         self.was_stopped = False
         self.failure: tuple[int, str] | None = None
-        if any(self.invitation["probing"].values()):
-            self.tracker.probe(self.invitation["probing"])
+        probing = self.invitation["probing"]
+        if probing["splits"] or probing["trace"]:
+            self.tracker.probe(probing)
+        if probing["twin"]:
+            self.tracker.twin = Twin(probing["twin"])
 
     def watch_quick_exit(self) -> None:
         """`os._exit` runs no `atexit`, and it is how the children of `multiprocessing` leave."""
@@ -90,17 +96,18 @@ class _Process:
         put = SimpleQueue.put
 
         @functools.wraps(put)
-        def rest_and_put(queue: SimpleQueue[Any], item: Any) -> None:
-            is_result = sys._getframe(1).f_globals.get("__name__") == "multiprocessing.pool"
+        def rest_and_put(queue: SimpleQueue[Any], obj: Any) -> None:
+            caller = sys._getframe(1)
+            is_result = (caller.f_globals.get("__name__"), caller.f_code.co_name) == _POOL_WORKER
             if is_result and _hooks.has_this_thread_stepped():
-                has_succeeded, _ = item[2]
-                if has_succeeded:
-                    with suppress(SystemExit):
-                        self.tracker.flush()
-                    self.sink.rest()
-                else:
-                    self.note_failure("the pool's task that trained raised an exception")
-            put(queue, item)
+                match obj:
+                    case (_, _, (True, _)):
+                        with suppress(SystemExit):
+                            self.tracker.flush()
+                        self.sink.rest()
+                    case _:
+                        self.note_failure("the pool's task that trained raised an exception")
+            put(queue, obj)
 
         SimpleQueue.put = rest_and_put  # type: ignore[assignment]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._holders import Holders, running_owner
+from ._holders import Holders, parameters_of, running_owner
 from ._native import Plan
 
 # Wrappers, by the attribute that holds what they wrap. They add nothing to a name.
@@ -39,7 +39,7 @@ def innermost(module: nn.Module) -> nn.Module:
 
 
 def has_parameters(module: nn.Module) -> bool:
-    return next(nn.Module.parameters(module), None) is not None
+    return next(parameters_of(module), None) is not None
 
 
 def is_compiled(module: nn.Module) -> bool:

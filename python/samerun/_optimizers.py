@@ -131,4 +131,4 @@ def _count(value: Any) -> int | None:
             value = plain(value).item()
         except (Unreadable, RuntimeError):
             return None
-    return int(value) if isinstance(value, Real) and value < 2**63 and not value < 0 else None
+    return int(float(value)) if isinstance(value, Real) and value < 2**63 and not value < 0 else None

@@ -31,6 +31,7 @@ from ._numbers import Later
 from ._outbox import LateFacts
 from ._passes import Pass, Passes
 from ._probes import Probes
+from ._twin import Twin
 from ._updates import Updates
 
 Result = TypeVar("Result")
@@ -56,6 +57,7 @@ class Tracker:
         """It watches only the first step."""
         self.loss_scale: Later | None = None
         self.probes: Probes | None = None
+        self.twin: Twin | None = None
         self._names = ParameterNames(self.models, self.optimizers)
         self._initial: InitialState | None = InitialState(self.recorder, self._names)
         """It is there until the first step has ended."""
@@ -63,7 +65,7 @@ class Tracker:
         self._delivery = Delivery(sink, self.recorder, self.gaps)
         self._rates = _health.Rates(self.recorder)
         self._is_stopped = False
-        self._has_discrete_choices = False
+        self._choices = {"has_discrete_choices": False, "has_routers": False}
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -149,6 +151,8 @@ class Tracker:
                 self.arithmetic.see_training_forward()
             if model is not None and model.prefix is None:
                 self._initial.read_before(current, model, module)
+            if self.twin is not None and model is not None:
+                self.twin.perturb(each for _, each in model.tensors("_parameters"))
         return current
 
     def planned(self, current: Pass | None) -> PlannedPass | None:
@@ -205,7 +209,7 @@ class Tracker:
             (each for listed in optimized for each in listed) if optimized else owned
         )
         if self._initial is not None:
-            self._has_discrete_choices = self._has_discrete_choices or _graph.has_discrete_choices(losses)
+            self._choices |= dict.fromkeys(_graph.choices(losses), True)
         if self.arithmetic is not None:
             self.arithmetic.see_backward(losses)
         if self.probes is not None:
@@ -248,6 +252,8 @@ class Tracker:
                 self._facts.metrics["lr_rise_is_scheduled"] = self._rates.is_scheduled_rise(optimizer)
         if self._initial is not None:
             self._initial.add_parameters(update.parameters)
+            if self.twin is not None:
+                self.twin.perturb(update.parameters)
             if self.config["health"]:
                 self.recorder.remember(update.names, update.parameters)
         self._updates.record_gradients(update, gradients)
@@ -342,10 +348,10 @@ class Tracker:
                 [each for each, found in owned if found and found[1] in self.models.called]
             )
         stepped = [each for update in self._updates.done for each in update.parameters]
-        process = _environment.describe(stepped, self._sink.run_name()) | {
+        process: dict[str, Any] = _environment.describe(stepped, self._sink.run_name()) | {
             "optimizer_steps": self.optimizers.steps_before,
             "arithmetic": (self.arithmetic or Arithmetic()).describe(stepped),
-            "has_discrete_choices": self._has_discrete_choices,
+            **self._choices,
         }
         if self.config["health"]:
             process["config"]["shuffled_data"] = _health.is_data_shuffled()

@@ -11,6 +11,7 @@ mod route;
 mod sink;
 mod tape;
 mod tensor;
+mod twins;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -73,6 +74,7 @@ mod _native {
         sink::Sink,
         tape::Tape,
         tensor::{Observation, Places},
+        twins::Twins,
     };
     use super::{Rendered, render, request::Comparing, to_python};
 

@@ -10,6 +10,8 @@ use serde::Deserialize;
 #[derive(Deserialize)]
 pub struct Comparing {
     allow_rounding: bool,
+    #[serde(default)]
+    allow_drift: bool,
     steps: Option<String>,
     ignore: Vec<String>,
     keep_going: bool,
@@ -21,8 +23,9 @@ pub struct Comparing {
 
 impl Comparing {
     pub fn parse(json: &str) -> Result<Options> {
-        let Self { allow_rounding, steps, ignore, keep_going, rtol, atol, metrics } =
+        let Self { allow_rounding, allow_drift, steps, ignore, keep_going, rtol, atol, metrics } =
             serde_json::from_str(json)?;
+        let allow_rounding = allow_rounding || allow_drift;
         ensure!(rtol.into_iter().chain(atol).all(|limit| limit >= 0.0), "rtol and atol must be at least 0");
         ensure!(
             !allow_rounding || rtol.or(atol).is_none(),
@@ -36,6 +39,7 @@ impl Comparing {
                 .unwrap_or_default(),
             ignore: ignore.iter().map(|pattern| pattern.parse()).collect::<Result<_>>()?,
             allow_rounding,
+            allow_drift,
             keep_going,
             tolerance: Tolerance::new(rtol, atol),
             metrics: metrics.into_iter().map(|(reference, run)| MetricPair { reference, run }).collect(),
@@ -55,6 +59,7 @@ pub struct Process {
     shard: Option<String>,
     repeatable: bool,
     has_discrete_choices: bool,
+    has_routers: bool,
     arithmetic: Arithmetic,
     config: Settings,
     environment: Settings,
@@ -70,6 +75,7 @@ impl Process {
             shard,
             repeatable,
             has_discrete_choices,
+            has_routers,
             arithmetic,
             config,
             mut environment,
@@ -84,6 +90,7 @@ impl Process {
             shard,
             repeatable,
             has_discrete_choices,
+            has_routers,
             ..Header::new("record", config, environment)
         };
         Ok((header, hello))

@@ -13,6 +13,7 @@ use samerun::session::Plan;
 use crate::recorder::{EndedStep, LateFacts, Recorder};
 use crate::request::{Comparing, Process};
 use crate::route::{Route, Target};
+use crate::twins::Twins;
 use crate::{Rendered, locked, render, to_python};
 
 #[pyclass(frozen)]
@@ -44,17 +45,20 @@ impl Sink {
 
     /// Keeps the steps in this process. Also returns the settings to start from, which are the reference's.
     #[staticmethod]
+    #[pyo3(signature = (generate, force, compare, options, twins=None))]
     fn local(
         generate: Option<PathBuf>,
         force: bool,
         compare: Option<PathBuf>,
         options: &str,
+        twins: Option<&Twins>,
     ) -> PyResult<(Self, String)> {
         let plan = Plan {
             generate,
             force,
             compare: compare.clone(),
             guards: None,
+            twins: twins.map(|twins| twins.0.twins.clone()),
             options: Comparing::parse(options).map_err(to_python)?,
         };
         let config = || Ok(serde_json::to_string(&Config::from_reference(plan.check()?.as_ref())?)?);

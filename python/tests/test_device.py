@@ -72,7 +72,7 @@ def train(steps=4, after_step=lambda _: None, is_nested=False):
 
 
 def logged_steps(path):
-    lines = map(json.loads, path.read_text().splitlines())
+    lines = map(json.loads, path.read_text().splitlines() if path.exists() else ())
     return [line["step"] for line in lines if line.get("type") == "step"]
 
 

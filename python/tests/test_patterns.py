@@ -24,6 +24,10 @@ class Model(nn.Sequential):
     def forward(self, values, extra=None):
         return super().forward(values)
 
+    def named_parameters(self, *arguments, **options):
+        torch.rand(1)
+        return super().named_parameters(*arguments, **options)
+
 
 class Augmenting(Mapping):
     """It draws random numbers whenever it is looked into, as a lazy batch does."""
@@ -125,7 +129,9 @@ PATTERNS = {
     "lazy dict": lambda model, values: model(values, AugmentingDict(image=torch.ones(1))),
     "lazy proxy": lambda model, values: model(values, LazyProxy()),
     "cycle": lambda model, values: model(values, ring()),
-    "objects as keys": lambda model, values: model(values, {object(): values}),
+    "objects as keys": lambda model, values: model(
+        values, {object(): values, (object(), 1): values, "\udcff": values}
+    ),
     "subclass": lambda model, values: model(values.as_subclass(Drawing)),
     "function mode": under(DrawingFunctions),
     "dispatch mode": under(DrawingOperators),

@@ -87,7 +87,7 @@ def test_each_signal_arrives_once_and_nohup_protects(shell):
 
 
 def test_a_forked_child_that_never_trains_is_no_trainer(shell):
-    fork = "os.fork() or sys.exit(3); os.wait()"
+    fork = "os.fork() or sys.exit(3); os.wait(); import multiprocessing; multiprocessing.Pool(1).terminate()"
     report = shell.passes("record --generate-log log", *JOB, AT_3=fork, TMPDIR="/no/such:folder")
     assert (report["run"]["steps"], report["run"]["restarts"]) == (10, [])
 

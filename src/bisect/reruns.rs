@@ -99,10 +99,9 @@ impl<'a> Reruns<'a> {
         }
         let plan = Plan {
             generate: Some(log.clone()),
-            force: false,
             compare: trial.against.map(PathBuf::from),
             options: self.options.clone(),
-            guards: None,
+            ..Plan::default()
         };
         let most_steps = NonZeroU64::new(trial.steps).unwrap_or(NonZeroU64::MIN);
         let ran = runner.run(&Request { plan, most_steps, recording, trace_step: trial.trace_step });

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use super::flags::Allowance;
 use super::say;
 use super::unused::warn_of_unused;
 use crate::bisect::{Bisection, Request, Reruns, Runner, bisect_commands, bisect_microbatches, trace_path};
@@ -41,8 +42,8 @@ pub struct Arguments {
     #[arg(long, value_name = "COMMAND", requires = "command", conflicts_with = "microbatch_sizes")]
     against: Option<String>,
     /// Let differences of rounding pass, as they always do between microbatch sizes
-    #[arg(long, value_name = "WHAT", value_parser = ["rounding"])]
-    allow: Option<String>,
+    #[arg(long, value_name = "WHAT")]
+    allow: Option<Allowance>,
     /// Leave out the tensors and hyperparameters under this name; * stands for any text
     #[arg(long, value_name = "PATTERN")]
     ignore: Vec<Pattern>,
@@ -89,12 +90,13 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
             return Err(anyhow!("there is no log {}; a command goes after --", missing.display()));
         }
     }
-    if !arguments.microbatch_sizes.is_empty() {
+    if !arguments.microbatch_sizes.is_empty() && arguments.allow == Some(Allowance::Rounding) {
         warn_of_unused(typed, &["--allow"], "with --microbatch-sizes, which always allows rounding");
     }
     let options = Options {
         ignore: arguments.ignore.clone(),
         allow_rounding: arguments.allow.is_some(),
+        allow_drift: arguments.allow == Some(Allowance::Drift),
         trace: arguments.html.is_some(),
         ..Options::default()
     };
@@ -179,7 +181,7 @@ impl Runner for Script {
         let run = launch::record(
             &self.command,
             &config,
-            &Probing { splits: self.probes_splits, trace },
+            &Probing { splits: self.probes_splits, trace, twin: None },
             &request.plan,
         )?;
         // With a reference, a failure shows when the logs are compared, after any divergence before it.

@@ -13,9 +13,11 @@ use crate::session::Plan;
 use crate::verdict::StepRange;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Allowance {
+pub enum Allowance {
     /// Differences of the size that reordered floating-point arithmetic causes
     Rounding,
+    /// The same, and also the steps in which drift could hide a fault
+    Drift,
 }
 
 #[derive(clap::Args)]
@@ -48,7 +50,8 @@ impl ComparisonFlags {
         Options {
             steps: self.steps.unwrap_or_default(),
             ignore: self.ignore.clone(),
-            allow_rounding: self.allow.contains(&Allowance::Rounding),
+            allow_rounding: !self.allow.is_empty(),
+            allow_drift: self.allow.contains(&Allowance::Drift),
             keep_going: self.keep_going,
             tolerance: Tolerance::new(self.rtol, self.atol),
             trace: self.html.is_some(),
@@ -75,6 +78,9 @@ pub struct LogFlags {
     /// Replace an existing log or checkpoint; a run that fails replaces no log
     #[arg(long)]
     pub force: bool,
+    /// Measure the run's own rounding noise and keep it in the new log; the training runs several times
+    #[arg(long)]
+    pub calibrate: bool,
     /// Check the run against this log, and take from it the settings that no flag gives
     #[arg(long, value_name = "FILE")]
     pub compare_log: Option<PathBuf>,
@@ -111,7 +117,12 @@ impl LogFlags {
             "--allow, --steps, --ignore, --keep-going, --rtol and --atol shape a comparison, so they need \
              --compare-log (--num-steps sets the length of a run)"
         );
+        anyhow::ensure!(
+            !self.calibrate || self.generate_log.is_some(),
+            "--calibrate keeps the noise in a new reference, so it needs --generate-log; --compare-log uses it unasked"
+        );
         Ok(Plan {
+            twins: None,
             generate: self.generate_log.clone(),
             force: self.force,
             compare: self.compare_log.clone(),

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::advice::Advisor;
 use super::flags::{LogFlags, at_least_one};
-use super::unused;
+use super::{say, unused};
 use crate::launch::{self, Config, Probing, Strict};
 use crate::report::Report;
 
@@ -47,7 +47,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     let logs = &arguments.logs;
-    let plan = logs.plan()?;
+    let mut plan = logs.plan()?;
     let mut config = Config::from_reference(plan.check_reference()?.as_ref())?;
     config.num_steps = arguments.num_steps.or(config.num_steps);
     config.health = arguments.health || logs.check_health;
@@ -64,6 +64,9 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     logs.override_recording(&mut config.recording);
     unused::warn_before_run(typed, logs, &[]);
 
+    let twins =
+        logs.calibrate.then(|| launch::record_twins(&arguments.command, &config, &plan, &say)).transpose()?;
+    plan.twins = twins.as_ref().map(|logs| logs.twins.clone());
     let run = launch::record(&arguments.command, &config, &Probing::default(), &plan)?;
     unused::warn_after_run(logs, &run);
     let next = Advisor { typed, source: "record" }.after_run(&run, logs.compare_log.as_deref());

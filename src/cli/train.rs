@@ -3,6 +3,7 @@
 mod model_flags;
 pub mod settings;
 mod superbench;
+mod twins;
 
 use std::ffi::OsString;
 use std::num::NonZeroU64;
@@ -57,6 +58,9 @@ pub struct Arguments {
     /// All settings as JSON, for reruns by `bisect`
     #[arg(long, hide = true)]
     config_json: Option<String>,
+    /// The perturbation as JSON, for the twins of `--calibrate`
+    #[arg(long, hide = true)]
+    twin_json: Option<String>,
     /// Train with recording off, for the benchmark of its cost
     #[arg(long, hide = true, conflicts_with_all = ["generate_log", "compare_log", "check_health", "inject", "superbench_results"])]
     unrecorded: bool,
@@ -118,6 +122,8 @@ pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     unused::warn_before_run(typed, logs, &also_used);
     unused::warn_of_settings(typed, &config);
 
+    let twins = logs.calibrate.then(|| twins::run(&config, arguments.resume.as_deref())).transpose()?;
+    plan.twins = twins.as_ref().map(|logs| logs.twins.clone());
     let interrupted = stop_on_signals()?;
     let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left")?;
     let progress =
@@ -132,6 +138,7 @@ pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
         saving,
         anonymous: arguments.anonymous,
         records: !arguments.unrecorded,
+        twin: arguments.twin_json.as_deref().map(serde_json::from_str).transpose()?,
     };
     let mut run = train(job, &plan, |step| {
         checks.add(step, &config);

@@ -22,14 +22,17 @@ pub enum Reason {
     },
     /// It is small, but the same program ran in the same environment.
     Unexplained,
+    /// It is small, but comes after so many bit-identical steps.
+    Late(u64),
 }
 
-pub fn of_divergence(difference: &Difference, reason: Reason) -> Cause {
+/// `shape` is what the noise has made of it, if anything.
+pub fn of_divergence(difference: &Difference, reason: Reason, shape: Option<Cause>) -> Cause {
     match difference {
         Difference::Setting { .. } => Cause::OtherHyperparameter,
         Difference::Missing(slot) | Difference::Extra(slot) => of_absence(slot),
         Difference::Form { slot, .. } => of_phase(slot.phase).unwrap_or(Cause::OtherForm),
-        Difference::Bits(changed) => of_values(changed, reason),
+        Difference::Bits(changed) => of_values(changed, reason, shape),
     }
 }
 
@@ -60,7 +63,7 @@ fn of_absence(slot: &Slot) -> Cause {
     }
 }
 
-fn of_values(changed: &Changed, reason: Reason) -> Cause {
+fn of_values(changed: &Changed, reason: Reason, shape: Option<Cause>) -> Cause {
     let one_bit_flipped = Element::of(changed).is_some_and(|element| element.bit.is_some());
     if matches!(reason, Reason::LoneElement) && (one_bit_flipped || changed.slot.phase != Phase::Init) {
         return Cause::OneElement;
@@ -77,8 +80,9 @@ fn of_values(changed: &Changed, reason: Reason) -> Cause {
         _ if is_batch_statistic => Cause::RunningStatistics,
         (_, Reason::BeyondTolerance { .. }) => Cause::BeyondTolerance,
         (_, Reason::Unexplained) => Cause::RoundingWithoutReason,
-        (_, Reason::TooLarge { after_drift: true }) => Cause::BeyondDrift,
-        _ => Cause::BeyondRounding,
+        (_, Reason::Late(identical_steps)) => Cause::LateOnset { identical_steps },
+        (_, Reason::TooLarge { after_drift: true }) => shape.unwrap_or(Cause::BeyondDrift),
+        _ => shape.unwrap_or(Cause::BeyondRounding),
     }
 }
 

@@ -25,6 +25,10 @@ pub enum Difference<'a> {
 pub struct Changed<'a> {
     pub slot: &'a Slot,
     pub shape: &'a [u64],
+    /// Its slot in the reference, and in the run.
+    pub indices: [usize; 2],
+    /// Both sides' norms, if the logs have them and they are finite.
+    pub norms: Option<[f64; 2]>,
     /// False if only the role's digest differs, so that `slot` merely stands for the role.
     pub is_named: bool,
     /// The tensor's own measure is known on check steps, and for added values.
@@ -60,10 +64,33 @@ impl Measure {
         self.distance.reference_norm / (self.value_count.max(1) as f64).sqrt()
     }
 
+    /// The relative distance that is left once both sides are scaled to one norm. A wrong factor leaves none.
+    pub fn turn(&self) -> f64 {
+        let [old, new] = [&self.reference, &self.run].map(|side| {
+            let norm = side.norm().max(f64::MIN_POSITIVE);
+            side.ordinary
+                .sketch
+                .into_iter()
+                .zip(side.large.sketch)
+                .map(move |(small, large)| (small + large) / norm)
+        });
+        old.zip(new).map(|(old, new)| new - old).fold(0.0, libm::hypot)
+    }
+
     /// Whether one side has a kind of non-finite value that the other lacks.
     pub fn finiteness_differs(&self) -> bool {
         let kinds = |values: &Values| (values.nan > 0, values.infinite > 0);
         kinds(&self.reference) != kinds(&self.run)
+    }
+}
+
+impl Difference<'_> {
+    pub fn slot(&self) -> Option<&Slot> {
+        match self {
+            Self::Missing(slot) | Self::Extra(slot) | Self::Form { slot, .. } => Some(slot),
+            Self::Bits(changed) => Some(changed.slot),
+            Self::Setting { .. } => None,
+        }
     }
 }
 
@@ -257,9 +284,15 @@ impl<'a> Pair<'a> {
             None => totals.and_then(|(old, new)| locate(&old.bits, &new.bits, words, Some(&slot.name))),
         };
         let stands_alone = slot.role == Role::Custom && details.is_some();
+        let norms = reference
+            .norm(reference_slot)
+            .zip(run.norm(run_slot))
+            .map(|(old, new)| [old, new].map(f64::from));
         Some(Difference::Bits(Box::new(Changed {
             slot,
             shape,
+            indices: [reference_slot, run_slot],
+            norms: norms.filter(|norms| norms.iter().all(|norm| norm.is_finite() && *norm >= 0.0)),
             is_named: is_named || word.is_some(),
             own: details.map(|(old, new)| Measure::new(old, new, reference.value_count(reference_slot))),
             role: totals

@@ -6,19 +6,21 @@ use super::align::Alignment;
 use super::cause::{self, Reason};
 use super::differences::{Changed, Difference, Measure};
 use super::element::Element;
-use super::limits::{self, Circumstances, Limits};
+use super::noise::{self, Noise, Suspicion};
 use super::setup::Setup;
-use super::{Drift, Tolerance, locate};
+use super::{Drift, Tolerance, limits, locate, onset};
 use crate::fingerprint::Distance;
 use crate::log::{Phase, Role, Step};
 use crate::verdict::{Cause, Detail, Finding, Gap, Location, Observed};
 
+/// Reordered arithmetic shows at once. After so many bit-identical steps, a first difference has another cause.
+const MANY_STEPS: u64 = 4;
+
 pub struct Judge {
     pub setup: Setup,
-    pub limits: Limits,
+    pub noise: Noise,
     tolerance: Option<Tolerance>,
     onset: Option<Onset>,
-    too_large_from: Option<u64>,
     /// Training steps in which every bit agreed, before the onset.
     identical_steps: u64,
     /// The norm of each added value at the latest check step.
@@ -45,10 +47,9 @@ impl Judge {
     pub fn new(setup: Setup, tolerance: Option<Tolerance>) -> Self {
         Self {
             setup,
-            limits: Limits::default(),
+            noise: Noise::default(),
             tolerance,
             onset: None,
-            too_large_from: None,
             identical_steps: 0,
             added_norms: HashMap::new(),
             unsized_change: None,
@@ -56,10 +57,21 @@ impl Judge {
         }
     }
 
-    pub fn step(&mut self, alignment: &Alignment, reference: &Step, differences: &[Difference]) {
-        if self.divergence.is_some() {
-            return;
+    /// Takes over the noise of the steps before the range, since their drift is no fault of the steps in it.
+    pub fn go_on_from(&mut self, earlier: Self) {
+        self.noise = earlier.noise;
+        self.noise.forget_findings();
+    }
+
+    pub fn step(&mut self, alignment: &Alignment, steps: [&Step; 2], differences: &[Difference]) {
+        if self.divergence.is_none() {
+            self.judge(alignment, steps, differences);
+            self.noise.remember(steps, differences.is_empty() && alignment.is_one_to_one);
         }
+    }
+
+    fn judge(&mut self, alignment: &Alignment, steps: [&Step; 2], differences: &[Difference]) {
+        let reference = steps[0];
         for (fingerprint, slot) in reference.detail.iter().flatten().zip(&reference.layout.slots) {
             if slot.role == Role::Custom {
                 self.added_norms.insert(slot.name.clone(), fingerprint.values.norm());
@@ -69,29 +81,10 @@ impl Judge {
             self.identical_steps += u64::from(reference.number > 0);
             return;
         }
-        let epsilon = [self.setup.epsilon, alignment.epsilon].into_iter().flatten().reduce(f64::max);
-        let epsilon = epsilon.unwrap_or(f32::EPSILON.into());
-        if self.tolerance.is_none() && self.limits.is_blind(self.setup.has_discrete_choices) {
-            self.too_large_from.get_or_insert(reference.number);
-        }
-        self.limits.before_step(reference);
-
-        let distance = |role: Role| {
-            let measures = changes(differences)
-                .filter(|changed| changed.slot.role == role)
-                .filter_map(|changed| changed.role);
-            measures.map(|measure| limits::of_changed_bits(&measure, epsilon)).fold(0.0, f64::max)
-        };
-        // Across splits the activations are not compared, and differ by about one ε.
-        let forward_distance = if alignment.splits.is_some() { epsilon } else { distance(Role::Activation) };
-        let circumstances = Circumstances {
-            epsilon,
-            gradient_distance: distance(Role::ReceivedGradient),
-            forward_distance: self.setup.has_discrete_choices.then_some(forward_distance),
-        };
+        let suspicions = self.noise.weigh(&self.setup, alignment, steps, differences);
         let rulings: Vec<_> = (0..)
-            .zip(differences)
-            .map(|(index, difference)| self.rule(difference, index == 0, alignment, circumstances))
+            .zip(differences.iter().zip(&suspicions))
+            .map(|(index, (difference, suspicion))| self.rule(difference, index == 0, alignment, suspicion))
             .collect();
         // A split may scale its gradients after accumulating them, so what the optimizer got decides.
         let counts = |difference: &Difference| {
@@ -105,23 +98,25 @@ impl Judge {
         let is_diverged = faults.clone().any(|(index, _)| counts(&differences[index]));
         let fault = faults.next().filter(|_| is_diverged);
 
-        if self.onset.is_none() && fault.is_none_or(|(index, _)| index > 0) {
-            self.onset = Some(self.onset_at(reference.number, differences.first(), alignment));
+        let culprit = fault.map(|(index, reason)| match reason {
+            Reason::TooLarge { .. } => noise::culprit(index, differences, &suspicions),
+            _ => noise::Culprit { index, is_singled_out: false, cause: None, since: None },
+        });
+        if self.onset.is_none() && culprit.as_ref().is_none_or(|culprit| culprit.index > 0) {
+            let first = differences.first().zip(suspicions.first());
+            self.onset = Some(self.onset_at(reference.number, first, alignment));
         }
-        if let Some((index, reason)) = fault {
-            return self.diverge(reference.number, &differences[index], reason);
+        if let Some((culprit, (_, reason))) = culprit.zip(fault) {
+            return self.diverge(reference.number, &differences[culprit.index], reason, culprit, &suspicions);
         }
-        for (difference, ruling) in
-            differences.iter().zip(rulings).filter(|(difference, _)| counts(difference))
+        let is_unsized = |(difference, ruling): &(&Difference, Ruling)| {
+            matches!(ruling, Ruling::Unsized) && counts(difference)
+        };
+        if let Some(slot) =
+            differences.iter().zip(rulings).find(is_unsized).and_then(|(difference, _)| difference.slot())
         {
-            match (difference, ruling) {
-                (Difference::Bits(changed), Ruling::Rounding) => self.limits.accept(changed),
-                (Difference::Bits(changed), _) if self.unsized_change.is_none() => {
-                    let tensor = changed.slot.name.clone();
-                    self.unsized_change = Some(Gap::Unsized { step: reference.number, tensor });
-                }
-                _ => {}
-            }
+            self.unsized_change
+                .get_or_insert_with(|| Gap::Unsized { step: reference.number, tensor: slot.name.clone() });
         }
     }
 
@@ -139,7 +134,14 @@ impl Judge {
 
     pub fn drift(&self) -> Option<Drift> {
         let onset = self.onset.as_ref()?.finding.location.clone();
-        Some(Drift { onset, largest: self.limits.drift, too_large_from: self.too_large_from })
+        let noise = Some(&self.noise).filter(|_| self.tolerance.is_none());
+        Some(Drift {
+            onset,
+            largest: self.noise.drift(),
+            too_large_from: noise.and_then(|noise| noise.blind_from),
+            sensitivity: noise.and_then(|noise| noise.sensitivity),
+            is_calibrated: noise.is_some_and(|noise| noise.is_calibrated),
+        })
     }
 
     fn rule(
@@ -147,41 +149,68 @@ impl Judge {
         difference: &Difference,
         opens_step: bool,
         alignment: &Alignment,
-        circumstances: Circumstances,
+        suspicion: &Suspicion,
     ) -> Ruling {
+        let is_first = opens_step && self.onset.is_none() && alignment.splits.is_none();
+        if suspicion.is_excused && !is_first && self.tolerance.is_none() {
+            return Ruling::Rounding;
+        }
         let Difference::Bits(changed) = difference else { return Ruling::Fault(Reason::Discrete) };
-        let is_first = opens_step && self.onset.is_none();
-        let same_arithmetic = self.is_same_arithmetic(alignment);
         let after_drift = self.onset.is_some();
         let (is_too_large, excess) = match self.tolerance {
             Some(tolerance) => {
                 (limits::exceeds_tolerance(changed, tolerance), Reason::BeyondTolerance { after_drift })
             }
-            None => (self.limits.exceeded_by(changed, circumstances), Reason::TooLarge { after_drift }),
+            None => (suspicion.is_fault(), Reason::TooLarge { after_drift }),
         };
-        let has_culprit = changed.peak.is_some() && changed.role.as_ref().is_some_and(locate::has_outlier);
+        let has_culprit = (self.tolerance.is_none() && suspicion.own > 1.0)
+            || (changed.peak.is_some() && changed.role.as_ref().is_some_and(locate::has_outlier));
+        let is_unexplained = is_first && self.is_unexplained(changed, alignment, suspicion.epsilon);
+        let is_lone = || Element::of(changed).is_some_and(|element| element.is_telling);
+        let may_be_corrupt = opens_step && !after_drift && (self.tolerance.is_none() || is_too_large);
         if must_be_exact(changed, is_first) {
             Ruling::Fault(Reason::Discrete)
-        } else if is_first
-            && (self.tolerance.is_none() || is_too_large)
-            && is_corrupt_element(changed, circumstances.epsilon, same_arithmetic)
+        } else if may_be_corrupt
+            && is_lone()
+            && (is_unexplained || self.is_corrupt(changed, alignment, suspicion.epsilon))
         {
             Ruling::Fault(Reason::LoneElement)
         } else if is_too_large && (!changed.includes_ignored || has_culprit) {
             Ruling::Fault(excess)
-        } else if is_first && same_arithmetic && self.nothing_was_reordered(changed) {
+        } else if is_unexplained {
             Ruling::Fault(Reason::Unexplained)
-        } else if is_too_large || !self.is_sized(changed, circumstances) {
+        } else if is_first && self.is_too_late(changed, alignment, suspicion.epsilon) {
+            Ruling::Fault(Reason::Late(self.identical_steps))
+        } else if is_too_large || !self.is_sized(changed, suspicion) {
             Ruling::Unsized
         } else {
             Ruling::Rounding
         }
     }
 
+    /// A lone element is corruption if its change is large, or has no reason and is beyond its last place.
+    fn is_corrupt(&self, changed: &Changed, alignment: &Alignment, epsilon: f64) -> bool {
+        onset::is_large_lone_element(changed, epsilon)
+            || (self.is_same_arithmetic(alignment) && !onset::is_in_last_places(changed, epsilon))
+    }
+
+    /// Only a rare tie can take many steps to show. Another machine may also pick another kernel for a new shape.
+    fn is_too_late(&self, changed: &Changed, alignment: &Alignment, epsilon: f64) -> bool {
+        let is_excused = onset::is_in_last_places(changed, epsilon)
+            || (!self.is_same_arithmetic(alignment) && onset::keeps_its_norm(changed, epsilon));
+        self.identical_steps >= MANY_STEPS && self.tolerance.is_none() && !is_excused
+    }
+
     /// Added values have nothing to do with each other, so a large one could hide any change of a small one.
     /// Format 1 measures them together between check steps. That does if all of the change would be allowed in this one.
-    fn is_sized(&self, changed: &Changed, circumstances: Circumstances) -> bool {
-        let Some(together) = changed.measure() else { return false };
+    fn is_sized(&self, changed: &Changed, suspicion: &Suspicion) -> bool {
+        let Some(together) = changed.measure() else {
+            // One kernel may return its attention map and another not. The gradients then show what norms do not.
+            let is_flowing = matches!(changed.slot.role, Role::Activation | Role::ActivationGradient);
+            return (is_flowing || suspicion.is_rerouted)
+                && self.tolerance.is_none()
+                && changed.norms.is_some();
+        };
         if changed.slot.role != Role::Custom || changed.is_measured_alone() {
             return true;
         }
@@ -194,7 +223,9 @@ impl Judge {
         let at_worst = Changed { role: Some(alone), ..*changed };
         match self.tolerance {
             Some(tolerance) => !limits::exceeds_tolerance(&at_worst, tolerance),
-            None => !self.limits.exceeded_by(&at_worst, circumstances),
+            None => {
+                alone.distance.relative() <= limits::rounding_limit(suspicion.epsilon, self.noise.drift())
+            }
         }
     }
 
@@ -204,10 +235,15 @@ impl Judge {
     }
 
     /// Whether the same code ran on both sides. A script can change in ways that its header does
-    /// not show, but that would have shown in its first steps.
-    fn nothing_was_reordered(&self, changed: &Changed) -> bool {
-        changed.slot.phase == Phase::Init
-            || (self.setup.programs_match && (self.setup.config_is_complete || self.is_late()))
+    /// not show, but that would have shown in its first steps, unless it is a tie in the optimizer.
+    fn is_unexplained(&self, changed: &Changed, alignment: &Alignment, epsilon: f64) -> bool {
+        let may_be_fused = self.identical_steps < MANY_STEPS
+            && changed.slot.phase == Phase::Optimizer
+            && onset::is_in_last_places(changed, epsilon)
+            && Element::of(changed).is_none();
+        let is_same_code = self.setup.config_is_complete || (self.is_late() && !may_be_fused);
+        self.is_same_arithmetic(alignment)
+            && (changed.slot.phase == Phase::Init || (self.setup.programs_match && is_same_code))
     }
 
     /// An optimizer's first step runs other code than the later ones, so two steps must have agreed.
@@ -215,8 +251,10 @@ impl Judge {
         self.identical_steps >= 2
     }
 
-    fn onset_at(&self, step: u64, difference: Option<&Difference>, alignment: &Alignment) -> Onset {
-        let is_suspect = self.is_same_arithmetic(alignment) && self.is_late();
+    fn onset_at(&self, step: u64, first: Option<(&Difference, &Suspicion)>, alignment: &Alignment) -> Onset {
+        let is_tie = matches!(first, Some((Difference::Bits(changed), suspicion)) if onset::is_in_last_places(changed, suspicion.epsilon));
+        let is_suspect = self.is_same_arithmetic(alignment) && self.is_late() && !is_tie;
+        let difference = first.map(|(difference, _)| difference);
         let location = match difference {
             Some(difference) => locate::location(step, self.setup.rank, difference, false),
             None => Location::new(step, self.setup.rank, Phase::Data, Detail::SplitOnly),
@@ -225,24 +263,29 @@ impl Judge {
         Onset { finding: Finding { location, cause }, is_suspect }
     }
 
-    fn diverge(&mut self, step: u64, difference: &Difference, reason: Reason) {
+    fn diverge(
+        &mut self,
+        step: u64,
+        difference: &Difference,
+        reason: Reason,
+        culprit: noise::Culprit,
+        suspicions: &[Suspicion],
+    ) {
         let after_drift = matches!(
             reason,
             Reason::TooLarge { after_drift: true } | Reason::BeyondTolerance { after_drift: true }
         );
-        let location = locate::location(step, self.setup.rank, difference, after_drift);
+        let step = culprit.since.unwrap_or(step);
+        let mut location =
+            locate::location(step, self.setup.rank, difference, after_drift && !culprit.is_singled_out);
+        if suspicions[culprit.index].is_of_group && location.tensor.is_none() {
+            location.group = difference.slot().map(|slot| slot.group.clone());
+        }
         self.divergence = Some(match self.onset.take_if(|onset| onset.is_suspect) {
             Some(onset) => Finding { cause: Cause::SmallBeginning(location.into()), ..onset.finding },
-            None => Finding { location, cause: cause::of_divergence(difference, reason) },
+            None => Finding { location, cause: cause::of_divergence(difference, reason, culprit.cause) },
         });
     }
-}
-
-fn changes<'a>(differences: &'a [Difference<'a>]) -> impl Iterator<Item = &'a Changed<'a>> {
-    differences.iter().filter_map(|difference| match difference {
-        Difference::Bits(changed) => Some(&**changed),
-        _ => None,
-    })
 }
 
 /// Rounding cannot change data, random state or a counter. It can change an index that was
@@ -256,13 +299,4 @@ fn must_be_exact(changed: &Changed, is_first: bool) -> bool {
         Role::Buffer | Role::Parameter => is_integer,
         _ => is_integer && is_first,
     }
-}
-
-fn is_corrupt_element(changed: &Changed, epsilon: f64, same_arithmetic: bool) -> bool {
-    let Some(element) = Element::of(changed).filter(|element| element.is_telling) else { return false };
-    let is_large = element.values.is_some_and(|(old, new)| {
-        let scale = old.abs().max(changed.measure().map_or(0.0, |measure| measure.typical_magnitude()));
-        !new.is_finite() || (new - old).abs() > limits::at_onset(epsilon) * scale
-    });
-    same_arithmetic || is_large
 }

@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 
-use super::align::{Alignment, Item};
-use super::differences::{self, is_essential};
+use super::align::Alignment;
+use super::differences;
 use super::judge::Judge;
+use super::lone::add_lone_tensors;
 use super::setup::Setup;
 use super::tracer::Tracer;
 use super::{Comparison, Options};
 use crate::failure::Failure;
 use crate::log::{Header, Reader, Step, Unseen};
-use crate::verdict::{self, Concern, Coverage, Gap, Observed, Outcome, Side, Spans, Warnings};
+use crate::verdict::{Concern, Coverage, Gap, Observed, Outcome, Side, Spans, Warnings};
 
 const RECENT_ALIGNMENTS: usize = 8;
 
@@ -56,10 +57,11 @@ pub struct LiveComparison {
 
 /// Compares two logs.
 pub fn compare_logs(reference: Reader, mut run: Reader, options: Options) -> Comparison {
-    if !options.trace {
+    let needs_metrics = needs_metrics(&options, &reference) || run.format() == 1;
+    if !needs_metrics {
         run.skip_metrics();
     }
-    let mut comparison = LiveComparison::new(reference, run.header(), options);
+    let mut comparison = LiveComparison::reading(reference, run.header(), options, needs_metrics);
     let failure = loop {
         match run.next_step() {
             Ok(Some(step)) if comparison.push(&step) == Progress::Continue => {}
@@ -73,10 +75,20 @@ pub fn compare_logs(reference: Reader, mut run: Reader, options: Options) -> Com
     comparison.finish(failure, &unseen)
 }
 
+/// Between check steps, the metrics are all the norms that a log of format 1 has.
+fn needs_metrics(options: &Options, reference: &Reader) -> bool {
+    options.trace || reference.format() == 1
+}
+
 impl LiveComparison {
     /// Starts a comparison with a run that has this header.
-    pub fn new(mut reference: Reader, run: &Header, options: Options) -> Self {
-        if !options.trace {
+    pub fn new(reference: Reader, run: &Header, options: Options) -> Self {
+        let needs_metrics = needs_metrics(&options, &reference);
+        Self::reading(reference, run, options, needs_metrics)
+    }
+
+    fn reading(mut reference: Reader, run: &Header, options: Options, needs_metrics: bool) -> Self {
+        if !needs_metrics {
             reference.skip_metrics();
         }
         let setup = Setup::new(reference.header(), run);
@@ -132,7 +144,7 @@ impl LiveComparison {
 
     /// Prepares for a restart that repeats steps. `reference` is the same log, opened again. Findings stay.
     pub fn go_back(&mut self, mut reference: Reader) {
-        if !self.options.trace {
+        if !needs_metrics(&self.options, &reference) {
             reference.skip_metrics();
         }
         (self.reference, self.ahead) = (reference, None);
@@ -181,7 +193,14 @@ impl LiveComparison {
         gaps.extend(self.newer_step.map(|step| Gap::NewerThanReference { step }));
         gaps.extend(self.reference.unseen().iter().chain(run_unseen).cloned().map(Gap::Unseen));
         let blind_from = drift.as_ref().and_then(|drift| drift.too_large_from);
+        if self.options.allow_rounding && !self.options.allow_drift {
+            gaps.extend(blind_from.map(|from_step| Gap::Unverified { from_step }));
+        }
         gaps.extend(blind_from.map(|from_step| Gap::DriftTooLarge { from_step }));
+        gaps.extend(
+            (drift.is_some() && self.options.allow_rounding && self.reference.format() == 1)
+                .then_some(Gap::NoNorms),
+        );
         let mut outcome = Outcome::of(evidence);
         outcome.add_gaps(gaps);
         Comparison {
@@ -221,7 +240,6 @@ impl LiveComparison {
     fn skip_reference_before(&mut self, number: u64) {
         while self.ahead.as_ref().is_none_or(|step| step.number < number) {
             if let Some(skipped) = self.ahead.take() {
-                self.judge.limits.after_step(&skipped);
                 if self.options.steps.contains(skipped.number) && !self.is_repeat(skipped.number) {
                     self.coverage.add_lone_step(Side::Reference, skipped.number);
                 }
@@ -279,23 +297,25 @@ impl LiveComparison {
         if is_in_range && let Some(earlier) = self.judge_before_range.take() {
             self.alignments.clear();
             if earlier.divergence.is_none() {
-                self.judge.limits.inherit(&earlier.limits);
+                self.judge.go_on_from(earlier);
             }
         }
         let (known, is_new) = self.align(reference, run);
         let alignment = &self.alignments[known];
         let differences = differences::list(alignment, reference, run);
         if let Some(earlier) = &mut self.judge_before_range {
-            earlier.step(alignment, reference, &differences);
-            earlier.limits.after_step(reference);
-            self.judge.limits.after_step(reference);
-            return;
+            return earlier.step(alignment, [reference, run], &differences);
         }
-        self.judge.step(alignment, reference, &differences);
-        self.judge.limits.after_step(reference);
+        self.judge.step(alignment, [reference, run], &differences);
 
         if is_new {
-            add_lone_tensors(&mut self.coverage, alignment, [reference, run]);
+            add_lone_tensors(
+                &mut self.coverage,
+                &self.judge.noise,
+                alignment,
+                [reference, run],
+                self.options.allow_rounding,
+            );
         }
         self.splits = self.splits.or(alignment.splits);
         if alignment.splits.is_some() && !alignment.has_result {
@@ -319,6 +339,12 @@ impl LiveComparison {
             let is_onset =
                 self.judge.divergence.as_ref().is_some_and(|first| first.location.step == run.number);
             tracer.step(reference, run, &differences, is_onset);
+            if !differences.is_empty()
+                && self.options.tolerance.is_none()
+                && (is_onset || self.judge.divergence.is_none())
+            {
+                tracer.band(run.number, self.judge.noise.gradient_limit());
+            }
         }
         if [reference, run].iter().all(|step| step.loss.is_some_and(|loss| !loss.0.is_finite())) {
             self.warnings.add(run.number, Concern::NonFiniteOnBothSides { metric: None });
@@ -327,20 +353,6 @@ impl LiveComparison {
         self.steps_differing += u64::from(!differences.is_empty() || alignment.splits.is_some());
         if self.steps_differing == 0 {
             self.identical_steps.get_or_insert([run.number; 2])[1] = run.number;
-        }
-    }
-}
-
-/// A lone tensor that the step cannot do without is no gap, but a difference.
-fn add_lone_tensors(coverage: &mut Coverage, alignment: &Alignment, [reference, run]: [&Step; 2]) {
-    for &item in &alignment.items {
-        let (side, slot) = match item {
-            Item::Missing(slot) => (Side::Reference, &reference.layout.slots[slot]),
-            Item::Extra(slot) => (Side::Run, &run.layout.slots[slot]),
-            Item::Both(..) | Item::Setting(..) => continue,
-        };
-        if !is_essential(slot) {
-            coverage.add_lone_name(side, verdict::Item::Tensor, &slot.name);
         }
     }
 }

@@ -11,6 +11,9 @@ mod judge;
 mod limits;
 mod live;
 mod locate;
+mod lone;
+mod noise;
+mod onset;
 mod options;
 mod ranks;
 mod result;
@@ -19,6 +22,7 @@ mod setup;
 #[cfg(test)]
 pub(crate) mod tests;
 mod tracer;
+mod twins;
 
 pub use checkpoints::{CheckpointComparison, compare_checkpoints};
 pub use error::CompareError;
@@ -27,6 +31,7 @@ pub use limits::rounding_limit;
 pub use live::{LiveComparison, Progress, compare_logs};
 pub use options::{MetricPair, Options, Tolerance};
 pub use ranks::compare_sets;
-pub use result::{Comparison, Drift};
+pub use result::{Comparison, Drift, Sensitivity};
 pub use scalars::compare_scalars;
-pub use setup::{is_inert, is_inert_config, list_differences};
+pub use setup::{declared_epsilon, is_inert, is_inert_config, list_differences};
+pub use twins::{Calibrator, TwinError, Twins};

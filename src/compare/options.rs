@@ -16,6 +16,8 @@ pub struct Options {
     pub ignore: Vec<Pattern>,
     /// Whether a difference of rounding passes.
     pub allow_rounding: bool,
+    /// Whether the steps pass too in which drift could hide a fault.
+    pub allow_drift: bool,
     /// Whether to go on after a divergence.
     pub keep_going: bool,
     /// Whether to stop at the onset of rounding, rather than go on and look for a bug behind it.

@@ -34,8 +34,29 @@ pub struct Drift {
     pub onset: Location,
     /// The largest relative L2 distance of any role that was accepted as rounding.
     pub largest: f64,
-    /// From this step on, only gross faults stand out above the drift.
+    /// From this step on, the drift could hide even a doubled gradient.
     pub too_large_from: Option<u64>,
+    pub sensitivity: Option<Sensitivity>,
+    /// Whether the noise of twins was known.
+    pub is_calibrated: bool,
+}
+
+/// By what share one gradient had to be too large to be seen at once, in the best step and in the worst.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+pub struct Sensitivity {
+    pub best: f64,
+    pub worst: f64,
+    pub worst_step: u64,
+}
+
+impl Drift {
+    /// A pass over several ranks is worth what the worst of them is.
+    fn merge(&mut self, other: &Self) {
+        self.largest = self.largest.max(other.largest);
+        self.too_large_from = self.too_large_from.into_iter().chain(other.too_large_from).min();
+        self.sensitivity =
+            self.sensitivity.into_iter().chain(other.sensitivity).max_by(|a, b| a.worst.total_cmp(&b.worst));
+    }
 }
 
 impl Comparison {
@@ -65,6 +86,9 @@ impl Comparison {
         parts.sort_by_key(|part| part.outcome.gravity());
         let merged = parts.into_iter().reduce(|mut merged, other| {
             merged.outcome.merge(other.outcome);
+            if let Some((own, other)) = merged.drift.as_mut().zip(other.drift) {
+                own.merge(&other);
+            }
             merged.trace = merged.trace.or(other.trace);
             merged.warnings.merge(other.warnings);
             let spans = merged.identical_steps.zip(other.identical_steps);

@@ -34,6 +34,13 @@ pub struct Setup {
     /// Whether the configuration describes the whole program, as that of `train` does.
     pub config_is_complete: bool,
     pub has_discrete_choices: bool,
+    pub has_routers: bool,
+    /// Whether gradients are reduced over ranks, perhaps in a coarser dtype than their own.
+    pub is_distributed: bool,
+    /// Whether float32 matrices may be multiplied in a coarser format.
+    pub has_coarse_products: bool,
+    /// Whether the reference's calibration holds for both: twins say nothing of a coarser precision than their own.
+    pub trusts_twins: bool,
     /// The ε of the lowest compute dtype that either header declares.
     pub epsilon: Option<f64>,
 }
@@ -61,14 +68,20 @@ impl Setup {
             });
         }
 
+        let epsilons = [reference, run].map(declared_epsilon);
+        let epsilon = epsilons.into_iter().flatten().reduce(f64::max);
         Self {
+            has_routers: reference.has_routers || run.has_routers,
+            is_distributed: reference.world_size.max(run.world_size) > 1,
+            has_coarse_products: [reference, run].into_iter().any(has_coarse_products),
+            trusts_twins: epsilons[0] == epsilon,
             rank: run.rank,
             differences,
             environments_match,
             has_discrete_choices: reference.has_discrete_choices || run.has_discrete_choices,
             programs_match,
             config_is_complete: reference.source == "train" && run.source == "train",
-            epsilon: [reference, run].into_iter().filter_map(declared_epsilon).reduce(f64::max),
+            epsilon,
         }
     }
 }
@@ -83,7 +96,16 @@ pub fn is_inert_config(name: &str) -> bool {
     INERT_CONFIG.contains(&name)
 }
 
-fn declared_epsilon(header: &Header) -> Option<f64> {
+fn has_coarse_products(header: &Header) -> bool {
+    let mut switches = header
+        .environment
+        .iter()
+        .filter(|(name, _)| name.ends_with("matmul_fp32_precision") || *name == "compute_dtype");
+    switches.any(|(_, value)| value == TF32.0 || value == "bf16")
+}
+
+/// The ε of the lowest dtype that the run has computed in.
+pub fn declared_epsilon(header: &Header) -> Option<f64> {
     let name = header.environment.get("compute_dtype")?;
     let dtype = if name == TF32.0 { TF32.1 } else { serde_json::from_value(name.clone()).ok()? };
     dtype.epsilon()

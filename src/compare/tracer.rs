@@ -46,7 +46,7 @@ impl Tracer {
             self.distances.push(Label::Role(role.clone()), step, distance);
         }
         let changed: HashSet<_> =
-            differences.iter().filter_map(slot).map(|slot| slot.group.as_str()).collect();
+            differences.iter().filter_map(Difference::slot).map(|slot| slot.group.as_str()).collect();
         let norms: HashMap<_, _> = run.group_metrics("grad_l2").collect();
         for (group, norm) in reference.group_metrics("grad_l2") {
             let change =
@@ -62,23 +62,22 @@ impl Tracer {
         }
     }
 
+    /// Notes the distance that the gradients were allowed in this step.
+    pub fn band(&mut self, step: u64, limit: Option<f64>) {
+        if let Some(limit) = limit {
+            self.distances.noise.push(step, limit);
+        }
+    }
+
     pub fn finish(self) -> Trace {
         Trace { charts: vec![self.losses, self.distances], heat: Some(self.heat), layers: self.layers }
-    }
-}
-
-fn slot<'a>(difference: &Difference<'a>) -> Option<&'a Slot> {
-    match difference {
-        Difference::Missing(slot) | Difference::Extra(slot) | Difference::Form { slot, .. } => Some(slot),
-        Difference::Bits(changed) => Some(changed.slot),
-        Difference::Setting { .. } => None,
     }
 }
 
 fn layers(reference: &Step, differences: &[Difference]) -> Vec<Layer> {
     let by_slot: HashMap<_, _> = differences
         .iter()
-        .filter_map(|difference| Some((slot(difference)?.identity(), difference)))
+        .filter_map(|difference| Some((difference.slot()?.identity(), difference)))
         .collect();
     let row = |slot: &Slot| {
         let difference = by_slot.get(&slot.identity());

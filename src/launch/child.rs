@@ -46,7 +46,7 @@ pub fn run(words: &[OsString], invitation: &link::Invitation) -> Result<Ended> {
 
     let mut passed_on = [&INTERRUPTIONS[..], &WARNINGS, &OTHER_SIGNALS].concat();
     passed_on.retain(|&signal| !is_ignored(signal));
-    let mut witness = Witness::start(&passed_on);
+    let mut witnesses = [false, true].map(|stands_apart| Witness::start(&passed_on, stands_apart));
     let mut signals = Signals::new(passed_on.iter().chain(&[SIGCHLD]))?;
     let mut child = command.spawn().with_context(|| format!("cannot run {}", program.display()))?;
     let (pid, mut received, mut due) = (Pid::from_child(&child), BTreeSet::new(), BTreeSet::new());
@@ -61,8 +61,9 @@ pub fn run(words: &[OsString], invitation: &link::Invitation) -> Result<Ended> {
         }
         std::thread::sleep(BROADCAST_TIME);
         let is_in_group = getpgid(Some(pid)) == Ok(getpgrp());
-        let mut broadcast = witness.as_mut().map(Witness::signals).unwrap_or_default();
-        broadcast.retain(|_| is_in_group);
+        let [of_group, of_all] =
+            witnesses.each_mut().map(|own| own.as_mut().map(Witness::signals).unwrap_or_default());
+        let broadcast = if is_in_group { of_group } else { of_all };
         for signal in due.difference(&broadcast).filter_map(|&signal| Signal::from_named_raw(signal)) {
             _ = kill_process(pid, signal);
         }

@@ -48,6 +48,11 @@ pub enum LaunchError {
          check that it trains, with a torch.optim.Optimizer"
     )]
     NeverStepped,
+    #[error(
+        "the job took no further step, so its log stays unfinished; if it had taken all its steps before, compare \
+         the log with --steps, or run the job again from its start"
+    )]
+    NothingToContinue,
     #[error("the command never imported torch, so it took no optimizer step; give the command that trains")]
     NeverImportedTorch,
     #[error(

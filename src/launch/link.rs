@@ -63,6 +63,8 @@ impl Link {
         header: &Header,
         initial: &Step,
     ) -> Result<(Self, Welcome)> {
+        // A second process need not wait as long as the first to learn that there is no verdict.
+        scratch::problem(&invitation.folder).map_or(Ok(()), Err)?;
         let connect = || -> Result<(Self, Welcome)> {
             let stream = UnixStream::connect(invitation.folder.join(scratch::SOCKET))?;
             let mut socket = Socket::new(stream, if invitation.may_stop { Duration::MAX } else { PATIENCE })?;

@@ -39,7 +39,7 @@ pub use rank_log::{Arrival, RankLog};
 
 use crate::log::{Header, ranks};
 use crate::record::Recording;
-use crate::session::{Plan, Run};
+use crate::session::{Plan, Run, Twin, TwinLogs, run_twins};
 use exchange::Server;
 use messages::Message;
 use scratch::Scratch;
@@ -69,13 +69,15 @@ pub struct Strict {
     pub threads: u16,
 }
 
-/// What `bisect` wants seen beyond the usual. No log's settings hold it.
+/// What `bisect` and `--calibrate` want beyond the usual. No log's settings hold it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Probing {
     /// Which layers draw random numbers, and each microbatch's weight.
     pub splits: bool,
     /// Every operator of this step, written to this file.
     pub trace: Option<(u64, PathBuf)>,
+    /// Perturb the initial weights.
+    pub twin: Option<Twin>,
 }
 
 impl Default for Strict {
@@ -94,6 +96,28 @@ impl Config {
 /// A name that no other run has.
 pub fn new_run_name() -> String {
     format!("{:016x}", RandomState::new().hash_one(std::time::SystemTime::now()))
+}
+
+/// Runs the twins of `command`, unless the `plan` of its real run is bound to fail.
+pub fn record_twins(
+    command: &[OsString],
+    config: &Config,
+    plan: &Plan,
+    progress: &dyn Fn(&str),
+) -> Result<TwinLogs> {
+    requeue::check(plan, &requeue::job_of(command))?;
+    run_twins(None, progress, &mut |log, twin| {
+        let num_steps = if twin.is_some() { config.num_steps } else { Some(NonZeroU64::MIN) };
+        let config = Config { num_steps, health: false, ..config.clone() };
+        let plan = Plan { generate: Some(log.into()), ..Plan::default() };
+        let run = record(command, &config, &Probing { twin, ..Probing::default() }, &plan)?;
+        run.judgement
+            .outcome()
+            .evidence()
+            .failure
+            .as_ref()
+            .map_or(Ok(()), |failure| Err(anyhow!("{failure}")))
+    })
 }
 
 /// Runs `command` to its end, or until the plan has its answer.
@@ -159,7 +183,10 @@ pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &P
             Some(failure) if failure.downcast_ref() != ended.error.as_ref() || ended.error.is_none() => {
                 anyhow!("{failure}")
             }
-            _ => scratch.why_nothing_was_recorded(ended.error).into(),
+            _ => match scratch.why_nothing_was_recorded(ended.error) {
+                LaunchError::NeverStepped if continues => LaunchError::NothingToContinue.into(),
+                reason => reason.into(),
+            },
         }
     })
 }

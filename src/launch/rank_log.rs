@@ -43,8 +43,10 @@ impl RankLog {
         may_continue: bool,
     ) -> Result<(Self, Welcome)> {
         let unfinished = requeue::unfinished(plan, arrival.header.rank).filter(|_| may_continue);
+        let mut may_be_a_tail = false;
         if let Some(requeue::Unfinished { path, is_spare }) = unfinished {
             let (mut log, reader) = Self::replay(plan, config, &path)?;
+            may_be_a_tail = log.has_unknown_weights(arrival) && !log.is_other_program(arrival);
             let resumed_from = log.resume_point(arrival).filter(|&step| step > 0 && log.last_step() > 0);
             if resumed_from.is_some() {
                 log.session.take_over(&path, &reader)?;
@@ -54,8 +56,14 @@ impl RankLog {
             }
         }
         let mut log = Self::new(Session::start(plan, arrival.header, &config.recording)?, plan, config);
+        if may_be_a_tail {
+            log.doubt_the_start()?;
+        }
         let given = config.first_step.map(|first| first.get() - 1);
-        let resumed_from = given.or_else(|| step_in_reference(plan, arrival)).or(arrival.optimizer_steps);
+        let resumed_from = given
+            .or_else(|| step_in_reference(plan, arrival))
+            .or_else(|| step_of_first_rank(plan, arrival))
+            .or(arrival.optimizer_steps);
         log.begin(resumed_from, 0, arrival).map(|welcome| (log, welcome))
     }
 
@@ -108,10 +116,33 @@ impl RankLog {
         if step > last {
             self.session.gap(&UnseenKind::StepsBeforeResume.into())?;
         }
+        let is_doubtful = step == 0 && self.has_unknown_weights(arrival);
+        if step > 0 && !self.has_finished && self.is_other_program(arrival) {
+            self.session.gap(&UnseenKind::ChangedOnResume.into())?;
+        }
         self.closing.take_if(|_| step != last);
         self.history.go_back_to(step);
         self.session.restart(step, arrival.header)?;
+        if is_doubtful {
+            self.doubt_the_start()?;
+        }
         self.begin(resumed_from, last, arrival)
+    }
+
+    fn has_unknown_weights(&self, arrival: &Arrival) -> bool {
+        self.last_step() > 0 && self.history.find(arrival.initial, arrival.optimizer_steps).is_none()
+    }
+
+    fn is_other_program(&self, arrival: &Arrival) -> bool {
+        ["script_sha256", "determinism"]
+            .iter()
+            .any(|name| self.session.header().config.get(*name) != arrival.header.config.get(*name))
+    }
+
+    /// An optimizer without state counts no steps, so a resume from weights that no step had looks like a fresh start.
+    fn doubt_the_start(&mut self) -> Result<()> {
+        self.session.may_be_a_tail = true;
+        self.session.gap(&UnseenKind::UnknownResumeStep.into())
     }
 
     /// The weights decide. Failing those, the optimizer's count does.
@@ -213,9 +244,20 @@ impl RankLog {
     }
 }
 
-/// The step of the reference whose weights the process begins with.
-fn step_in_reference(plan: &Plan, Arrival { header, initial, optimizer_steps }: &Arrival) -> Option<u64> {
-    let mut reference = Reader::open(&ranks::path(plan.compare.as_ref()?, header.rank)).ok()?;
+fn step_in_reference(plan: &Plan, arrival: &Arrival) -> Option<u64> {
+    step_in(Reader::open(&ranks::path(plan.compare.as_ref()?, arrival.header.rank)).ok()?, arrival)
+}
+
+/// A rank that an elastic restart has added has no past of its own.
+fn step_of_first_rank(plan: &Plan, arrival: &Arrival) -> Option<u64> {
+    let first = Reader::open(&requeue::unfinished(plan, 0)?.path).ok()?;
+    let is_added =
+        arrival.header.rank >= first.header().world_size && first.header().run == arrival.header.run;
+    is_added.then(|| step_in(first, arrival))?
+}
+
+/// The step of this log whose weights the process begins with.
+fn step_in(mut reference: Reader, Arrival { initial, optimizer_steps, .. }: &Arrival) -> Option<u64> {
     reference.skip_metrics();
     let mut history = History::default();
     while let Ok(Some(step)) = reference.next_step() {

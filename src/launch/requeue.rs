@@ -23,7 +23,15 @@ pub struct Unfinished {
 
 /// The same for the same command. It tells no more of a secret than the masked command does.
 pub fn job_of(command: &[OsString]) -> String {
-    let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
+    let mut words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
+    // A job that is queued again gets other nodes, and tells its launcher of them.
+    let mut is_value = false;
+    words.retain(|word| {
+        let is_flag = ["--rdzv", "--master", "--node_rank", "--node-rank", "--main_process"]
+            .iter()
+            .any(|start| word.starts_with(start));
+        !std::mem::replace(&mut is_value, is_flag && !word.contains('=')) && !is_flag
+    });
     Sha256::digest(mask(&words).join("\0"))[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
@@ -51,7 +59,8 @@ pub fn check(plan: &Plan, job: &str) -> Result<bool> {
 /// Under `--force`, the log that was to replace the old one comes first.
 pub fn unfinished(plan: &Plan, rank: u32) -> Option<Unfinished> {
     let path = ranks::path(plan.generate.as_ref()?, rank);
-    let partial = plan.force.then(|| replace::partial(&path));
+    let may_continue = matches!(progress(&path), Some(Progress::Ended(end)) if end.may_continue);
+    let partial = (plan.force || may_continue).then(|| replace::partial(&path));
     let candidates = partial.map(|partial| (partial, true)).into_iter().chain([(path, false)]);
     let mut unfinished = candidates.filter_map(|(path, is_partial)| {
         let is_spare = match progress(&path)? {

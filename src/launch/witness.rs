@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 pub struct Witness {
@@ -13,8 +14,8 @@ pub struct Witness {
 }
 
 impl Witness {
-    /// `None` on a system without a shell.
-    pub fn start(signals: &[i32]) -> Option<Self> {
+    /// `None` on a system without a shell. One that `stands_apart` has a process group of its own.
+    pub fn start(signals: &[i32], stands_apart: bool) -> Option<Self> {
         let traps: String =
             signals.iter().map(|signal| format!("trap 'echo {signal}; had=1' {signal}; ")).collect();
         // A signal makes `read` fail as the end of its input does, which comes when `record` is gone.
@@ -27,6 +28,9 @@ impl Witness {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::null());
+        if stands_apart {
+            command.process_group(0);
+        }
         let mut shell = command.spawn().ok()?;
         let mut witness = Self { lines: BufReader::new(shell.stdout.take()?), shell };
         // The first answer shows that the traps are set.

@@ -57,6 +57,11 @@ pub fn check_access(path: &Path) -> Result<()> {
             error.kind()
         )
     })?;
+    if let Err(error) = OpenOptions::new().append(true).open(path)
+        && error.kind() == ErrorKind::PermissionDenied
+    {
+        bail!("{} is read-only; make it writable, or choose another name", path.display());
+    }
     // The launchers of several nodes may ask at once, and a shared lock lets them.
     File::open(path).map_or(Ok(()), |file| require_lock(file.try_lock_shared(), path))
 }

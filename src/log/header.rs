@@ -44,6 +44,12 @@ pub struct Header {
     /// Whether the model has ReLUs, maxima or routers, whose decisions rounding can flip.
     #[serde(rename = "has_kinks")]
     pub has_discrete_choices: bool,
+    /// Whether some of those decisions are a router's, whose flips change the forward pass.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_routers: bool,
+    /// Whether its steps hold the noise that twins have shown.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub calibrated: bool,
     /// What was asked for.
     pub config: Settings,
     /// What was found: versions, hardware, and flags as read back.
@@ -90,6 +96,8 @@ impl Header {
             shard: None,
             repeatable: true,
             has_discrete_choices: false,
+            has_routers: false,
+            calibrated: false,
             config,
             environment,
             injected: Vec::new(),

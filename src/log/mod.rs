@@ -1,6 +1,7 @@
 //! The log: its records, and how they are written and read. `docs/log-format.md` is the specification.
 
 mod any;
+mod calibration;
 mod compression;
 mod destination;
 mod ends;
@@ -26,6 +27,7 @@ mod writer;
 
 pub use crate::fingerprint::{Shape, element_count};
 pub use any::Log;
+pub use calibration::{Calibration, Noise};
 pub use destination::{check_access, check_path};
 pub use ends::{Progress, progress};
 pub use error::LogError;

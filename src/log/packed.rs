@@ -9,6 +9,7 @@ use base64::engine::general_purpose::NO_PAD;
 use fearless_simd::{Level, dispatch};
 use smallvec::SmallVec;
 
+use super::{Calibration, Noise};
 use crate::fingerprint::{BUCKETS, Band, Bits, Fingerprint};
 
 static BASE64: LazyLock<Simd> = LazyLock::new(|| Simd::standard(NO_PAD));
@@ -35,6 +36,28 @@ pub fn unpack_tags(text: &str) -> Result<Vec<u32>> {
         }
     });
     Ok(tags)
+}
+
+pub fn pack_norms(norms: impl Iterator<Item = f32>) -> String {
+    BASE64.encode(norms.flat_map(f32::to_le_bytes).collect::<Vec<_>>())
+}
+
+pub fn unpack_norms(text: &str) -> Result<Vec<f32>> {
+    let bytes = BASE64.decode(text).context("the norms are not base64")?;
+    let (norms, rest) = bytes.as_chunks();
+    ensure!(rest.is_empty(), "the last norm is too short");
+    Ok(norms.iter().copied().map(f32::from_le_bytes).collect())
+}
+
+pub fn pack_calibration(Calibration { norms, roles, distances }: &Calibration) -> [String; 3] {
+    [norms, roles, distances].map(|list| BASE64.encode(list.iter().map(|noise| noise.0).collect::<Vec<_>>()))
+}
+
+pub fn unpack_calibration([norms, roles, distances]: &[String; 3]) -> Result<Calibration> {
+    let unpack = |text| -> Result<_> {
+        Ok(BASE64.decode(text).context("the noise is not base64")?.into_iter().map(Noise).collect())
+    };
+    Ok(Calibration { norms: unpack(norms)?, roles: unpack(roles)?, distances: unpack(distances)? })
 }
 
 pub fn pack(fingerprint: &Fingerprint) -> String {

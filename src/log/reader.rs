@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Error, Result, anyhow, ensure};
 
 use super::lines::SealedLines;
-use super::packed::{unpack, unpack_tags};
+use super::packed::{unpack, unpack_calibration, unpack_norms, unpack_tags};
 use super::read_ahead::Lines;
 use super::wire::{DetailLine, LAYOUT_IDS, LayoutLine, Line, MAGIC, ShapesLine, StepLine};
 use super::{Attempt, Ending, Header, Layout, LogError, Outcome, RoleSummary, Shape, Slot, Step, Unseen};
@@ -209,7 +209,14 @@ impl Decoder {
         let skips_metrics = self.skips_metrics;
         let Known { layout, shapes } = self.known(line.layout)?;
         let tags = unpack_tags(&line.tags.0)?;
+        let norms = line.norms.map_or(Ok(Vec::new()), |norms| unpack_norms(&norms.0))?;
+        let calibration = line.noise.as_ref().map(unpack_calibration).transpose()?;
         let fits_layout = tags.len() == layout.slots.len()
+            && [0, tags.len()].contains(&norms.len())
+            && calibration.as_ref().is_none_or(|noise| {
+                (noise.norms.len(), noise.roles.len()) == (tags.len(), layout.roles.len())
+                    && [0, tags.len()].contains(&noise.distances.len())
+            })
             && line.roles.len() == layout.roles.len()
             && line.peaks.len() == layout.roles.len()
             && line.peaks.iter().enumerate().all(|(role, &peak)| layout.role_of.get(peak) == Some(&role))
@@ -229,6 +236,8 @@ impl Decoder {
             layout: layout.clone(),
             shapes: shapes.clone(),
             tags,
+            norms,
+            calibration,
             roles,
             settings: line.settings.into_owned(),
             metrics: line.metrics.into_owned(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Layout, Number, Role, Shape};
+use super::{Calibration, Layout, Number, Role, Shape};
 use crate::fingerprint::Fingerprint;
 use crate::fingerprint::keys::mix;
 
@@ -19,6 +19,10 @@ pub struct Step {
     pub shapes: Arc<Vec<Shape>>,
     /// One per slot.
     pub tags: Vec<u32>,
+    /// One per slot, as read from a log of format 2. [`Step::norm`] has those of any step.
+    pub norms: Vec<f32>,
+    /// It is there in a log that was made with `--calibrate`.
+    pub calibration: Option<Calibration>,
     /// One per role.
     pub roles: Vec<RoleSummary>,
     /// One per hyperparameter, as text.
@@ -132,6 +136,11 @@ impl Step {
             Some(detail) => detail.get(slot),
             None => self.added.get(self.layout.added.binary_search(&slot).ok()?),
         }
+    }
+
+    /// The L2 norm of one tensor, to the digits that a log keeps. Format 1 has it on check steps only.
+    pub fn norm(&self, slot: usize) -> Option<f32> {
+        self.norms.get(slot).copied().or_else(|| Some(self.own_fingerprint(slot)?.norm() as f32))
     }
 
     /// One number that changes with any bit of any tensor.

@@ -10,19 +10,28 @@ use super::wire::{StepLine, Text};
 
 static METRICS: LazyLock<Finder> = LazyLock::new(|| Finder::new(",\"metrics\":["));
 const TAGS: &str = "],\"tags\":\"";
+const NORMS: &str = ",\"norms\":\"";
 const ROLES: &str = "\",\"roles\":[";
 
 /// With `skips_metrics`, the list of metrics may come back empty. `scratch` is overwritten.
 pub fn parse<'a>(text: &'a str, skips_metrics: bool, scratch: &'a mut String) -> Result<StepLine<'a>> {
     if let Some(parts) = Parts::of(text) {
         scratch.clear();
-        scratch.extend([parts.head, if skips_metrics { "" } else { parts.metrics }, TAGS, ROLES, parts.tail]);
+        scratch.extend([parts.head, if skips_metrics { "" } else { parts.metrics }, TAGS, ROLES]);
+        let norms =
+            parts.tail.split_once(NORMS).and_then(|(before, rest)| Some((before, rest.split_once('"')?)));
+        match norms {
+            Some((before, (_, after))) => scratch.extend([before, NORMS, "\"", after]),
+            None => scratch.push_str(parts.tail),
+        }
         // The parts may have been those of a field that a later version added.
         if let Ok(line) = serde_json::from_str::<StepLine>(scratch)
             && line.tags.0.is_empty()
             && line.roles.is_empty()
+            && line.norms.as_ref().map(|norms| norms.0.len()) == norms.map(|_| 0)
         {
-            return Ok(StepLine { tags: Text(parts.tags.into()), roles: parts.roles, ..line });
+            let norms = norms.map(|(_, (text, _))| Text(text.into()));
+            return Ok(StepLine { tags: Text(parts.tags.into()), roles: parts.roles, norms, ..line });
         }
     }
     Ok(serde_json::from_str(text)?)

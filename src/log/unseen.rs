@@ -20,6 +20,7 @@ pub enum UnseenKind {
     /// Format 1 kept the first take of a repeated step.
     RepeatedWithOtherBits,
     FirstTakeDiffered,
+    ChangedOnResume,
     StepsBeforeResume,
     WorldSizeChanged,
     /// The subject is the name of the container's class.

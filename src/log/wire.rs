@@ -88,6 +88,10 @@ pub struct StepLine<'a> {
     #[serde(borrow)]
     pub roles: Vec<Text<'a>>,
     pub peaks: Vec<usize>,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    pub norms: Option<Text<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub noise: Option<[String; 3]>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use super::destination::Destination;
-use super::packed::{pack, pack_onto, pack_tags};
+use super::packed::{pack, pack_calibration, pack_norms, pack_onto, pack_tags};
 use super::seal::Chain;
 use super::wire::{DetailLine, HeaderLine, LAYOUT_IDS, LayoutLine, Line, ShapesLine, StepLine, Text};
 use super::{Attempt, Ending, FORMAT_VERSION, Header, Layout, Shape, Slot, Step, Unseen};
@@ -124,6 +124,8 @@ impl Writer {
             tags: Text(pack_tags(&step.tags).into()),
             roles: step.roles.iter().map(|role| Text(pack(&role.fingerprint).into())).collect(),
             peaks: step.roles.iter().map(|role| role.peak).collect(),
+            norms: Some(Text(pack_norms((0..step.tags.len()).map_while(|slot| step.norm(slot))).into())),
+            noise: step.calibration.as_ref().map(pack_calibration),
         }))?;
         self.held_detail = None;
         match &step.detail {

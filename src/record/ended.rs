@@ -77,6 +77,8 @@ impl Completion {
         let layout = self.share_layout(slots, setting_names, metric_names)?;
         Ok(Step {
             added: Vec::new(),
+            norms: Vec::new(),
+            calibration: None,
             number,
             shapes: self.shapes.clone(),
             tags: fingerprints.iter().map(Fingerprint::tag).collect(),
@@ -132,6 +134,8 @@ pub fn with_added_values(closing: &Step, step: &Step) -> Result<Step> {
         tags: [&closing.tags[..], &step.tags[..]].concat(),
         roles: layout.roles.iter().map(|members| summarise(&layout, members, &fingerprints)).collect(),
         detail: Some(fingerprints),
+        norms: Vec::new(),
+        calibration: None,
         layout: Arc::new(layout),
         ..step.clone()
     })

@@ -2,7 +2,7 @@
 
 use super::wording::{self, Remedies, listing, place, steps};
 use super::{Report, View};
-use crate::compare::Comparison;
+use crate::compare::{Comparison, Sensitivity};
 use crate::log::Number;
 use crate::verdict::Verdict;
 
@@ -27,6 +27,7 @@ impl Report {
             }
         }
         report.summary.extend(course(comparison));
+        report.summary.extend(worth(comparison));
         report.trace = comparison.trace.clone();
         report.view = View {
             ranks: comparison.ranks,
@@ -91,6 +92,26 @@ fn course(comparison: &Comparison) -> Option<String> {
         )),
         (None, _) => None,
     }
+}
+
+/// What it is worth that no fault was found.
+fn worth(comparison: &Comparison) -> Option<String> {
+    let drift = comparison.drift.as_ref().filter(|_| comparison.outcome.is(Verdict::Rounding))?;
+    let Sensitivity { best, worst, worst_step } = drift.sensitivity?;
+    let noise =
+        if drift.is_calibrated { "By the calibrated noise" } else { "By the noise that the runs have shown" };
+    let [best, worst] = [best, worst].map(wording::percent);
+    Some(match drift.too_large_from {
+        Some(step) => format!(
+            "{noise}, nine in ten gradients would each have been seen if {best} too large at best, and from step {step} on not even if doubled."
+        ),
+        None if best == worst => {
+            format!("{noise}, nine in ten gradients would each have been seen if {worst} too large.")
+        }
+        None => format!(
+            "{noise}, nine in ten gradients would each have been seen if {best} too large at best, and {worst} at worst (step {worst_step})."
+        ),
+    })
 }
 
 fn identical([first, last]: [u64; 2]) -> String {

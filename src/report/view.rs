@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::wording::{self, Remedies};
-use crate::compare::Drift;
+use crate::compare::{Drift, Sensitivity};
 use crate::log::import::UNDATED;
 use crate::log::{Number, Phase, Settings, to_settings};
 use crate::verdict::{
@@ -75,6 +75,8 @@ pub struct DriftView {
     pub onset: LocationView,
     pub largest: f64,
     pub too_large_from: Option<u64>,
+    pub smallest_fault: Option<Sensitivity>,
+    pub calibrated: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -137,8 +139,14 @@ impl From<&Cause> for CauseView {
 }
 
 impl From<&Drift> for DriftView {
-    fn from(Drift { onset, largest, too_large_from }: &Drift) -> Self {
-        Self { onset: onset.into(), largest: *largest, too_large_from: *too_large_from }
+    fn from(drift: &Drift) -> Self {
+        Self {
+            onset: (&drift.onset).into(),
+            largest: drift.largest,
+            too_large_from: drift.too_large_from,
+            smallest_fault: drift.sensitivity,
+            calibrated: drift.is_calibrated,
+        }
     }
 }
 

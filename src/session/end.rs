@@ -3,7 +3,7 @@
 use super::golden::{self, Kept, NotReplaced};
 use super::{Judgement, Run, Session};
 use crate::failure::Failure;
-use crate::log::{self, Ending, ranks};
+use crate::log::{self, Ending, UnseenKind, ranks};
 use crate::verdict::{Evidence, Gap, Outcome, Question};
 
 /// How a run has ended.
@@ -28,6 +28,11 @@ pub enum Length {
 pub fn finish(first: Session, others: Vec<Session>, End { mut failure, length, was_warned }: End) -> Run {
     let mut sessions: Vec<_> = [first].into_iter().chain(others).collect();
     let has_diverged = sessions.iter().any(Session::has_diverged);
+    for twins in
+        sessions.iter_mut().filter_map(|session| session.calibrator.as_mut()).filter(|_| !has_diverged)
+    {
+        failure = failure.or_else(|| twins.expect_end().err().map(Into::into));
+    }
     let kept = reason_to_keep(&sessions, length).filter(|_| failure.is_none());
     let ending = match &failure {
         Some(failure) => Ending::failed(failure.to_string()),
@@ -84,8 +89,14 @@ fn reason_to_keep(sessions: &[Session], length: Length) -> Option<Kept> {
         None
     } else if sessions.iter().any(Session::has_diverged) {
         Some(Kept::Faulty)
-    } else if sessions.iter().any(|session| session.is_non_finite) {
+    } else if sessions.iter().any(|session| session.finiteness.is_broken()) {
         Some(Kept::NonFinite)
+    } else if sessions.iter().any(|session| session.may_be_a_tail) {
+        Some(Kept::MayBeATail)
+    } else if !first.plan.force
+        && sessions.iter().any(|session| session.facts.unseen.contains(&UnseenKind::FirstTakeDiffered.into()))
+    {
+        Some(Kept::OtherBits)
     } else if length == Length::AsAsked {
         None
     } else {

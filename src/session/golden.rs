@@ -1,11 +1,12 @@
 //! Decides whether the old logs give way to the new ones.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::log::{Header, Outcome, Progress, Reader, progress, ranks, replace};
+use crate::log::{Header, Outcome, Progress, Reader, Role, Step, progress, ranks, replace};
 
 /// Why a golden log stays, though the run that was to replace it has not failed.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -14,6 +15,12 @@ pub enum Kept {
     Faulty,
     #[error("the run ends in NaN or infinity")]
     NonFinite,
+    #[error(
+        "the run began anew with other weights than the attempt before it, so it may be the tail of a resume"
+    )]
+    MayBeATail,
+    #[error("the run took some steps of the old log again, with other bits")]
+    OtherBits,
     #[error("the run ended after {steps} steps, and the old log has {old_steps}")]
     Short { steps: u64, old_steps: u64 },
 }
@@ -22,11 +29,44 @@ pub enum Kept {
 #[derive(Debug, thiserror::Error)]
 #[error("{reason}, so {set} stays as it was; {}", match .reason {
     Kept::Short { steps, .. } => format!("run it again to its end, or pass --num-steps {steps} if it is meant to be shorter"),
+    Kept::MayBeATail => "seed the run, remove its checkpoint and the partial log, and run it from its start".into(),
+    Kept::OtherBits => "pass --force to replace it".into(),
     _ => "mend the run, or remove that log first".into(),
 })]
 pub struct NotReplaced {
     pub set: PathBuf,
     pub reason: Kept,
+}
+
+/// Follows whether a run ends in NaN or infinity. One that recovers from an overflow does not.
+#[derive(Default)]
+pub struct Finiteness {
+    /// A weight may be a mask, and infinite from the start.
+    infinite_at_start: u64,
+    /// The optimizers whose latest step was not finite, each by the name of its first parameter.
+    broken: HashSet<String>,
+}
+
+impl Finiteness {
+    pub fn add(&mut self, step: &Step) {
+        let Some(role) = step.find_role(&Role::Parameter) else { return };
+        let (weights, first) =
+            (&step.roles[role].fingerprint.values, &step.layout.slots[step.layout.roles[role][0]].name);
+        if step.number == 0 {
+            *self = Self { infinite_at_start: weights.infinite, ..Self::default() };
+        } else if weights.nan > 0
+            || weights.infinite > self.infinite_at_start
+            || step.loss.is_some_and(|loss| !loss.0.is_finite())
+        {
+            self.broken.insert(first.clone());
+        } else {
+            self.broken.remove(first);
+        }
+    }
+
+    pub fn is_broken(&self) -> bool {
+        !self.broken.is_empty()
+    }
 }
 
 /// The training steps of a log that is whole. Any other file is no reference, and counts as none.

@@ -1,5 +1,6 @@
 //! Sends a live run's steps to a new log, to a comparison, or to both.
 
+mod calibration;
 mod end;
 mod golden;
 mod plan;
@@ -7,17 +8,23 @@ mod result;
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
+pub use calibration::{Twin, TwinLogs, run_twins};
 pub use end::{End, Length, finish};
 pub use golden::Kept;
 pub use plan::Plan;
 pub use result::{Judgement, Run, RunFacts, Timing};
 
-use crate::compare::{LiveComparison, Progress};
+use golden::Finiteness;
+
+use crate::compare::{Calibrator, LiveComparison, Progress};
 use crate::failure::Failure;
 use crate::health::Monitor;
-use crate::log::{Attempt, Header, Reader, Role, Step, Unseen, Writer, check_access, ranks, replace};
+use crate::log::{
+    Attempt, Header, Outcome, Progress as LogProgress, Reader, Step, Unseen, Writer, check_access, progress,
+    ranks, replace,
+};
 use crate::record::{CheckSchedule, Recording};
 
 /// One rank of a run in progress.
@@ -27,11 +34,13 @@ pub struct Session {
     writer: Option<Writer>,
     comparison: Option<LiveComparison>,
     monitor: Option<Monitor>,
+    calibrator: Option<Calibrator>,
     schedule: CheckSchedule,
     facts: RunFacts,
     has_diverged: bool,
-    /// Whether the latest weights hold NaN or infinity, or the latest loss that led to any.
-    is_non_finite: bool,
+    finiteness: Finiteness,
+    /// Whether it began anew, with other weights than the attempt before it.
+    pub may_be_a_tail: bool,
 }
 
 impl Session {
@@ -39,6 +48,7 @@ impl Session {
     pub fn start(plan: &Plan, header: &Header, recording: &Recording) -> Result<Self> {
         let mut session = Self::without_log(plan, header, recording)?;
         let Some(set) = &plan.generate else { return Ok(session) };
+        let header = &session.header;
         let path = ranks::path(set, header.rank);
         // A rank that is new waits with the others, since the set is replaced as a whole.
         let is_older = |first: &Path| Reader::open(first).is_ok_and(|log| log.header().run != header.run);
@@ -65,7 +75,8 @@ impl Session {
             plan.compare.as_ref().map(|set| ranks::open(set, header.rank, header.world_size)).transpose()?;
         Ok(Self {
             plan: plan.clone(),
-            header: header.clone(),
+            header: Header { calibrated: plan.twins.is_some(), ..header.clone() },
+            calibrator: plan.twins.as_ref().map(|twins| Calibrator::open(twins, header.rank)).transpose()?,
             writer: None,
             comparison: reference
                 .map(|reference| LiveComparison::new(reference, header, plan.options.clone())),
@@ -73,7 +84,8 @@ impl Session {
             schedule: CheckSchedule::new(recording),
             facts: RunFacts::default(),
             has_diverged: false,
-            is_non_finite: false,
+            finiteness: Finiteness::default(),
+            may_be_a_tail: false,
         })
     }
 
@@ -81,7 +93,16 @@ impl Session {
     pub fn take_over(&mut self, log: &Path, reader: &Reader) -> Result<()> {
         reader.unseen().iter().try_for_each(|unseen| self.gap(unseen))?;
         self.facts.attempts = reader.attempts().into();
-        self.writer = Some(Writer::reopen(log, self.facts.last_step.unwrap_or(0))?);
+        // A log that has finished may be a golden one, so a copy goes on, which must earn its place.
+        let set = self.plan.generate.as_deref().unwrap_or(log);
+        let (own, mut log) = (ranks::path(set, self.header.rank), log.to_owned());
+        if log == own
+            && matches!(progress(&log), Some(LogProgress::Ended(end)) if end.outcome == Outcome::Finished)
+        {
+            log = replace::partial(&own);
+            std::fs::copy(&own, &log).with_context(|| format!("cannot write {}", log.display()))?;
+        }
+        self.writer = Some(Writer::reopen(&log, self.facts.last_step.unwrap_or(0))?);
         Ok(())
     }
 
@@ -103,14 +124,16 @@ impl Session {
         if let Some(loss) = step.loss {
             self.facts.losses.get_or_insert([loss.0; 2])[1] = loss.0;
         }
-        if let Some(weights) = step.find_role(&Role::Parameter).filter(|_| !step.was_skipped()) {
-            self.is_non_finite = step.roles[weights].fingerprint.values.nan > 0
-                || step.loss.is_some_and(|loss| !loss.0.is_finite());
-        }
+        self.finiteness.add(step);
         let progress =
             self.comparison.as_mut().map_or(Progress::Continue, |comparison| comparison.push(step));
+        let is_check_step = self.schedule.is_check_step(step);
+        let calibration =
+            self.calibrator.as_mut().map(|twins| twins.measure(step, is_check_step)).transpose()?;
         if let Some(writer) = &mut self.writer {
-            writer.step(step, self.schedule.is_check_step(step))?;
+            let calibrated =
+                calibration.map(|calibration| Step { calibration: Some(calibration), ..step.clone() });
+            writer.step(calibrated.as_ref().unwrap_or(step), is_check_step)?;
         }
         let is_healthy = self.monitor.as_mut().is_none_or(|monitor| monitor.push(step));
         self.has_diverged |= progress == Progress::Diverged || !is_healthy;
@@ -122,15 +145,21 @@ impl Session {
     /// The steps after that one leave the log. What was found in them stays found.
     pub fn restart(&mut self, resumed_from: u64, header: &Header) -> Result<()> {
         if resumed_from == 0 {
-            self.header = header.clone();
+            self.header = Header { calibrated: self.header.calibrated, ..header.clone() };
             self.facts = RunFacts {
                 attempts: std::mem::take(&mut self.facts.attempts),
                 unseen: std::mem::take(&mut self.facts.unseen),
                 ..RunFacts::default()
             };
-            self.writer.iter_mut().try_for_each(|writer| writer.start_over(header))?;
+            self.writer.iter_mut().try_for_each(|writer| writer.start_over(&self.header))?;
         }
         self.go_back_to(resumed_from)?;
+        if let Some(twins) = &self.plan.twins {
+            let calibrator = self.calibrator.insert(Calibrator::open(twins, header.rank)?);
+            if resumed_from > 0 {
+                calibrator.skip_to(resumed_from)?;
+            }
+        }
         let number = self.facts.attempts.last().map_or(2, |last| last.number.saturating_add(1));
         let attempt = Attempt { number, resumed_from, world_size: header.world_size };
         self.facts.attempts.push(attempt);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use crate::compare::Options;
+use crate::compare::{Options, Twins};
 use crate::health::Guards;
 use crate::log::{Header, Reader, check_access, check_path, replace};
 
@@ -20,6 +20,8 @@ pub struct Plan {
     pub options: Options,
     /// Whether to watch the run's health, and by which limits.
     pub guards: Option<Guards>,
+    /// The runs whose noise the new log is to keep.
+    pub twins: Option<Twins>,
 }
 
 /// Why a plan cannot be carried out. Each message names the cause, and then the remedy.

@@ -70,6 +70,17 @@ pub enum Precision {
     Float16,
 }
 
+impl Precision {
+    pub fn epsilon(self) -> f64 {
+        let dtype = match self {
+            Self::Float32 => crate::Dtype::Float32,
+            Self::Bfloat16 => crate::Dtype::Bfloat16,
+            Self::Float16 => crate::Dtype::Float16,
+        };
+        dtype.epsilon().unwrap_or_default()
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum OptimizerKind {

@@ -26,7 +26,7 @@ pub use resume::{Resume, Saving};
 pub use runtime::{DeviceName, can_be_portable};
 
 use crate::log::{Header, Step, to_settings};
-use crate::session::{Plan, Run, Session};
+use crate::session::{Plan, Run, Session, Twin};
 use memory::Estimate;
 use trainer::Trainer;
 
@@ -40,13 +40,14 @@ pub struct Job {
     pub anonymous: bool,
     /// Off only to measure what recording costs.
     pub records: bool,
+    pub twin: Option<Twin>,
 }
 
 /// Trains, and hands each step to the plan. An error from `after_step` ends the run.
 ///
 /// libtorch's settings hold for a whole process, so a process trains once.
 pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<()>) -> Result<Run> {
-    let Job { mut config, faults, resume, saving, anonymous, records } = job;
+    let Job { mut config, faults, resume, saving, anonymous, records, twin } = job;
     let (first, last) =
         (resume.as_ref().map_or(1, |resume| resume.step.saturating_add(1)), config.num_steps.get());
     ensure!(
@@ -67,6 +68,7 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
     let last_compared = last.min(plan.options.steps.last.unwrap_or(last));
     let started = Trainer::new(config, &*architecture, resume.as_ref(), faults, last_compared, records);
     let (mut trainer, initial) = started.map_err(without_backtrace)?;
+    twin.map(|twin| trainer.perturb(twin)).transpose().map_err(without_backtrace)?;
     // The log is created only once a step has worked, so that a failed start leaves nothing behind.
     let first_step = trainer.first_step(first).map_err(without_backtrace)?;
 

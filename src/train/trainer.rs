@@ -22,6 +22,7 @@ use super::{Config, libtorch};
 use crate::checkpoint::Checkpoint;
 use crate::log::{Microbatch, Number, Phase, Role, Step};
 use crate::record::{KernelUse, Reader, Recorder};
+use crate::session::Twin;
 
 pub struct Trainer {
     pub config: Config,
@@ -81,6 +82,18 @@ impl Trainer {
             Self { config, model, parameters, buffers, data, optimizer, probe, awaited: VecDeque::new() };
         resume.map(|resume| trainer.restore_optimizer(resume)).transpose()?;
         Ok((trainer, initial))
+    }
+
+    /// Makes this run a twin. Its weights are float32 under every precision.
+    pub fn perturb(&mut self, twin: Twin) -> Result<()> {
+        for Named { name, tensor, .. } in &self.parameters {
+            let stream = Stream::new(twin.number.get().into(), "twin").named(name);
+            let noise: Vec<_> = (0..tensor.numel() as u64).map(|index| stream.at(index).normal()).collect();
+            let noise = Tensor::f_from_slice(&noise)?.f_view_as(tensor)?.f_to(tensor.device())?;
+            let mut values = tensor.f_detach()?;
+            _ = values.f_add_(&values.f_mul(&noise)?.f_mul_scalar(twin.size(f32::EPSILON.into()))?)?;
+        }
+        Ok(())
     }
 
     /// Doubts about the data and the device.

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Location;
+use super::{Location, Side};
 use crate::log::Phase;
 
 /// The kinds of reason that the JSON report names.
@@ -42,6 +42,21 @@ pub enum Cause {
     BeyondRounding,
     BeyondDrift,
     RoundingWithoutReason,
+    LateOnset {
+        identical_steps: u64,
+    },
+    /// The norm is `factor` times the reference's, where a relative `noise` was expected.
+    OtherNorm {
+        factor: f64,
+        noise: f64,
+    },
+    /// Between backward and the optimizer, one gradient got this factor beyond that of the others.
+    ScaledAfterBackward(f64),
+    /// On this side a weight stands still.
+    Standstill(Side),
+    /// A weight's norm grows by this share more than the reference's in a step.
+    OtherGrowth(f64),
+    OtherUpdate,
     /// `splits` are each side's microbatches per step, if they differ.
     Rounding {
         splits: Option<[u32; 2]>,
@@ -159,6 +174,12 @@ impl Cause {
             | Self::BeyondRounding
             | Self::BeyondDrift
             | Self::RoundingWithoutReason
+            | Self::LateOnset { .. }
+            | Self::OtherNorm { .. }
+            | Self::ScaledAfterBackward(_)
+            | Self::Standstill(_)
+            | Self::OtherGrowth(_)
+            | Self::OtherUpdate
             | Self::SmallBeginning(_)
             | Self::OtherLoss
             | Self::OtherMetric

@@ -26,6 +26,8 @@ impl Side {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Item {
     Tensor,
+    /// A fused kernel has none, and to allow rounding is to allow another kernel.
+    AttentionMap,
     Metric,
     /// Two tools log different metrics, so neither is expected to have all of the other's.
     MetricOfOtherTool,
@@ -68,6 +70,10 @@ pub enum Gap {
     Unsized {
         step: u64,
         tensor: String,
+    },
+    /// From this step on, drift could hide even a doubled gradient, and the user has not allowed that.
+    Unverified {
+        from_step: u64,
     },
     /// A metric is not finite at a step that the other side does not log.
     NonFiniteOnlyIn {
@@ -124,6 +130,8 @@ pub enum Gap {
     NewerThanReference {
         step: u64,
     },
+    /// The reference's version kept no tensor's norm between check steps.
+    NoNorms,
     DriftTooLarge {
         from_step: u64,
     },
@@ -164,7 +172,7 @@ impl Gap {
             Self::OnlyIn { side, item, .. } => match item {
                 Item::Tensor | Item::Metric | Item::Node => *side == Side::Reference,
                 Item::Loss => true,
-                Item::MetricOfOtherTool | Item::MetadataOfOtherFormat => false,
+                Item::AttentionMap | Item::MetricOfOtherTool | Item::MetadataOfOtherFormat => false,
             },
             Self::OnNode { gap, .. } => gap.withholds_pass(),
             Self::NothingExamined
@@ -175,6 +183,7 @@ impl Gap {
             | Self::OnlyInitialState
             | Self::SplitWithoutGradients(_)
             | Self::Unsized { .. }
+            | Self::Unverified { .. }
             | Self::NonFiniteOnlyIn { .. }
             | Self::AmbiguousRows { .. }
             | Self::NoCommonMetric { .. }
@@ -193,6 +202,7 @@ impl Gap {
             | Self::UnreadInCheckpoint(_)
             | Self::Microbatches(_)
             | Self::NewerThanReference { .. }
+            | Self::NoNorms
             | Self::DriftTooLarge { .. }
             | Self::OtherRanks(_)
             | Self::OtherRanksOfRange(_)

@@ -48,9 +48,14 @@ pub enum Content {
 }
 
 impl Content {
-    /// How many values it holds, and how many digits. Our own logs of one setup all hold the same.
+    /// How many values it holds, and how many digits. Of our own logs, a calibrated one holds more.
     pub fn detail(&self) -> (usize, i32) {
-        let Self::Foreign(log) = self else { return (0, 0) };
+        let log = match self {
+            Self::Own(path) => {
+                return (Reader::open(path).is_ok_and(|log| log.header().calibrated).into(), 0);
+            }
+            Self::Foreign(log) => log,
+        };
         let compared = log.series.iter().filter(|series| series.kind != Kind::Cost);
         compared.fold((0, 0), |(values, digits), series| {
             (values + series.by_step().count(), digits + series.precision.digits)

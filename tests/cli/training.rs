@@ -21,7 +21,7 @@ fn two_processes_give_identical_runs_that_learn() {
 
     let log = folder.read("samerun.jsonl");
     let ordinary_steps = log.lines().skip_while(|line| !line.contains(r#""step":3,"#)).take(50);
-    assert!(ordinary_steps.map(str::len).max().unwrap() < 4000);
+    assert!(ordinary_steps.map(str::len).max().unwrap() < 5000);
 }
 
 #[test]
@@ -176,4 +176,24 @@ fn the_kernel_records_what_the_host_does() {
             );
         }
     }
+}
+
+#[test]
+fn a_calibrated_reference_has_the_same_bits_and_every_command_uses_it() {
+    let folder = Folder::new();
+    let flags = "--model gpt2-nano --num-steps 4 --precision bfloat16";
+    folder.pass(&format!("train {flags} --generate-log plain"));
+    folder.pass(&format!("train {flags} --generate-log calibrated --calibrate"));
+    assert_eq!(folder.pass("compare plain calibrated")["verdict"], "identical");
+    folder.pass(&format!("train {flags} --microbatch-size 2 --generate-log split"));
+    for (command, is_calibrated) in
+        [("compare plain", false), ("compare calibrated", true), ("bisect calibrated", true)]
+    {
+        let drift = &folder.pass(&format!("{command} split --allow rounding"))["drift"];
+        assert!(
+            drift["calibrated"] == is_calibrated && drift["smallest_fault"]["worst"].is_f64(),
+            "{drift:#}"
+        );
+    }
+    folder.refuse("train --compare-log plain --calibrate", "needs --generate-log");
 }

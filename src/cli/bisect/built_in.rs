@@ -17,9 +17,11 @@ use crate::train::{Action, Config};
 pub fn bisect(reruns: &mut Reruns, arguments: Arguments) -> Result<Bisection> {
     if let [reference, run] = &arguments.compared[..] {
         let configs = [config_of(reference)?, config_of(run)?];
+        let is_calibrated = Reader::open(reference)?.header().calibrated;
         let comparison = compare_logs(Reader::open(reference)?, Reader::open(run)?, reruns.options.clone());
         let workload = |config| {
-            Ok(Box::new(Training(serde_json::from_value(Value::Object(config))?)) as Box<dyn Runner>)
+            Ok(Box::new(Training { config: serde_json::from_value(Value::Object(config))?, is_calibrated })
+                as Box<dyn Runner>)
         };
         return bisect_settings(reruns, comparison, configs.each_ref(), &workload);
     }
@@ -30,8 +32,10 @@ pub fn bisect(reruns: &mut Reruns, arguments: Arguments) -> Result<Bisection> {
     );
     ensure!(config.model_action == Action::Train, "inference has no gradients to compare across splits");
     let workload = |size| {
-        Box::new(Training(Config { microbatch_size: NonZeroU32::new(size), ..config.clone() }))
-            as Box<dyn Runner>
+        Box::new(Training {
+            config: Config { microbatch_size: NonZeroU32::new(size), ..config.clone() },
+            is_calibrated: false,
+        }) as Box<dyn Runner>
     };
     bisect_microbatches(reruns, &arguments.microbatch_sizes, &workload)
 }
@@ -51,18 +55,23 @@ fn config_of(log: &Path) -> Result<Settings> {
     to_settings(&config)
 }
 
-struct Training(Config);
+struct Training {
+    config: Config,
+    /// Whether a run that is to be a reference measures its noise.
+    is_calibrated: bool,
+}
 
 impl Runner for Training {
     fn run(&self, Request { plan, most_steps, recording, .. }: &Request) -> Result<()> {
         let config = Config {
-            num_steps: self.0.num_steps.min(*most_steps),
+            num_steps: self.config.num_steps.min(*most_steps),
             recording: recording.clone(),
-            ..self.0.clone()
+            ..self.config.clone()
         };
         let mut command = crate::cli::launcher::train_alone()?;
         command.args(["--config-json", &serde_json::to_string(&config)?]);
         command.args(plan.generate.iter().flat_map(|log| [Path::new("--generate-log"), log]));
+        command.args((self.is_calibrated && plan.compare.is_none()).then_some("--calibrate"));
         if let Some(reference) = &plan.compare {
             command
                 .arg("--compare-log")

@@ -207,3 +207,8 @@ pub fn assert_no_verdict(findings: &Reported, complaint: &str) {
     assert_eq!((findings.verdict, findings.exit_code), (Verdict::Incomplete, 2));
     assert!(findings.error.as_ref().unwrap().contains(complaint), "{findings:#?}");
 }
+
+/// Makes a step as format 1 has it between check steps.
+pub fn without_norms(step: &mut Step) {
+    step.detail.take_if(|_| step.number > 2);
+}

@@ -1,6 +1,7 @@
 pub(crate) mod fixture;
 mod judging;
-mod limits;
+mod noise;
+mod noisy_run;
 mod progress;
 mod properties;
 mod ranks;
@@ -108,7 +109,7 @@ fn an_untied_parameter_differs_at_the_start() {
 
 #[test]
 fn rounding_passes_only_when_allowed_and_needs_a_reason() {
-    let growing = |step: u64, content: &mut Content| content.drift(1e-7 * 3f32.powi(step as i32));
+    let growing = |step: u64, content: &mut Content| content.drift(1e-7 * 1.5f32.powi(step as i32));
     let strict = THREADED.compare(Options::default(), growing);
     assert_found(&strict, Verdict::Rounding, 1, "z_first", CauseKind::Rounding);
     assert!(strict.exit_code == 1 && strict.cause.unwrap().text.contains("threads (1 → 2)"));
@@ -127,7 +128,7 @@ fn rounding_does_not_hide_a_later_fault() {
     type Change = fn(&mut Content);
     let cases: [(u64, Change, &str, CauseKind); 5] = [
         (2, |content| content.scale("embed.weight.grad", 1.001), "embed.weight.grad", CauseKind::Unknown),
-        (6, |content| content.scale("embed.weight.grad", 1.001), "?", CauseKind::Unknown),
+        (6, |content| content.scale("embed.weight.grad", 1.001), "embed.weight.grad", CauseKind::Unknown),
         (
             6,
             |content| flip(&mut content.values("embed.weight.grad")[9], 30),
@@ -150,14 +151,6 @@ fn rounding_does_not_hide_a_later_fault() {
         assert_found(&findings, Verdict::Diverged, fault_step, tensor, cause);
         assert_eq!(findings.drift.unwrap().onset.step, Some(1));
     }
-}
-
-#[test]
-fn the_report_says_when_the_drift_is_too_large_to_tell() {
-    let findings = THREADED.compare(allowing_rounding(), |step, content| {
-        content.drift((1e-7 * 10f32.powi(step as i32)).min(0.3))
-    });
-    assert_eq!((findings.verdict, findings.drift.unwrap().too_large_from), (Verdict::Rounding, Some(7)));
 }
 
 #[test]
@@ -269,27 +262,32 @@ fn ignoring_a_tensor_does_not_blind_the_rest_of_its_role() {
     assert_eq!(with(|_| {}, 5).exit_code, 0);
     let spike = with(|content| flip(&mut content.values("embed.weight.grad")[0], 30), 5);
     assert_found(&spike, Verdict::Diverged, 5, "embed.weight.grad", CauseKind::Corruption);
-    assert_no_verdict(&with(|content| content.scale("embed.weight.grad", 1.1), 5), "--check-frequency 1");
-    assert_eq!(with(|content| content.scale("embed.weight.grad", 1.1), 2).verdict, Verdict::Diverged);
+    assert_no_verdict(
+        &with(|content| content.values("embed.weight.grad").reverse(), 5),
+        "--check-frequency 1",
+    );
+    assert_eq!(with(|content| content.scale("embed.weight.grad", 1.1), 5).verdict, Verdict::Diverged);
     assert_eq!(with(|content| content.scale("head.weight.grad", 1.1), 2).exit_code, 0);
 }
 
 #[test]
 fn drift_from_before_the_range_is_no_fault_but_a_bug_from_before_it_is() {
     let options = || Options { allow_rounding: true, ..within("7..") };
-    let growing = THREADED.compare(options(), |step, content| content.drift(1e-7 * 4f32.powi(step as i32)));
-    assert_eq!((growing.exit_code, growing.comparison.steps_compared), (0, 3));
+    let growing = noisy_run::Training { noise: |step| 4e-7 * 1.5f32.powi(step as i32), ..noisy_run::FLOAT32 };
+    let found = growing.compare_with(Options { allow_rounding: true, ..within("18..") }, false, |_| {});
+    assert_eq!((found.exit_code, found.comparison.steps_compared), (0, 3));
     assert_eq!(THREADED.compare(options(), |_, content| content.drift(1e-3)).verdict, Verdict::Diverged);
 }
 
 #[test]
 fn a_gradient_that_shrinks_by_cancellation_keeps_its_earlier_scale() {
     let converged = |error: f32| {
-        at(6, move |content| {
-            ["head.weight.grad", "embed.weight.grad"]
-                .into_iter()
-                .for_each(|name| content.scale(name, 1e-4 + error))
-        })
+        move |step, content: &mut Content| {
+            content.drift(if error > 0.0 && step > 0 { 2e-7 } else { 0.0 });
+            for name in ["head.weight.grad", "embed.weight.grad"] {
+                content.scale_if(step == 6, name, 1e-4 + error);
+            }
+        }
     };
     let verdict = |error| {
         reported(BASE.log(converged(0.0)), THREADED.log(converged(error)), Options::default()).verdict
@@ -299,10 +297,11 @@ fn a_gradient_that_shrinks_by_cancellation_keeps_its_earlier_scale() {
 
 #[test]
 fn a_few_values_that_cancel_do_not_decide() {
-    let cancelling =
-        |value: f32| at(2, move |content| *content.values("embed.weight.grad") = vec![value; 20]);
-    let verdict = |value| {
-        reported(BASE.log(cancelling(1e-3)), THREADED.log(cancelling(value)), Options::default()).verdict
+    let cancelling = |error: f32| {
+        at(2, move |content| *content.values("embed.weight.grad") = [1e-3 + error, 1e-3 - error].repeat(10))
     };
-    assert_eq!((verdict(1.004e-3), verdict(1.1e-3)), (Verdict::Rounding, Verdict::Diverged));
+    let verdict = |error| {
+        reported(BASE.log(cancelling(0.0)), THREADED.log(cancelling(error)), Options::default()).verdict
+    };
+    assert_eq!((verdict(4e-6), verdict(1e-4)), (Verdict::Rounding, Verdict::Diverged));
 }

@@ -80,7 +80,7 @@ fn an_element_has_its_values_only_if_they_fit_a_word() {
 }
 
 #[test]
-fn after_drift_only_an_outlier_is_named() {
+fn after_drift_a_log_without_norms_names_only_an_outlier() {
     let first = |peak: f32| {
         let flat = |_: u64, content: &mut Content| {
             content
@@ -96,7 +96,7 @@ fn after_drift_only_an_outlier_is_named() {
                 content.values("embed.weight.grad")[0] = peak;
             }
         });
-        let first = reported(BASE.log(flat), run, Options::default()).first.unwrap();
+        let first = reported(BASE.log_with(flat, without_norms), run, Options::default()).first.unwrap();
         (first.tensor, first.microbatch)
     };
     assert_eq!([8.0, 8.1].map(first), [(None, Some(0)), (Some("embed.weight.grad".into()), Some(0))]);
@@ -122,7 +122,11 @@ fn each_cause_has_its_own_advice() {
         (without(Phase::Optimizer, Role::Parameter), "keep different state"),
         (findings(1, |_| {}, |content| content.drift(2e-7)), "the same program ran"),
         (findings(1, |_| {}, |content| content.drift(0.5)), "Rounding cannot explain"),
-        (THREADED.compare(Options::default(), doubled), "far above the drift"),
+        (THREADED.compare(Options::default(), doubled), "is 2 times the reference's"),
+        (
+            reported(BASE.log_with(|_, _| {}, without_norms), THREADED.log(doubled), Options::default()),
+            "far above the drift",
+        ),
         (THREADED.compare(tolerating, doubled), "beyond --rtol"),
     ] {
         let text = text(findings);

@@ -83,7 +83,8 @@ fn steps_come_back_exactly_and_names_are_written_once() {
     assert_eq!(back.len(), 9);
     for (original, back) in original.into_iter().zip(back) {
         let detail = original.detail.clone().filter(|_| [1, 8].contains(&original.number));
-        assert_eq!(format!("{:?}", Step { detail, ..original }), format!("{back:?}"));
+        let norms = (0..original.tags.len()).filter_map(|slot| original.norm(slot)).collect();
+        assert_eq!(format!("{:?}", Step { detail, norms, ..original }), format!("{back:?}"));
     }
     assert_eq!(String::from_utf8(bytes).unwrap().matches(r#""type":"layout""#).count(), 2);
 }

@@ -9,7 +9,7 @@ use crate::trace::{Bin, Chart, Curve};
 const BOTTOM: f64 = 150.0;
 
 pub fn draw(chart: &Chart, steps: &Steps) -> Markup {
-    let bins = chart.curves.iter().flat_map(|(_, curve)| &curve.bins);
+    let bins = chart.curves.iter().flat_map(|(_, curve)| &curve.bins).chain(&chart.noise.bins);
     let finite: Vec<_> = bins.clone().flat_map(|bin| bin.values).filter(|value| value.is_finite()).collect();
     let values = Values::new(&finite, labels::is_logarithmic(&chart.subject), BOTTOM);
     let crosses: String = bins
@@ -23,6 +23,7 @@ pub fn draw(chart: &Chart, steps: &Steps) -> Markup {
             @for (index, (name, _)) in chart.curves.iter().enumerate().filter(|_| chart.curves.len() > 1) {
                 span { svg { path class={ "curve" (index % 2) } d="M1 6H25" {} } (labels::curve(name)) }
             }
+            @if !chart.noise.bins.is_empty() { span { svg { path.noise d="M1 1H25V11H1Z" {} } "what noise allows the gradients" } }
             @if !crosses.is_empty() { span { svg { path.cross d=(cross(18.0, 6.0)) {} } "NaN or infinity" } }
             @if bins.clone().any(|bin| bin.steps[0] != bin.steps[1]) { span { "Each point spans the least to the largest of several steps." } }
         }
@@ -30,6 +31,7 @@ pub fn draw(chart: &Chart, steps: &Steps) -> Markup {
             svg viewBox={ "0 0 " (WIDTH) " " (BOTTOM + 22.0) } role="img" aria-label=(labels::title(&chart.subject)) {
                 (values.draw())
                 (steps.draw(BOTTOM))
+                @if !chart.noise.bins.is_empty() { path.noise d=(area_below(&chart.noise, steps, &values)) {} }
                 @for (index, (_, curve)) in chart.curves.iter().enumerate() {
                     @let [line, band] = paths(curve, steps, &values);
                     path class={ "band" (index % 2) } d=(band) {}
@@ -53,6 +55,13 @@ fn paths(curve: &Curve, steps: &Steps, values: &Values) -> [String; 2] {
         band += &format!("M{upper}{lower}Z");
     }
     [line, band]
+}
+
+fn area_below(curve: &Curve, steps: &Steps, values: &Values) -> String {
+    let x = |bin: &Bin| steps.x(bin.steps[0], 0.5);
+    let upper: String =
+        curve.bins.iter().map(|bin| format!("{} {} ", x(bin), values.y(bin.values[1]))).collect();
+    format!("M{} {BOTTOM} {upper}V{BOTTOM}Z", curve.bins.first().map_or(0.0, x))
 }
 
 fn cross(x: f64, y: f64) -> String {

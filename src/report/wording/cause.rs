@@ -1,6 +1,6 @@
 //! What each cause means, and what to do about it.
 
-use super::{change, listing, location};
+use super::{change, listing, location, percent, side};
 use crate::log::{Number, Phase};
 use crate::verdict::{Cause, ReplicaDrift, SettingDifference};
 
@@ -42,6 +42,42 @@ pub fn cause(found: &Cause) -> String {
         Cause::RoundingWithoutReason => {
             "The size is that of rounding, but the same program ran in the same environment, so no arithmetic was \
              reordered. Run again: a transient fault will not repeat."
+        }
+        Cause::LateOnset { identical_steps } => {
+            return format!(
+                "The size is that of rounding, but reordered arithmetic would have shown in the {identical_steps} \
+                 bit-identical steps before. Look at what begins in this step."
+            );
+        }
+        Cause::OtherNorm { factor, .. } if !factor.is_finite() => "The reference's is all zeros, which rounding cannot explain.",
+        Cause::OtherNorm { factor, noise } => {
+            return format!(
+                "The norm is {} the reference's, where rounding moves it by about {}. Look at the code that computes it.",
+                against(*factor),
+                percent(*noise)
+            );
+        }
+        Cause::ScaledAfterBackward(factor) => {
+            return format!(
+                "Between backward and the optimizer, this gradient's norm became {} what it should be by the other \
+                 gradients. Look at the code that runs there.",
+                against(*factor)
+            );
+        }
+        Cause::Standstill(still) => {
+            return format!("This weight stands still in the {}, and moves in the {}.", side(*still), side(still.other()));
+        }
+        Cause::OtherGrowth(share) => {
+            return format!(
+                "In one step this weight's norm changes by {} {} than the reference's, which its gradient does not \
+                 explain. Check its weight decay, and any code that changes it outside the optimizer.",
+                percent(share.abs()),
+                if *share > 0.0 { "more" } else { "less" }
+            );
+        }
+        Cause::OtherUpdate => {
+            "This weight has moved otherwise than the reference's, far more so than any other. Look at its update, and at \
+             any code that has changed it since the step before."
         }
         Cause::Rounding { splits, changes } => return rounding(*splits, changes),
         Cause::SmallBeginning(later) => {
@@ -115,6 +151,14 @@ pub fn cause(found: &Cause) -> String {
         }
     }
     .into()
+}
+
+fn against(factor: f64) -> String {
+    match factor {
+        0.5..1.0 => format!("{} below", percent(1.0 - factor)),
+        1.0..1.5 => format!("{} above", percent(factor - 1.0)),
+        _ => format!("{:.3} times", Number(factor)),
+    }
 }
 
 fn rounding(splits: Option<[u32; 2]>, settings: &[SettingDifference]) -> String {

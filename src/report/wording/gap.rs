@@ -67,6 +67,16 @@ fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
             "at step {step}, {tensor} differs and the logs cannot tell by how much; make both with --check-frequency 1, \
              or leave it out with --ignore"
         ),
+        Gap::Unverified { from_step } => {
+            let earlier = match from_step {
+                2.. if remedies.can_choose_steps => format!("compare the steps before with --steps ..{}, ", from_step - 1),
+                _ => String::new(),
+            };
+            format!(
+                "from step {from_step} on, the drift could hide even a doubled gradient, so those steps are not verified; \
+                 {earlier}make the reference with --calibrate if it was not, or pass them with --allow drift"
+            )
+        }
         Gap::NonFiniteOnlyIn { side: own, metric, step } => format!(
             "the {}'s {metric} is NaN or infinite at step {step}, which the {} does not log; see samerun check, or end \
              --steps before it",
@@ -144,6 +154,10 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::NewerThanReference { step } => {
             format!("step {step}, which holds only values that the script added; a new reference would have them")
         }
+        Gap::NoNorms => {
+            "the norms of single tensors between check steps, which a new reference would add: here a fault shows only by \
+             its share of its group".into()
+        }
         Gap::DriftTooLarge { from_step } => {
             format!("all but gross faults from step {from_step} on: the drift is too large to tell a bug from it")
         }
@@ -199,6 +213,9 @@ pub fn unseen(Unseen { code, subject }: &Unseen) -> String {
         UnseenKind::NestedRecording => "the steps inside a samerun.record() block",
         UnseenKind::RepeatedWithOtherBits => {
             "steps that a resumed process repeated with other bits: the log holds the first take"
+        }
+        UnseenKind::ChangedOnResume => {
+            "what changed at a restart: the script or its strict mode is no longer the header's"
         }
         UnseenKind::FirstTakeDiffered => {
             "the first take of steps that a restart repeated with other bits: the log holds the last"

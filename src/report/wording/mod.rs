@@ -141,3 +141,7 @@ fn spike(Spike { subject, value, times_recent_peak }: &Spike) -> String {
         Number(*times_recent_peak)
     )
 }
+
+pub fn percent(share: f64) -> String {
+    format!("{}%", Number(format!("{:.1e}", 100.0 * share).parse().unwrap_or(f64::NAN)))
+}

@@ -1,0 +1,242 @@
+//! Each rule of `docs/rounding.md`, with a fault that it finds and a healthy run that it passes.
+
+use std::cell::RefCell;
+
+use super::fixture::*;
+use super::noisy_run::{BFLOAT16, FLOAT32, Seen, Training, draws};
+use crate::compare::{Options, Twins};
+use crate::log::Role;
+use crate::verdict::Verdict;
+
+#[track_caller]
+fn assert_fault(found: &Reported, step: u64, tensor: &str, words: &str) {
+    let first = found.first.as_ref().unwrap();
+    assert_eq!(
+        (found.verdict, first.step, first.tensor.as_deref().unwrap_or("?")),
+        (Verdict::Diverged, Some(step), tensor),
+        "{}",
+        found.json
+    );
+    assert!(found.cause.as_ref().unwrap().text.contains(words), "{}", found.json);
+}
+
+#[track_caller]
+fn assert_rounding(found: &Reported) {
+    assert_eq!((found.verdict, found.passed), (Verdict::Rounding, true), "{}", found.json);
+}
+
+fn scaled(name: &'static str, role: Role, from_step: u64, factor: f32) -> impl Fn(&mut Seen) {
+    move |seen| {
+        if seen.is(name, role.clone(), from_step) {
+            seen.scale(factor);
+        }
+    }
+}
+
+fn add_noise(seen: &mut Seen, size: f32) {
+    let noise = draws(seen.step ^ crate::fingerprint::keys::hash_name(seen.name) ^ 77);
+    seen.values.iter_mut().zip(noise).for_each(|(value, noise)| *value += size * noise);
+}
+
+#[test]
+fn noise_passes_and_the_pass_says_what_it_is_worth() {
+    for (training, is_calibrated, worth) in
+        [(BFLOAT16, false, 0.02..0.05), (BFLOAT16, true, 0.005..0.02), (FLOAT32, false, 2e-5..5e-5)]
+    {
+        let found = training.compare_with(allowing_rounding(), is_calibrated, |_| {});
+        assert_rounding(&found);
+        let drift = found.drift.unwrap();
+        let smallest = drift.smallest_fault.unwrap().worst;
+        assert!(worth.contains(&smallest) && drift.calibrated == is_calibrated, "{smallest}");
+
+        let fault = |share: f64| scaled("3.weight.grad", Role::Gradient, 10, 1.0 + share as f32);
+        assert_fault(
+            &training.compare_with(allowing_rounding(), is_calibrated, fault(1.3 * smallest)),
+            10,
+            "3.weight.grad",
+            "above",
+        );
+        assert_rounding(&training.compare_with(allowing_rounding(), is_calibrated, fault(0.1 * smallest)));
+    }
+}
+
+#[test]
+fn a_bias_that_no_step_proves_adds_up_and_is_dated_back() {
+    let steady = scaled("3.weight.grad", Role::Gradient, 10, 1.016);
+    assert_fault(&BFLOAT16.compare(&steady), 10, "3.weight.grad", "above");
+    assert_rounding(&BFLOAT16.compare(|seen| {
+        if seen.step == 10 {
+            steady(seen)
+        }
+    }));
+}
+
+#[test]
+fn a_fault_that_grows_slowly_is_not_learned_as_noise() {
+    let found = BFLOAT16.compare(|seen| {
+        if seen.is("3.weight.grad", Role::Gradient, 4) {
+            seen.scale(1.0 + 0.003 * 1.3f32.powi(seen.step as i32 - 4));
+        }
+    });
+    let first = found.first.unwrap();
+    assert_eq!((found.verdict, first.tensor.as_deref()), (Verdict::Diverged, Some("3.weight.grad")));
+}
+
+#[test]
+fn a_jump_is_no_allowance_for_the_next() {
+    let tripling =
+        Training { noise: |step| 0.006 * 3f32.powi(step.saturating_sub(9).min(5) as i32), ..BFLOAT16 };
+    let found = tripling.compare(|_| {});
+    assert!(found.verdict == Verdict::Diverged && found.first.unwrap().step <= Some(12), "{}", found.json);
+    assert_rounding(
+        &Training { noise: |step| 0.004 * 1.12f32.powi(step as i32), ..BFLOAT16 }.compare(|_| {}),
+    );
+}
+
+#[test]
+fn a_factor_after_backward_shows_at_any_noise_and_a_common_one_is_clipping() {
+    let noisy = Training { noise: |_| 0.03, ..BFLOAT16 };
+    assert_fault(
+        &noisy.compare(scaled("5.weight.grad", Role::ReceivedGradient, 7, 1.001)),
+        7,
+        "5.weight.grad",
+        "Between backward",
+    );
+    assert_rounding(&noisy.compare(|seen| {
+        if *seen.role == Role::ReceivedGradient {
+            seen.scale(1.001)
+        }
+    }));
+}
+
+#[test]
+fn a_weight_that_stands_still_or_shrinks_is_named() {
+    let held = RefCell::new(Vec::new());
+    let frozen = BFLOAT16.compare(|seen| match seen.is("2.weight", Role::Parameter, 0) {
+        true if seen.step < 12 => held.borrow_mut().clone_from(seen.values),
+        true => seen.values.clone_from(&held.borrow()),
+        false => {}
+    });
+    assert_fault(&frozen, 12, "2.weight", "stands still in the run");
+    for step in [1, 10] {
+        assert_fault(
+            &FLOAT32.compare(scaled("2.weight", Role::Parameter, step, 1.0 - 2e-5)),
+            step,
+            "2.weight",
+            "weight decay",
+        );
+    }
+}
+
+#[test]
+fn the_earliest_tensor_is_named_and_not_the_loudest() {
+    let [mild, loud] =
+        [("2.out", 1.02), ("6.out", 1.5)].map(|(name, factor)| scaled(name, Role::Activation, 10, factor));
+    assert_fault(&BFLOAT16.compare(|seen| _ = (mild(seen), loud(seen))), 10, "2.out", "above");
+    assert_fault(&BFLOAT16.compare(loud), 10, "6.out", "");
+}
+
+#[test]
+fn a_first_difference_after_many_identical_steps_is_no_rounding_but_for_last_places() {
+    assert_fault(
+        &Training { noise: |step| if step < 9 { 0.0 } else { 0.006 }, ..BFLOAT16 }.compare(|_| {}),
+        9,
+        "0.out",
+        "8 bit-identical",
+    );
+    assert_rounding(
+        &Training { noise: |step| if step < 2 { 0.0 } else { 0.006 }, ..BFLOAT16 }.compare(|_| {}),
+    );
+
+    let exact = Training { noise: |_| 0.0, ..BFLOAT16 };
+    let flipped = |step, bit| {
+        move |seen: &mut Seen| {
+            if seen.is("2.weight", Role::Parameter, step) && seen.step == step {
+                flip(&mut seen.values[5], bit)
+            }
+        }
+    };
+    for step in [1, 9] {
+        assert_rounding(&exact.compare(flipped(step, 0)));
+        assert_fault(&exact.compare(flipped(step, 8)), step, "2.weight", "corruption");
+    }
+}
+
+#[test]
+fn a_float32_result_has_float32s_limit_while_what_fed_it_agrees() {
+    let off = |seen: &mut Seen| {
+        if seen.is("2.weight", Role::Parameter, 1) && seen.step == 1 {
+            add_noise(seen, 1e-4)
+        }
+    };
+    assert_fault(&Training { noise: |_| 0.0, ..BFLOAT16 }.compare(off), 1, "2.weight", "");
+    assert_rounding(&BFLOAT16.compare(off));
+}
+
+#[test]
+fn a_flipped_relu_passes_and_a_bug_beside_it_does_not() {
+    let flip = |seen: &mut Seen| {
+        if matches!(seen.role, Role::ActivationGradient | Role::Gradient)
+            && seen.step == 10
+            && seen.name < "4"
+        {
+            add_noise(seen, 0.005);
+        }
+    };
+    let with_relus = Training { has_relus: true, ..FLOAT32 };
+    assert_rounding(&with_relus.compare(flip));
+    assert_eq!(FLOAT32.compare(flip).verdict, Verdict::Diverged);
+    let bug = scaled("1.weight.grad", Role::Gradient, 10, 1.1);
+    assert_fault(&with_relus.compare(|seen| _ = (flip(seen), bug(seen))), 10, "1.weight.grad", "above");
+}
+
+#[test]
+fn steps_in_which_drift_could_hide_a_doubled_gradient_get_no_verdict_unless_allowed() {
+    let chaotic = Training { noise: |step| (0.006 * 1.4f32.powi(step as i32)).min(1.0), ..BFLOAT16 };
+    let found = chaotic.compare(|_| {});
+    let from = found.drift.as_ref().unwrap().too_large_from.unwrap();
+    assert_no_verdict(&found, &format!("--steps ..{}, make the reference with --calibrate", from - 1));
+    let before = Options { allow_rounding: true, ..within(&format!("..{}", from - 1)) };
+    assert_rounding(&chaotic.compare_with(before, false, |_| {}));
+    assert_fault(
+        &chaotic.compare(scaled("3.weight.grad", Role::Gradient, from - 1, 2.0)),
+        from - 1,
+        "3.weight.grad",
+        "",
+    );
+
+    let drifting = || Options { allow_drift: true, ..allowing_rounding() };
+    let allowed = chaotic.compare_with(drifting(), false, |_| {});
+    assert!(allowed.passed && allowed.not_compared.concat().contains(&format!("from step {from} on")));
+    let not_finite = chaotic.compare_with(drifting(), false, scaled("3.out", Role::Activation, 19, f32::NAN));
+    assert_fault(&not_finite, 19, "3.out", "NaN");
+}
+
+#[test]
+fn twins_allow_noise_that_no_history_has_shown() {
+    let spiky = Training { noise: |step| if step == 10 { 0.06 } else { 0.006 }, ..BFLOAT16 };
+    assert_eq!(spiky.compare(|_| {}).verdict, Verdict::Diverged);
+    assert_rounding(&spiky.compare_with(allowing_rounding(), true, |_| {}));
+
+    // The twins of a run with a race would excuse it.
+    let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let twin = |seed| Training { seed, ..spiky }.write(folders[1].path().join(format!("{seed}")), None, &|_| {});
+    let twins = Twins { probe: None, logs: vec![twin(101), twin(102)] };
+    let logs =
+        [spiky.reference(folders[0].path(), false), spiky.write(folders[1].path().join("run"), Some(twins), &|_| {})];
+    let [reference, run] = logs.map(|log| crate::log::Reader::open(&log).unwrap());
+    assert_eq!(reported(reference, run, allowing_rounding()).verdict, Verdict::Diverged);
+}
+
+#[test]
+fn twins_that_differ_in_more_than_rounding_are_refused() {
+    for (name, role, step, complaint) in
+        [("x", Role::Input, 5, "differ in x at step 5"), ("2.weight", Role::Parameter, 0, "other weights")]
+    {
+        let folder = tempfile::tempdir().unwrap();
+        let first = BFLOAT16.write(folder.path().join("first"), None, &|_| {});
+        let second = BFLOAT16.write(folder.path().join("second"), None, &scaled(name, role, step, 1.5));
+        let error = Twins { probe: None, logs: vec![first, second] }.check_newest().unwrap_err();
+        assert!(error.to_string().contains(complaint), "{error}");
+    }
+}
