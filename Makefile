@@ -8,13 +8,14 @@ export LIBTORCH_USE_PYTORCH := 1
 
 TORCH := $(VENV)/.installed-torch
 TOOLS := $(VENV)/.installed-tools-$(firstword $(shell cksum requirements-dev.txt))
+FRAMEWORKS := $(VENV)/frameworks-$(firstword $(shell cksum requirements-frameworks.txt))
 SAMERUN := target/release/samerun
 DEMO_LOG := target/demo.jsonl
 
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo package golden test lint bench bench-kernel bench-check bench-rounding stress
+.PHONY: build demo package golden test test-frameworks lint bench bench-kernel bench-check bench-rounding stress
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -40,6 +41,10 @@ package: $(TOOLS)
 test: package
 	cargo test $(CARGO_FLAGS)
 	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4
+
+# The heavy packages get a folder of their own, since other packages behave otherwise once they can import them.
+test-frameworks: package $(FRAMEWORKS)
+	PYTHONPATH=$(FRAMEWORKS) $(VENV)/bin/pytest -m frameworks
 
 lint: $(TOOLS)
 	cargo fmt --all --check
@@ -81,3 +86,7 @@ $(TORCH):
 $(TOOLS): $(TORCH)
 	$(VENV)/bin/python -m pip install torch==$(TORCH_VERSION) -r requirements-dev.txt
 	touch $@
+
+$(FRAMEWORKS): | $(TOOLS)
+	DS_ACCELERATOR=cpu $(VENV)/bin/python -m pip install --no-deps --no-build-isolation \
+	  --target $@ -r requirements-frameworks.txt

@@ -108,10 +108,10 @@ def time_step(device: torch.device, has_hash_hooks: bool) -> float:
 
 def time_reads(device: torch.device) -> dict[str, dict[str, float]]:
     """GB/s of each way to read a tensor that is far larger than the caches. Runs under `samerun record`."""
-    from samerun import _hooks
+    from samerun import _active
 
-    assert _hooks.tracker is not None
-    recorder = _hooks.tracker.recorder
+    assert _active.tracker is not None
+    recorder = _active.tracker.recorder
     size = 2**30 if device.type == "cuda" else 2**20
 
     def speeds(values: Tensor) -> dict[str, float]:

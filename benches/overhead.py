@@ -1,4 +1,4 @@
-"""What recording adds to a step: overhead.py [record|train]
+"""What recording adds to a step: overhead.py [record|lora|train]
 
 The contestants are processes that take turns, so a change in the machine's speed meets them all alike.
 """
@@ -30,14 +30,14 @@ Timer = Callable[[], float]
 
 
 @contextmanager
-def script(watcher: str, shape: tuple[int, int, int]) -> Iterator[Timer]:
+def script(watcher: str, shape: tuple[int, ...]) -> Iterator[Timer]:
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{folder}/socket")
         listener.listen()
         listener.settimeout(300)
         command = [sys.executable, HERE / "overhead_worker.py", f"{folder}/socket", watcher, *shape]
         recorder = (
-            [SAMERUN, "record", "--generate-log", f"{folder}/log", "--"] if watcher == "samerun" else []
+            [SAMERUN, "record", "--generate-log", f"{folder}/log", "--"] if "samerun" in watcher else []
         )
         words = list(map(str, recorder + command))
         with subprocess.Popen(words, stdout=subprocess.DEVNULL), listener.accept()[0] as connection:
@@ -103,6 +103,26 @@ def record() -> None:
         report("GPT-2 of {} layers, width {}, batch 8 by {}".format(*shape), times)
 
 
+def lora() -> None:
+    watchers = {
+        "unwatched": "none",
+        "samerun record": "samerun",
+        "the same without frozen weights": "samerun-without-frozen",
+    }
+    times: Times = {}
+    for _ in range(ROUNDS):
+        with ExitStack() as stack:
+            race(
+                {
+                    name: stack.enter_context(script(each, (6, 384, 128, 8)))
+                    for name, each in watchers.items()
+                },
+                8,
+                times,
+            )
+    report("LoRA of rank 8 on a GPT-2 of 6 layers, width 384, batch 8 by 128", times)
+
+
 def built_in() -> None:
     for model, steps in [("gpt2-nano", 300), ("gpt2-mini", 10)]:
         off, on = zip(*(train_in_slices(model, steps, [False, True]) for _ in range(ROUNDS)), strict=True)
@@ -118,5 +138,5 @@ def built_in() -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["record", "train"]:
-        {"record": record, "train": built_in}[part]()
+    for part in sys.argv[1:] or ["record", "lora", "train"]:
+        {"record": record, "lora": lora, "train": built_in}[part]()

@@ -1,4 +1,7 @@
-"""Trains a Hugging Face GPT-2, one step for each request: SOCKET WATCHER LAYERS WIDTH LENGTH."""
+"""Trains a Hugging Face GPT-2, one step for each request: SOCKET WATCHER LAYERS WIDTH LENGTH [RANK].
+
+With a RANK, the model is frozen, and adapters of that rank train beside its attention.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from torch.utils._debug_mode import DebugMode
 from transformers import GPT2Config, GPT2LMHeadModel
 
 address, watcher = sys.argv[1:3]
-layers, width, length = map(int, sys.argv[3:])
+layers, width, length, *rank = map(int, sys.argv[3:])
 torch.manual_seed(0)
 torch.set_num_threads(1)
 shape: dict[str, Any] = {
@@ -34,7 +37,27 @@ if watcher == "strict":
     config._attn_implementation = "eager"
 model = GPT2LMHeadModel(config).train()
 model.loss_type = "ForCausalLM"
-optimizer = torch.optim.AdamW(model.parameters())
+
+
+class Adapted(torch.nn.Module):
+    def __init__(self, base: torch.nn.Module) -> None:
+        super().__init__()
+        self.base = base
+        self.down, self.up = torch.nn.Linear(width, rank[0]), torch.nn.Linear(rank[0], 3 * width)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.base(x) + self.up(self.down(x))
+
+
+if rank:
+    blocks: Any = model.requires_grad_(False).transformer.h
+    for block in blocks:
+        block.attn.c_attn = Adapted(block.attn.c_attn)
+optimizer = torch.optim.AdamW(each for each in model.parameters() if each.requires_grad)
+if watcher == "samerun-without-frozen":
+    from samerun._untrained import Untrained
+
+    setattr(Untrained, "_frozen", lambda *_: ())  # noqa: B010
 
 
 def sha256(tensor: torch.Tensor) -> object:

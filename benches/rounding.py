@@ -99,7 +99,7 @@ def healthy(pool: ProcessPoolExecutor, seed: int) -> None:
 
 
 def gradient_trials(job: tuple[Run, float, bool, int]) -> Counter[str]:
-    """The fault strikes a random parameter, in backward or after it, in a run with another attention kernel."""
+    """The fault strikes a random parameter, in backward or after it, beside another attention kernel."""
     reference, size, is_calibrated, last = job
     dice, found = random.Random(str(job)), Counter[str]()
     names = [name for name, _ in build(Now(reference)).named_parameters()]

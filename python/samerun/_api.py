@@ -8,12 +8,13 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from . import _failures, _native
 from ._report import CheckFailed, Report, parse
 
 Path = str | os.PathLike[str]
+StepOn = Literal["optimizer", "backward", "forward"]
 
 
 @dataclass
@@ -76,6 +77,7 @@ def record(
     ignore: Sequence[str] = (),
     keep_going: bool = False,
     allow_drift: bool = False,
+    step_on: StepOn | None = None,
 ) -> Iterator[Recording]:
     """Records the training inside the block. The arguments are the flags of `samerun record`.
 
@@ -90,7 +92,12 @@ def record(
     if generate_log is None and (force or check_frequency):
         _warn("force and check_frequency have no effect without generate_log")
     sink, from_reference = _native.Sink.local(generate_log, force, compare_log, options)
-    with _recording(sink, _config(from_reference, check_frequency, groups, health)) as recording:
+    config = _config(from_reference, check_frequency, groups, health, step_on)
+    if compare_log is not None and config.get("step_on") != json.loads(from_reference).get("step_on"):
+        raise ValueError(
+            "the reference counts its steps otherwise; leave out step_on, or make a new reference"
+        )
+    with _recording(sink, config) as recording:
         yield recording
 
 
@@ -102,6 +109,7 @@ def calibrate(
     check_frequency: int | None = None,
     groups: Sequence[str] = (),
     health: bool = False,
+    step_on: StepOn | None = None,
 ) -> Report | None:
     """Makes a reference that knows its own rounding noise, as `samerun record --calibrate` does.
 
@@ -109,7 +117,7 @@ def calibrate(
     """
     options = _comparing(False, None, (), False)
     _, defaults = _native.Sink.local(generate_log, force, None, options)
-    config = _config(defaults, check_frequency, groups, health)
+    config = _config(defaults, check_frequency, groups, health, step_on)
 
     def run_twin(log: Path, twin_json: str) -> None:
         twin = json.loads(twin_json)
@@ -124,11 +132,17 @@ def calibrate(
 
 
 def _config(
-    defaults: str, check_frequency: int | None, groups: Sequence[str], health: bool
+    defaults: str, check_frequency: int | None, groups: Sequence[str], health: bool, step_on: StepOn | None
 ) -> dict[str, Any]:
     if check_frequency is not None and check_frequency < 1:
         raise ValueError(f"check_frequency must be at least 1, not {check_frequency}")
+    if step_on not in (None, *get_args(StepOn)):
+        raise ValueError(f"step_on must be 'optimizer', 'backward' or 'forward', not {step_on!r}")
     config: dict[str, Any] = json.loads(defaults)
+    if step_on == "optimizer":
+        config.pop("step_on", None)
+    elif step_on is not None:
+        config["step_on"] = step_on
     config |= {"num_steps": None, "first_step": None, "determinism": None, "health": health}
     config["check_frequency"] = check_frequency or config["check_frequency"]
     config["groups"] = list(groups) or config["groups"]
@@ -144,7 +158,9 @@ def _recording(
     from ._twin import Twin
 
     tracker, recording = Tracker(sink, config, _raise_stop, _give_up), Recording()
-    tracker.twin = Twin(twin, shares_process=True) if twin else None
+    perturber = Twin(twin, shares_process=True) if twin else None
+    if tracker.first is not None:
+        tracker.first.twin = perturber
     failure, clean_exit, pid = None, None, os.getpid()
     try:
         with _hooks.tracking(tracker, sink.reference_format() == 1):
@@ -167,8 +183,8 @@ def _recording(
         failure = f"the block raised {_failures.quote(error)}"
         raise
     finally:
-        if tracker.twin is not None:
-            tracker.twin.restore()
+        if perturber is not None:
+            perturber.restore()
         if os.getpid() == pid:
             rendered = sink.finish(tracker.failure or failure, left_early=clean_exit is not None)
             recording.report = parse(rendered) if rendered else None

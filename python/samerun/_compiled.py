@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -61,3 +62,9 @@ def is_tracing() -> bool:
         return True
     has_mode = torch._C._len_torch_dispatch_stack() > 0
     return has_mode and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+
+
+def has_compiled() -> bool:
+    """Whether `torch.compile` has made a graph in this process."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return bool(counters.get("stats", {}).get("unique_graphs"))

@@ -102,7 +102,7 @@ def _key(key: object, index: int) -> str:
 
 
 def _text(key: Any) -> str | None:
-    """The text of any other key comes from the script's code, and may hold an address that changes with each run."""
+    """The text of any other key comes from the script's code, and may hold an address that varies."""
     kind = type(key)
     if issubclass(kind, enum.Enum):
         return f"{kind.__name__}.{_field(key, '_name_')}"

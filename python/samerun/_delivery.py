@@ -33,6 +33,10 @@ class Delivery:
         self.count += 1
         self._outbox.put(self.count - 1, facts, milliseconds)
 
+    def put_final(self) -> None:
+        """Ends the state after the last step. A pool's worker may take another, so its number stays free."""
+        self._outbox.put(self.count, LateFacts())
+
     def send(self, must_wait: bool = False) -> bool:
         """Returns whether the run may go on. One that is to stop must do so before it can save this step."""
         for gap in self._gaps.take_new():

@@ -10,30 +10,50 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
+from . import _format_1, frameworks
 from ._failures import printable
-from ._native import mask_command
+from ._native import Sink, mask_command
 
-# A script may set this variable for itself later, but only its launcher knows.
-_LOCAL_WORLD_SIZE = os.environ.get("LOCAL_WORLD_SIZE", "")
+# A script may set these variables for itself later, but only its launcher knows.
+_LOCAL_COUNTS = [
+    os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+]
 
 
-def describe(parameters: list[torch.Tensor], run_name: str) -> dict[str, Any]:
+def describe(
+    parameters: list[torch.Tensor], models: list[nn.Module], sink: Sink, has_own_tensors: bool
+) -> dict[str, Any]:
+    """With `has_own_tensors`, the optimizer's tensors may be any part of the parameters."""
     device = next((parameter.device for parameter in parameters), torch.device("cpu"))
     flags = _flags()
-    is_distributed = dist.is_available() and dist.is_initialized()
-    world_size = dist.get_world_size() if is_distributed else 1
     return {
-        "rank": dist.get_rank() if is_distributed else 0,
-        "world_size": world_size,
-        "shard": _shard(parameters),
+        **_rank(parameters, sink, has_own_tensors),
         "repeatable": device.type == "cpu" or flags["deterministic_algorithms"],
-        "run": _agreed(run_name) if world_size > 1 else None,
         "pid": os.getpid(),
-        "local_world_size": int(_LOCAL_WORLD_SIZE) if _LOCAL_WORLD_SIZE.isdigit() else None,
+        "local_world_size": _local_ranks(models),
         "config": _script(),
         "environment": {"device": device.type, **_gpu(device), **flags},
     }
+
+
+def _rank(parameters: list[torch.Tensor], sink: Sink, has_own_tensors: bool) -> dict[str, Any]:
+    if dist.is_available() and dist.is_initialized():
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+        shard = f"rank {rank}" if has_own_tensors else _shard(parameters)
+        run = _agreed(sink.run_name()) if world_size > 1 else None
+        return {"rank": rank, "world_size": world_size, "shard": shard, "run": run}
+    if not _format_1.is_imitated and (given := sink.given_rank()):
+        # Nothing says that ranks without torch.distributed are replicas.
+        return {"rank": given[0], "world_size": given[1], "shard": f"rank {given[0]}", "run": sink.run_name()}
+    return {"rank": 0, "world_size": 1, "shard": None, "run": None}
+
+
+def _local_ranks(models: list[nn.Module]) -> int | None:
+    of_launchers = (int(count) for count in _LOCAL_COUNTS if count.isdigit())
+    of_frameworks = (framework.local_ranks(model) for framework in frameworks.in_use() for model in models)
+    return next(of_launchers, None) or next(filter(None, of_frameworks), None)
 
 
 def _agreed(run_name: str) -> str | None:
@@ -105,7 +125,10 @@ def _shard(parameters: list[torch.Tensor]) -> str | None:
             coordinates.add(tuple(index for placement, index in placed if not placement.is_replicate()))
         elif hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param"):
             coordinates.add((dist.get_rank(),))
-    return str(sorted(coordinates)) if any(coordinates) else None
+    parts = [part for framework in frameworks.in_use() if (part := framework.shard(parameters)) is not None]
+    if not parts and any(vars(each).get("tensor_model_parallel") for each in parameters):
+        parts = [dist.get_rank()]
+    return " ".join(map(str, [sorted(coordinates), *parts] if any(coordinates) else parts)) or None
 
 
 def _script() -> dict[str, str | None]:

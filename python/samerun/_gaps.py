@@ -12,6 +12,7 @@ class Gap(NamedTuple):
 
 COMPILED_ACTIVATIONS = Gap("compiled-activations")
 CUDA_GRAPH = Gap("cuda-graph")
+REPLICA_ACTIVATIONS = Gap("replica-activations")
 META_TENSOR = Gap("meta-tensor")
 FREED_STORAGE = Gap("freed-storage")
 STEP_WITHOUT_BACKWARD = Gap("step-without-backward")
@@ -30,6 +31,10 @@ def opaque_container(container: type) -> Gap:
 
 def unreadable_tensor(error: type) -> Gap:
     return Gap("unreadable-tensor", error.__name__)
+
+
+def unknown_stand_in(name: str) -> Gap:
+    return Gap("unknown-stand-in", name)
 
 
 def added_non_number(name: str) -> Gap:

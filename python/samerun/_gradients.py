@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from . import _format_1
 from ._native import ParameterHook, Tape
 
 
 class ParameterGradients:
     def __init__(self, tape: Tape) -> None:
         self._tape, self._hook = tape, ParameterHook(tape)
-        self._handles: dict[int, tuple[weakref.ref[Tensor], RemovableHandle]] = {}
+        self._handles: dict[int, tuple[weakref.ref[Tensor], list[RemovableHandle]]] = {}
         self._watched: list[Tensor] = []
-        self._waiting: dict[int, Tensor] = {}
+        self.waiting: dict[int, Tensor] = {}
+        self._expected: set[int] = set()
 
     def begin_backward(self, parameters: Iterable[Tensor]) -> None:
         self._watched = [each for each in parameters if not torch.nn.parameter.is_lazy(each)]
@@ -28,41 +30,70 @@ class ParameterGradients:
                 and parameter.requires_grad
                 and parameter.is_leaf
             ):
-                handle = parameter.register_post_accumulate_grad_hook(self._hook)
-                self._handles[id(parameter)] = (weakref.ref(parameter), handle)
+                self._handles[id(parameter)] = (weakref.ref(parameter), self._attach(parameter))
+
+    def _attach(self, parameter: Tensor) -> list[RemovableHandle]:
+        if _format_1.is_imitated:
+            return [parameter.register_post_accumulate_grad_hook(self._hook)]
+        hook = self._unless_fused if "main_grad" in vars(parameter) else self._hook
+        hooks = parameter._post_accumulate_grad_hooks or {}
+        earlier = dict(hooks)
+        handles = [parameter.register_post_accumulate_grad_hook(hook)]
+        if earlier:
+            # The script's hooks may take the gradient away, so one goes first. The later reading counts.
+            for key in earlier:
+                hooks[key] = hooks.pop(key)
+            handles.append(parameter.register_post_accumulate_grad_hook(hook))
+        return handles
+
+    def _unless_fused(self, parameter: Tensor) -> None:
+        """A Megatron layer that adds to `main_grad` itself hands autograd uninitialised memory."""
+        if not vars(parameter).get("grad_added_to_main_grad"):
+            self._hook(parameter)
 
     def abandon_backward(self) -> None:
-        self._waiting |= self._tape.parameters(only_read=False)
+        self.waiting |= self._tape.parameters(only_read=False)
         self._watched = []
 
     def end_backward(self) -> None:
         """FSDP sets gradients itself, and an earlier microbatch's gradient still counts in this one."""
         watched, read = self._watched, self._tape.parameters(only_read=True)
         self.abandon_backward()
-        if unread := [
+        unread = [
             each
             for each in reversed(watched)
-            if id(each) not in read and (id(each) in self._waiting or hasattr(type(each), "device_mesh"))
-        ]:
-            self._tape.parameter_gradients(unread)
-            self._waiting |= self._tape.parameters(only_read=False)
+            if id(each) not in read and (id(each) in self.waiting or hasattr(type(each), "device_mesh"))
+        ]
+        self.add([(each, each.grad) for each in unread])
+
+    def add(self, gradients: list[tuple[Tensor, Tensor | None]]) -> None:
+        if held := [(parameter, each) for parameter, each in gradients if each is not None]:
+            self._tape.parameter_gradients([parameter for parameter, _ in held], [each for _, each in held])
+            self.waiting |= self._tape.parameters(only_read=False)
+
+    def expect_all(self, parameter_lists: Iterable[list[Tensor]]) -> None:
+        """Their gradients will come later, where no hook sees them."""
+        self._expected |= {id(each) for listed in parameter_lists for each in listed if each.requires_grad}
 
     def mark_taken(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
-            self._waiting.pop(id(parameter), None)
+            self.waiting.pop(id(parameter), None)
+            self._expected.discard(id(parameter))
 
     def waits_for_any(self, parameter_lists: Iterable[list[Tensor]]) -> bool:
         """Whether a gradient of this step belongs to one of these lists, and has not been taken."""
-        waiting = self._waiting.keys()
-        return bool(waiting) and not all(waiting.isdisjoint(map(id, each)) for each in parameter_lists)
+        waiting = self.waiting.keys()
+        is_waiting = bool(waiting) and not all(waiting.isdisjoint(map(id, each)) for each in parameter_lists)
+        return is_waiting or bool(self._expected)
 
     def end_step(self) -> None:
-        self._waiting = {}
+        self.waiting, self._expected = {}, set()
 
     def forget(self, parameter: Tensor) -> None:
         """Leaves the parameter as it was before it was hooked."""
         if known := self._handles.pop(id(parameter), None):
-            known[1].remove()
+            for handle in known[1]:
+                handle.remove()
             if not parameter._post_accumulate_grad_hooks:
                 parameter._post_accumulate_grad_hooks = None  # type: ignore[assignment]
 

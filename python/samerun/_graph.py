@@ -15,6 +15,7 @@ _DISCRETE_CHOICE = re.compile(
     re.IGNORECASE,
 )
 _ROUTER = re.compile("Topk|Sort")
+_COMPILED = re.compile("CompiledFunction")
 
 
 def nodes(losses: Sequence[Tensor]) -> Iterator[Any]:
@@ -29,8 +30,13 @@ def nodes(losses: Sequence[Tensor]) -> Iterator[Any]:
                 queue.append(earlier)
 
 
-def choices(losses: Sequence[Tensor]) -> list[str]:
-    """The header's names for the decisions that the smallest change can flip: any, and a router's."""
+def leaves(losses: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors whose gradients backward would accumulate."""
+    return [node.variable for node in nodes(losses) if type(node).__name__ == "AccumulateGrad"]
+
+
+def traits(losses: Sequence[Tensor]) -> list[str]:
+    """The header's names for what the graph has: a decision that can flip, a router, and a compiled part."""
     names = {node.name() for node in nodes(losses)}
-    kinds = {"has_discrete_choices": _DISCRETE_CHOICE, "has_routers": _ROUTER}
+    kinds = {"has_discrete_choices": _DISCRETE_CHOICE, "has_routers": _ROUTER, "compiled": _COMPILED}
     return [kind for kind, pattern in kinds.items() if any(map(pattern.search, names))]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def running_owner(module: nn.Module) -> nn.Module:
@@ -44,6 +44,14 @@ class Holders:
         if not any(holder is module for holder in self._holders_of(module)):
             self._search()
         return min(self._holders_of(module), key=fit, default=module)
+
+    def outermost(self, parameter: Tensor) -> nn.Module | None:
+        if not self._of:
+            self._search()
+        known = (held() for holders in self._of.values() for held in holders)
+        modules = {id(each): each for each in known if each is not None}.values()
+        owners = (each for each in modules if any(own is parameter for own in parameters_of(each)))
+        return max(owners, key=lambda owner: sum(1 for _ in _modules_of(owner)), default=None)
 
     def _holders_of(self, module: nn.Module) -> Iterator[nn.Module]:
         """The module itself is among them."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from . import _format_1
+from . import _format_1, frameworks
 from ._models import Model, innermost
 from ._names import ParameterNames
 from ._native import Observation, Recorder
@@ -35,7 +35,7 @@ class InitialState:
         for role, kind in (("parameter", "_parameters"), ("buffer", "_buffers")):
             # A lazy module's parameters are taken when the optimizer first sees them.
             named = [each for each in model.tensors(kind) if not torch.nn.parameter.is_lazy(each[1])]
-            observations = self._recorder.observe_all([tensor for _, tensor in named])
+            observations = self._recorder.observe_all(frameworks.values([tensor for _, tensor in named]))
             paths = (path for path, _ in named)
             current.initial += [
                 (path, role, seen) for path, seen in zip(paths, observations, strict=True) if seen
@@ -48,7 +48,7 @@ class InitialState:
 
     def add_parameters(self, parameters: list[Tensor]) -> None:
         new = [parameter for parameter in parameters if self._names.of(parameter) not in self._recorded]
-        for parameter, seen in zip(new, self._recorder.observe_all(new), strict=True):
+        for parameter, seen in zip(new, self._recorder.observe_all(frameworks.values(new)), strict=True):
             self._add(self._names.of(parameter), "parameter", seen)
 
     def _add(self, name: str, role: str, observation: Observation | None) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from multiprocessing.queues import SimpleQueue
 from typing import Any, NoReturn
 
-from . import _failures, _format_1, _hooks, _native, _strict
+from . import _active, _failures, _format_1, _hooks, _native, _strict
 from ._tracker import Tracker
 from ._twin import Twin
 
@@ -52,14 +52,16 @@ class _Process:
 
     def begin(self) -> None:
         self.sink = _native.Sink.launched(self.invitation_json)
-        self.tracker = _hooks.tracker = Tracker(self.sink, self.invitation["config"], self.stop, self.give_up)
+        self.tracker = _active.tracker = Tracker(
+            self.sink, self.invitation["config"], self.stop, self.give_up
+        )
         self.was_stopped = False
         self.failure: tuple[int, str] | None = None
         probing = self.invitation["probing"]
         if probing["splits"] or probing["trace"]:
             self.tracker.probe(probing)
-        if probing["twin"]:
-            self.tracker.twin = Twin(probing["twin"])
+        if probing["twin"] and self.tracker.first is not None:
+            self.tracker.first.twin = Twin(probing["twin"])
 
     def watch_quick_exit(self) -> None:
         """`os._exit` runs no `atexit`, and it is how the children of `multiprocessing` leave."""
@@ -85,7 +87,7 @@ class _Process:
 
         @functools.wraps(report)
         def note_and_report(raised: threading.ExceptHookArgs) -> None:
-            if _hooks.has_this_thread_stepped() and raised.exc_type is not SystemExit:
+            if _active.thread.steps > 0 and raised.exc_type is not SystemExit:
                 self.note_failure(f"the training thread raised {_failures.quote(raised.exc_value)}")
             report(raised)
 
@@ -99,7 +101,7 @@ class _Process:
         def rest_and_put(queue: SimpleQueue[Any], obj: Any) -> None:
             caller = sys._getframe(1)
             is_result = (caller.f_globals.get("__name__"), caller.f_code.co_name) == _POOL_WORKER
-            if is_result and _hooks.has_this_thread_stepped():
+            if is_result and _active.thread.steps > 0:
                 match obj:
                     case (_, _, (True, _)):
                         with suppress(SystemExit):
@@ -130,13 +132,14 @@ class _Process:
         raise SystemExit(0)
 
     def give_up(self, reason: str) -> None:
-        if _hooks.tracker is self.tracker:
-            _hooks.tracker = None
+        if _active.tracker is self.tracker:
+            _active.tracker = None
         self.sink.give_up(reason)
 
     def end(self) -> None:
         with suppress(SystemExit):
             self.tracker.flush()
+        self.tracker.untrained.roots.clear()
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         if uncaught is not None:
             self.sink.finish(f"the script raised {_failures.quote(uncaught)}")

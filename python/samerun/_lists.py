@@ -7,12 +7,20 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from . import _optimizers
-from ._native import Places, Recorder
+from ._native import Observation, Places, Recorder
 
-_MOST_PLANS = 64
+_MOST_PLANS = 256
+
+
+class Result(NamedTuple):
+    """What an update has left under one parameter's name."""
+
+    name: str
+    kinds: _optimizers.Pieces
+    state: Iterable[Tensor]
+    parameter: Tensor | None
 
 
 class _Plan(NamedTuple):
@@ -48,33 +56,41 @@ class Lists:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._taken: set[tuple[str, str]] = set()
+        self._early: list[tuple[Places, list[Observation | None]]] = []
 
-    def received_gradients(self, names: Iterable[str], gradients: list[Tensor]) -> None:
-        plan = _plan_of_role("optimizer", "received_gradient", ".grad", tuple(names))
-        self._record(plan, gradients)
+    def received_gradients(self, named: Sequence[tuple[str, Tensor]], is_early: bool) -> None:
+        """Those that are read early, during backward, wait for `add_early`."""
+        plan = _plan_of_role("optimizer", "received_gradient", ".grad", tuple(name for name, _ in named))
+        places, gradients = self._distinct(plan), [each for _, each in named]
+        if is_early:
+            self._early.append((places, self._recorder.read(places, gradients)))
+        else:
+            self._recorder.record(places, gradients)
 
-    def update(self, optimizer: Optimizer, names: Sequence[str], parameters: Sequence[Tensor]) -> None:
+    def add_early(self) -> None:
+        while self._early:
+            self._recorder.add_read(*self._early.pop())
+
+    def results(self, results: list[Result]) -> None:
         """Each parameter's state, and then the parameter."""
-        outline = []
         tensors: list[Tensor] = []
-        for name, parameter in zip(names, parameters, strict=True):
-            pieces, state = _optimizers.state(optimizer, parameter)
+        for _, _, state, parameter in results:
             tensors += state
-            # A frozen parameter was recorded at step 0, and a change to it shows in the next forward pass.
-            if is_trained := parameter.requires_grad or parameter.grad is not None:
+            if parameter is not None:
                 tensors.append(parameter)
-            outline.append((name, pieces, is_trained))
-        self._record(_plan_of_update(tuple(outline)), tensors)
+        outline = tuple((name, kinds, parameter is not None) for name, kinds, _, parameter in results)
+        self._recorder.record(self._distinct(_plan_of_update(outline)), tensors)
 
-    def buffers(self, named: Sequence[tuple[str, Tensor]]) -> None:
-        plan = _plan_of_role("buffers", "buffer", "", tuple(name for name, _ in named))
-        self._record(plan, [buffer for _, buffer in named])
+    def of_role(self, phase: str, role: str, named: Sequence[tuple[str, Tensor]]) -> None:
+        if named:
+            plan = _plan_of_role(phase, role, "", tuple(name for name, _ in named))
+            self._recorder.record(self._distinct(plan), [each for _, each in named])
 
-    def _record(self, plan: _Plan, tensors: list[Tensor]) -> None:
-        if len(plan.distinct) < len(tensors) or not plan.distinct.isdisjoint(self._taken):
+    def _distinct(self, plan: _Plan) -> Places:
+        if len(plan.distinct) < len(plan.names_and_roles) or not plan.distinct.isdisjoint(self._taken):
             plan = _plan(plan.phase, map(self._made_distinct, plan.names_and_roles))
         self._taken |= plan.distinct
-        self._recorder.record(plan.places, tensors)
+        return plan.places
 
     def _made_distinct(self, name_and_role: tuple[str, str]) -> tuple[str, str]:
         """Two optimizers may hold the same parameter, or give the same name to loose ones."""

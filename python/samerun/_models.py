@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from . import frameworks
 from ._holders import Holders, parameters_of, running_owner
 from ._native import Plan
 
@@ -27,7 +28,7 @@ _GROUP_OF_TYPE = (
 
 def wrapped(module: nn.Module) -> nn.Module | None:
     children = module._modules
-    if "module" in children and isinstance(module, _PARALLEL):
+    if "module" in children and (isinstance(module, _PARALLEL) or frameworks.is_wrapper(module)):
         return children["module"]
     return next((children[key] for key in _WRAPPED if key in children), None) if len(children) == 1 else None
 
@@ -85,6 +86,11 @@ class Model:
                     seen.add(id(child))
                     modules.append(child)  # type: ignore[arg-type]
         return modules
+
+    def parameters(self) -> list[Tensor]:
+        """In no fixed order, and a tied one more than once."""
+        held = (each for module in self.modules_without_paths() for each in module._parameters.values())
+        return [each for each in held if each is not None]
 
     def buffers(self) -> Iterable[tuple[str, Tensor]]:
         """The persistent ones, which most transformers have none of."""
@@ -152,6 +158,17 @@ class Models:
             self._refresh(model)
         return model
 
+    def adopt_owner(self, parameter: Tensor) -> Model | None:
+        """For a model that is called only where no hook sees it."""
+        root = self._holders.outermost(parameter)
+        model = None if root is None else self._add(innermost(root))
+        if model is not None:
+            self._refresh(model)
+        return model
+
+    def named(self) -> list[Model]:
+        return [model for model in self._known if model.prefix is not None]
+
     def train(self, model: Model) -> None:
         """Notes that a gradient has reached the model."""
         if model not in self.trained:
@@ -208,7 +225,9 @@ class Models:
         root = running_owner(module)
         if not has_parameters(root):
             return None
-        root = innermost(self._holders.smallest(root, optimized))
+        return self._add(innermost(self._holders.smallest(root, optimized)))
+
+    def _add(self, root: nn.Module) -> Model:
         model = Model(weakref.ref(root))
         model.signature = (type(root).__name__, *(name for name, _ in model.tensors("_parameters")))
         self._known.append(model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Number, Real
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from . import _format_1
 from ._containers import walk
 from ._native import Recorder
 from ._numbers import read_later
@@ -30,6 +32,8 @@ _FLOAT_BITS = 1023
 
 Pieces = tuple[tuple[str, str], ...]
 """The kind and the name of each tensor in a parameter's state."""
+LateTexts = Callable[[], dict[str, str]]
+"""It may be called once the step has arrived."""
 _LateText = Callable[[], str | None]
 
 
@@ -38,7 +42,7 @@ class Optimizers:
 
     def __init__(self) -> None:
         self._known: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
-        self._has_stepped = False
+        self._has_stepped = self.has_warmed_up = False
         self.steps_before: int | None = 0
         """How many steps the first optimizer to step had taken before, or None if it does not count them."""
 
@@ -47,8 +51,14 @@ class Optimizers:
 
     def add_stepping(self, optimizer: Optimizer) -> None:
         self.add(optimizer)
-        if not self._has_stepped:
+        if not self._has_stepped and not wraps_others(optimizer):
             self._has_stepped, self.steps_before = True, steps_taken(optimizer)
+            if self.has_warmed_up and self.steps_before in (1, None):
+                self.steps_before = 0
+
+    def in_order(self) -> list[int]:
+        """Their ids, the oldest first."""
+        return list(self._known)
 
     def each_parameter_list(self) -> Iterator[list[Tensor]]:
         return map(parameters, self._known.values())
@@ -60,19 +70,42 @@ class Optimizers:
         return [set(map(id, listed)) for listed in self.each_parameter_list()]
 
 
+class ByHand(Optimizer):
+    """Stands for a loop that updates its weights itself. No hook hears of it."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        self.param_groups, self.state = [{"params": weights}], defaultdict(dict)
+
+
 def parameters(optimizer: Optimizer) -> list[Tensor]:
     return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
 
 
-def hyperparameters(optimizer: Optimizer, recorder: Recorder) -> Callable[[], dict[str, str]]:
-    """`lr` for the first group and `lr[1]` for the second. Call the result once the step has arrived."""
+def wraps_others(optimizer: Optimizer) -> bool:
+    """Whether it holds optimizers, whose own steps then tell more than it does."""
+    for held in () if _format_1.is_imitated else vars(optimizer).values():
+        if type(held) in (list, tuple, dict):
+            held = next(iter(held.values() if type(held) is dict else held), None)
+        if issubclass(type(held), Optimizer) and held is not optimizer:
+            return True
+    return False
+
+
+def gradient(parameter: Tensor) -> Tensor | None:
+    """Megatron's optimizers may take it from an attribute of their own."""
+    if (own := parameter.grad) is not None or _format_1.is_imitated:
+        return own
+    marks = vars(parameter)
+    return next((marks[key] for key in ("decoupled_grad", "main_grad") if marks.get(key) is not None), None)
+
+
+def hyperparameters(optimizer: Optimizer, group: dict[Any, Any], recorder: Recorder) -> LateTexts:
     texts = []
-    for index, group in enumerate(optimizer.param_groups):
-        for key, value in group.items():
-            # Newer versions of torch add options, and leave them off or imply them by the class.
-            is_implied = key == "decoupled_weight_decay" and isinstance(optimizer, torch.optim.AdamW)
-            if key not in _NOT_HYPERPARAMETERS and value is not False and not is_implied:
-                texts.append((f"{key}[{index}]" if index else str(key), _late_text(value, recorder)))
+    for key, value in group.items():
+        # Newer versions of torch add options, and leave them off or imply them by the class.
+        is_implied = key == "decoupled_weight_decay" and isinstance(optimizer, torch.optim.AdamW)
+        if key not in _NOT_HYPERPARAMETERS and value is not False and not is_implied:
+            texts.append((str(key), _late_text(value, recorder)))
     return lambda: {name: text for name, late in texts if (text := late())}
 
 

@@ -35,13 +35,13 @@ class Facts(NamedTuple):
 class LateFacts:
     """The same, as functions that may be called once the step has arrived."""
 
-    settings: list[Callable[[], Mapping[str, str]]] = field(default_factory=list)
+    settings: Callable[[], Mapping[str, str]] = dict
     microbatches: list[Callable[[], Microbatch]] = field(default_factory=list)
     metrics: dict[str, Callable[[], float]] = field(default_factory=dict)
 
     def resolve(self) -> Facts:
         return Facts(
-            [setting for settings in self.settings for setting in settings().items()],
+            list(self.settings().items()),
             [microbatch() for microbatch in self.microbatches],
             [(name, metric()) for name, metric in self.metrics.items()],
         )

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _generators
+from . import _generators, frameworks
 from ._containers import Note, walk
 from ._models import Model, innermost
 from ._native import Entry, Observation, Recorder, Tape
@@ -80,9 +80,10 @@ class Passes:
             if tensor.grad_fn is None and not isinstance(tensor, nn.Parameter)
         ]
         observations = self._recorder.observe_all([tensor for _, tensor in inputs])
+        detaches = any(framework.detaches_activations for framework in frameworks.in_use())
         for (name, tensor), seen in zip(inputs, observations, strict=True):
             # What a model computed earlier, and the script detached, may differ by rounding.
-            if seen and _storage(tensor) in self._computed:
+            if seen and (_storage(tensor) in self._computed or (tensor.requires_grad and detaches)):
                 current.entries.append(Entry(name, "forward", "activation", seen))
             elif seen:
                 current.entries.append(Entry(name, "data", "input", seen))
@@ -169,16 +170,17 @@ class Passes:
 
     def commit(
         self,
+        passes: list[Pass],
         losses: Sequence[Tensor],
         scale: Later | None,
         probed: dict[str, Any],
         parameter_name: Callable[[Tensor], str],
     ) -> Callable[[], Microbatch]:
-        """Hands the recorder one microbatch: what backward reached, the loss, and the gradients.
+        """Hands the recorder one microbatch: these passes, the loss, and the gradients.
 
         Call the result once the step has arrived.
         """
-        fresh = [reached for reached in self.reached() if not reached.is_committed]
+        fresh = [reached for reached in passes if not reached.is_committed]
         runs = [(reached.serial, reached.entries) for reached in fresh]
         runs += [(at, [entry]) for at, _, entry in self._added]
         entries = [entry for _, run in sorted(runs, key=lambda run: run[0]) for entry in run]
@@ -196,9 +198,9 @@ class Passes:
         self.count += 1
         self._added = []
         self.abandon_backward()
-        scalars = [
-            each for loss in losses if loss.numel() == 1 and (each := read_later(self._recorder, loss))
-        ]
+        in_use = frameworks.in_use()
+        new = (loss for loss in losses if not any(framework.repeats_loss(loss) for framework in in_use))
+        scalars = [each for loss in new if loss.numel() == 1 and (each := read_later(self._recorder, loss))]
         return functools.partial(_microbatch, scalars, scale, counts, probed)
 
     def abandon_backward(self) -> None:

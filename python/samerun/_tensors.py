@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -43,6 +43,12 @@ def is_pretend(value: object) -> bool:
         return False
     with torch._C.DisableTorchFunction():
         return issubclass(type(value), torch._subclasses.FakeTensor) or value.is_meta  # type: ignore[attr-defined]
+
+
+def are_pretend(values: Iterable[object]) -> bool:
+    """Whether there are tensors among these, and none has data."""
+    pretended = (is_pretend(each) for each in values if issubclass(type(each), Tensor))
+    return next(pretended, False) and all(pretended)
 
 
 def gradient_of(parameter: Tensor) -> Tensor | None:

@@ -5,126 +5,100 @@ Everything flows one way: from a hook through the tracker to the part that reads
 
 from __future__ import annotations
 
+import functools
 import json
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _environment, _failures, _gaps, _graph, _health, _optimizers, _strict
-from ._arithmetic import Arithmetic
+from . import _format_1, _gaps, _health, _optimizers
 from ._cuda_graphs import CapturedStep, CapturedSteps
 from ._delivery import Delivery
 from ._detour import Detour
+from ._first_step import FirstStep
 from ._gradients import ParameterGradients
-from ._initial import InitialState
+from ._guard import Guarded
 from ._lists import Lists
 from ._models import Models, has_parameters, is_compiled, wrapped
 from ._names import ParameterNames
 from ._native import Error, PlannedPass, Sink
-from ._numbers import Later
+from ._numbers import Later, number_later
 from ._outbox import LateFacts
 from ._passes import Pass, Passes
 from ._probes import Probes
-from ._twin import Twin
+from ._settings import Settings
+from ._stand_ins import StandIns
+from ._untrained import Untrained
 from ._updates import Updates
+from ._weights import Weights
+from .frameworks._framework import Framework
 
-Result = TypeVar("Result")
 
-
-class Tracker:
-    """One process's recording. `stop` ends the job and must raise. `give_up` is told of a failure."""
+class Tracker(Guarded):
+    """One process's recording."""
 
     def __init__(
         self, sink: Sink, config: dict[str, Any], stop: Callable[[], None], give_up: Callable[[str], None]
     ) -> None:
-        self.config, self._sink, self._stop, self._give_up = config, sink, stop, give_up
-        self._lock = threading.RLock()
-        self.failure: str | None = None
+        super().__init__(stop, give_up)
+        self.config, self._sink = config, sink
+        self.step_on: str = config.get("step_on", "optimizer")
         self.gaps = _gaps.Gaps()
         self._detour = Detour(json.dumps(config), self.gaps.note)
         self.recorder = self._detour.recorder
         self.models = Models(self.recorder.suggest_group)
         self.optimizers = _optimizers.Optimizers()
         self.passes = Passes(self.recorder, self.gaps.note)
+        self.gradients = ParameterGradients(self.passes.tape)
+        self.untrained = Untrained(self.models, self.recorder)
         self.captured_steps = CapturedSteps()
-        self.arithmetic: Arithmetic | None = Arithmetic()
-        """It watches only the first step."""
         self.loss_scale: Later | None = None
         self.probes: Probes | None = None
-        self.twin: Twin | None = None
         self._names = ParameterNames(self.models, self.optimizers)
-        self._initial: InitialState | None = InitialState(self.recorder, self._names)
-        """It is there until the first step has ended."""
-        self._gradients = ParameterGradients(self.passes.tape)
+        self._stand_ins = StandIns(self.models, self._names)
+        self.weights = Weights(self.models, self.optimizers, self._stand_ins)
+        self.first: FirstStep | None = FirstStep(
+            config, self.recorder, self.models, self.optimizers, self._names
+        )
         self._delivery = Delivery(sink, self.recorder, self.gaps)
         self._rates = _health.Rates(self.recorder)
-        self._is_stopped = False
-        self._choices = {"has_discrete_choices": False, "has_routers": False}
         self._begin_step()
 
     def _begin_step(self) -> None:
         self.recorder.use_threads(torch.get_num_threads())
         self._started = time.perf_counter()
-        self._lists = Lists(self.recorder)
-        self._updates = Updates(self.recorder, self._names, self._lists)
-        self._facts = LateFacts()
+        self._lists, self._settings = Lists(self.recorder), Settings(self.recorder)
+        self._updates = Updates(self.models, self._names, self._stand_ins, self._lists, self.gaps.note)
+        self._facts = LateFacts(self._settings.resolve)
+        self._has_untrained = self._has_received = False
         self._trainer: threading.Thread | None = None
         """The thread that has run this step's backward passes."""
-
-    def guard(self, action: Callable[..., Result], *arguments: object) -> Result | None:
-        """Runs samerun's part of a hook: one thread at a time, hidden from the script's modes and subclasses.
-
-        A fault in it ends the recording, and never reaches the script.
-        """
-        if self._is_stopped or self.failure is not None:
-            return None
-        try:
-            with self._lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                return action(*arguments)
-        except BaseException as error:
-            self._fail(error)
-            return None
-
-    def _fail(self, error: BaseException) -> None:
-        if not _failures.is_own(error):
-            raise error
-        if self.failure is None:
-            self.failure = _failures.describe(error)
-            # What has just failed may fail again while it is cleared away.
-            with suppress(Exception):
-                self._abandon_step()
-            self._give_up(self.failure)
-
-    def _halt(self) -> None:
-        self._is_stopped = True
-        self._abandon_step()
-        self._stop()
 
     def _abandon_step(self) -> None:
         self._delivery.discard()
         self.passes.abandon_backward()
 
-    def stop_again_if_stopped(self) -> None:
-        """A script may have caught the first stop, and trained on."""
-        if self._is_stopped:
-            self._stop()
-
     def forget(self, tensors: Sequence[Tensor]) -> None:
         """Drops the weak references to these, which would keep torch from swapping them."""
         self.passes.tape.forget_output()
         for tensor in tensors:
-            for part in (self.models, self._names, self._gradients):
+            for part in (
+                self.models,
+                self._names,
+                self.gradients,
+                self._stand_ins,
+                self.untrained.companions,
+            ):
                 part.forget(tensor)
 
     def release(self) -> None:
         with torch._C.DisableTorchFunction():
-            self._gradients.release()
+            self.gradients.release()
         self._delivery.discard()
         self.recorder.close()
 
@@ -136,28 +110,18 @@ class Tracker:
     # Forward
 
     def begin_forward(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> Pass:
-        if (
-            self._updates.done
-            and self._trainer in (None, threading.current_thread())
-            and has_parameters(module)
-        ):
+        is_trainer = self._trainer in (None, threading.current_thread())
+        if self._updates.has_turn_ended and is_trainer and has_parameters(module):
             self._end_step()
         model = self.models.call(module, self.optimizers.parameter_ids)
         current = self.passes.begin_forward(module, model, args, kwargs)
-        if self._initial is not None:
-            if self.config["determinism"]:
-                _strict.set_flags()
-            if self.arithmetic is not None:
-                self.arithmetic.see_training_forward()
-            if model is not None and model.prefix is None:
-                self._initial.read_before(current, model, module)
-            if self.twin is not None and model is not None:
-                self.twin.perturb(each for _, each in model.tensors("_parameters"))
+        if self.first is not None:
+            self.first.begin_forward(current, module)
         return current
 
     def planned(self, current: Pass | None) -> PlannedPass | None:
         """The quick way for this pass's outputs, unless something has to see each call of a module."""
-        if current is None or self.arithmetic is not None or self.probes is not None:
+        if current is None or self.first is not None or self.probes is not None:
             return None
         return PlannedPass(self.passes.tape, self.models.plan, current, self._fail)
 
@@ -167,6 +131,8 @@ class Tracker:
         inner = wrapped(module) if module._modules else None
         if compiled:
             self.gaps.note(_gaps.COMPILED_ACTIVATIONS)
+            if self.first is not None:
+                self.first.traits["compiled"] = True
         if (inner is None or compiled) and (
             found := self.models.find(module) or (inner and self.models.find(inner))
         ):
@@ -184,6 +150,10 @@ class Tracker:
             self.passes.end_forward(current, output)
         if has_parameters(module):
             self.passes.mark_computed(output, inputs)
+            self.untrained.companions.see_call(module)
+        if current is not None and self.step_on == "forward":
+            self._commit([current], [])
+            self._end_step()
 
     def add(self, parts: list[tuple[str, Tensor | None]], current: Pass | None) -> None:
         for name, tensor in parts:
@@ -200,80 +170,140 @@ class Tracker:
             raise Error(
                 "two threads train at once, so their steps have no order; record each in a process of its own"
             )
-        if self._updates.done:
+        if self._updates.has_turn_ended:
             self._end_step()
         self._trainer = this_thread
-        optimized = self.optimizers.parameter_lists()
-        owned = (each for model in self.models.called for _, each in model.tensors("_parameters"))
-        self._gradients.begin_backward(
-            (each for listed in optimized for each in listed) if optimized else owned
-        )
-        if self._initial is not None:
-            self._choices |= dict.fromkeys(_graph.choices(losses), True)
-        if self.arithmetic is not None:
-            self.arithmetic.see_backward(losses)
+        self.gradients.begin_backward(self.weights.begin_backward(losses, self.step_on == "backward"))
+        if self.first is not None:
+            self.first.begin_backward(losses)
         if self.probes is not None:
             self.probes.begin_backward(losses)
         self.passes.begin_backward(self._fail)
 
     def abandon_backward(self) -> None:
-        self._gradients.abandon_backward()
+        self.gradients.abandon_backward()
         self.passes.abandon_backward()
 
-    def end_backward(self, losses: Sequence[Tensor]) -> None:
-        self._gradients.end_backward()
-        for reached in self.passes.reached():
-            if reached.model is not None:
-                self.models.train(reached.model)
-                if self._initial is not None:
-                    self._initial.add_trained(reached, reached.model)
+    def end_backward(
+        self, losses: Sequence[Tensor], returned: list[tuple[Any, Tensor | None]] | None
+    ) -> None:
+        """`returned` pairs the inputs of `autograd.grad` with their gradients."""
+        self.gradients.end_backward()
+        self.gradients.add([pair for pair in returned or () if self.weights.may_hold(pair[0])])
+        self._commit(self.passes.reached(), losses)
+        if (by_hand := self.weights.by_hand) is not None:
+            given = {id(weight): gradient for weight, gradient in returned or ()}
+            self.receive(
+                by_hand, gradients=returned and [given.get(id(each)) for each in self.weights.optimized]
+            )
+            self._updates.finish(self._updates.of(by_hand, self.gradients.waiting))
+            # The script updates its weights next, so the step stays open until it begins another.
+            self._updates.has_turn_ended = True
+        elif self._updates.in_turn:
+            self._lists.add_early()
+            self._settings.sort(self.optimizers.in_order())
+            self._end_turn()
+        else:
+            self._end_step_if_done()
+
+    def _commit(self, passes: list[Pass], losses: Sequence[Tensor]) -> None:
+        for each in passes:
+            if each.model is not None:
+                self.models.train(each.model)
+                if self.first is not None:
+                    self.first.initial.add_trained(each, each.model)
+        for model in self.weights.hidden_models(self.gradients.waiting):
+            self.models.train(model)
+            if self.first is not None:
+                self.first.traits["compiled"] = True
+                self.first.initial.add_parameters([each for _, each in model.tensors("_parameters")])
+        self._record_untrained()
         probed = {} if self.probes is None else self.probes.loss
-        self._facts.microbatches.append(self.passes.commit(losses, self.loss_scale, probed, self._names.of))
-        self._end_step_if_done()
+        scale = self.loss_scale or self._settings.scale_of_framework
+        self._facts.microbatches.append(self.passes.commit(passes, losses, scale, probed, self._names.of))
+
+    def _record_untrained(self) -> None:
+        if not self._has_untrained:
+            self._has_untrained = True
+            optimized = [each for listed in self.optimizers.each_parameter_list() for each in listed]
+            self.untrained.record(self._lists, optimized, self._stand_ins.orphans, self.first is not None)
 
     # Optimizer
 
-    def before_step(self, optimizer: Optimizer) -> None:
+    def _is_early(self) -> bool:
+        """An optimizer that steps during backward is part of the turn that ends with it."""
+        return self.passes.is_within_backward() and not _format_1.is_imitated
+
+    def before_step(self, optimizer: Optimizer, is_inner: bool) -> None:
         self.optimizers.add_stepping(optimizer)
-        if self._updates.has_stepped(optimizer):
+        if not is_inner and not self._is_early() and self._updates.has_stepped(optimizer):
             self._end_step()
+        self._updates.begin(optimizer)
 
     def receive(
         self, optimizer: Optimizer, is_skipped: bool = False, gradients: list[Tensor | None] | None = None
     ) -> None:
         """Records what the optimizer starts from. With a closure, that is after the closure's first call."""
-        update = self._updates.of(optimizer)
+        if self._updates.has_stepped(optimizer):
+            return
+        update, is_early = self._updates.of(optimizer, self.gradients.waiting), self._is_early()
         if update.is_received:
             return
-        self._facts.settings.append(self._updates.settings(update, self.loss_scale, is_skipped))
-        if not self._updates.received:
+        self._settings.read(optimizer, self.loss_scale, is_skipped, is_early)
+        if not self._has_received and self.config["health"]:
+            self._facts.metrics["lr_rise_is_scheduled"] = self._rates.is_scheduled_rise(optimizer)
+        if not self._has_received and not is_early:
+            self._record_untrained()
             self.passes.commit_added()
-            if self.config["health"]:
-                self._facts.metrics["lr_rise_is_scheduled"] = self._rates.is_scheduled_rise(optimizer)
-        if self._initial is not None:
-            self._initial.add_parameters(update.parameters)
-            if self.twin is not None:
-                self.twin.perturb(update.parameters)
-            if self.config["health"]:
-                self.recorder.remember(update.names, update.parameters)
-        self._updates.record_gradients(update, gradients)
+        self._has_received = True
+        if self.first is not None:
+            self.first.receive(update)
+        self._updates.record_gradients(update, gradients, is_early)
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        self._record_result(optimizer)
-        self._end_step_if_done()
+    def after_step(self, optimizer: Optimizer, is_inner: bool) -> None:
+        if not self._updates.has_stepped(optimizer):
+            update = self._updates.of(optimizer, self.gradients.waiting)
+            if _optimizers.wraps_others(optimizer):
+                self.receive(optimizer)
+            if self._updates.wraps_any(update):
+                self._settings.mark_wrapper(optimizer)
+            self._updates.finish(update)
+        if not is_inner and not self._is_early():
+            self._end_turn()
+
+    def begin_framework_step(self, framework: Framework, owner: object) -> None:
+        self._stand_ins.counterpart = functools.partial(framework.counterpart, owner)
+        self._settings.see_framework(number_later(self.recorder, framework.loss_scale(owner)))
+
+    def end_framework_step(self, framework: Framework, owner: object, result: object) -> None:
+        if framework.has_skipped(owner, result):
+            self._settings.skip()
+        self._record_results()
+        if self._updates.has_stand_ins or not self._updates.done:
+            self._end_step()
+        else:
+            self._end_step_if_done()
 
     def replayed(self, steps: list[CapturedStep]) -> None:
         """A CUDA graph has stepped these, and left its gradients and its results where they can be read."""
         for optimizer, gradients in steps:
-            self.before_step(optimizer)
+            self.before_step(optimizer, False)
             self.receive(optimizer, gradients=gradients)
-            self._record_result(optimizer)
+            self.after_step(optimizer, True)
+            self._record_results()
         self._end_step_if_done()
 
-    def _record_result(self, optimizer: Optimizer) -> None:
-        update = self._updates.of(optimizer)
-        self._updates.record_result(update)
-        self._gradients.mark_taken(update.parameters)
+    def _end_turn(self) -> None:
+        self._record_results()
+        self._end_step_if_done()
+
+    def _record_results(self) -> None:
+        self._updates.has_turn_ended = True
+        for update in self._updates.record_results():
+            self.gradients.mark_taken(update.parameters)
+            self.untrained.updated.update(
+                name for name, each in zip(update.names, update.parameters, strict=True) if each.requires_grad
+            )
 
     # Steps
 
@@ -288,13 +318,13 @@ class Tracker:
 
     def drain(self) -> None:
         """Waits for the steps that have ended and are still on a GPU, and ends no other."""
-        if self._initial is None:
+        if self.first is None:
             self.guard(self._delivery.send, True)
 
     def _flush(self) -> None:
-        if self._updates.done:
+        if self._updates.has_turn_ended:
             self._end_step()
-        if self._initial is not None:
+        if self.first is not None:
             return
         if self.passes.count > 0:
             self.gaps.note(_gaps.BACKWARD_AFTER_LAST_STEP)
@@ -305,32 +335,48 @@ class Tracker:
             self.passes.commit_added()
             self._delivery.put(self._facts)
             self._begin_step()
+        if self.untrained.record_final():
+            self._delivery.put_final()
         self._delivery.send(must_wait=True)
 
     def _end_step_if_done(self) -> None:
-        """Optimizers that step one after another share a step, which stays open while gradients wait."""
-        is_due = self._updates.done and not self.passes.in_backward
-        if is_due and not self._gradients.waits_for_any(self.optimizers.each_parameter_list()):
+        """Optimizers that step one after another share a step, which stays open while gradients wait.
+
+        It also stays open after stand-ins, until the script has copied them to the parameters.
+        """
+        is_due = (
+            self._updates.has_turn_ended and not self.passes.in_backward and not self._updates.has_stand_ins
+        )
+        if is_due and not self.gradients.waits_for_any(self.weights.each_list()):
             self._end_step()
 
     def _end_step(self) -> None:
+        self._record_results()
+        self._updates.record_orphans()
         models = self.models.trained
-        if buffers := [(model.name(path), buffer) for model in models for path, buffer in model.buffers()]:
-            self._lists.buffers(buffers)
+        buffers = [(model.name(path), buffer) for model in models for path, buffer in model.buffers()]
+        self._lists.of_role("buffers", "buffer", buffers)
         if self.passes.count == 0:
             self.gaps.note(_gaps.STEP_WITHOUT_BACKWARD)
-        elif not self.models.called:
+        elif not self.models.called and self.step_on != "forward":
             self.gaps.note(_gaps.STEP_WITHOUT_MODULE)
         for name in self.passes.added_in_vain(step_ends=True):
             self.gaps.note(_gaps.added_outside_step(name))
         milliseconds = round((time.perf_counter() - self._started) * 1e3, 3)
-        if self._initial is not None:
-            self._start(self._initial)
+        if (first := self.first) is not None:
+            # The sink opens only now, when all that the header needs is known.
+            stepped = [each for update in self._updates.done for each in update.parameters]
+            process = first.end(
+                self._stand_ins.orphans + stepped, self._sink, self._updates.has_unknown_stand_ins
+            )
+            self.first = None
+            self._delivery.start(process, self.config)
         if self.probes is not None:
             self.probes.end_step(self._delivery.number())
+        self.untrained.watch()
         # The next step begins first. Otherwise a signal handler that exits would end this one twice.
         facts = self._facts
-        for part in (self.models, self.passes, self._names, self._gradients):
+        for part in (self.models, self.passes, self._names, self.gradients, self._stand_ins, self.weights):
             part.end_step()
         self._begin_step()
         self._delivery.put(facts, milliseconds)
@@ -338,22 +384,3 @@ class Tracker:
             self._halt()
         if self.probes is not None:
             self.probes.begin_step(self._delivery.number())
-
-    def _start(self, initial: InitialState) -> None:
-        """Completes step 0 and opens the sink, since only now is all that the header needs known."""
-        # A model whose turn comes in step 2, as a GAN's generator's does, is still as it started.
-        for parameters in self.optimizers.parameter_lists():
-            owned = ((each, self.models.find(each)) for each in parameters)
-            initial.add_parameters(
-                [each for each, found in owned if found and found[1] in self.models.called]
-            )
-        stepped = [each for update in self._updates.done for each in update.parameters]
-        process: dict[str, Any] = _environment.describe(stepped, self._sink.run_name()) | {
-            "optimizer_steps": self.optimizers.steps_before,
-            "arithmetic": (self.arithmetic or Arithmetic()).describe(stepped),
-            **self._choices,
-        }
-        if self.config["health"]:
-            process["config"]["shuffled_data"] = _health.is_data_shuffled()
-        self._initial, self.arithmetic = None, None
-        self._delivery.start(process, self.config)

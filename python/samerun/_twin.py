@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import frameworks
 from ._native import Twins
 from ._tensors import Unreadable, is_pretend, plain, unseen
 
@@ -27,7 +28,7 @@ class Twin:
             for weight in weights:
                 if id(weight) not in self._done and weight.is_floating_point() and not is_pretend(weight):
                     try:
-                        values = plain(weight).data
+                        values = plain(frameworks.values([weight])[0]).data
                     except Unreadable:
                         continue
                     self._done.add(id(weight))

@@ -1,72 +1,177 @@
-"""Records the optimizers of one step: what each starts from, and what it leaves."""
+"""Records the optimizers of one step: what each starts from, and what it leaves.
+
+A turn is one call of the outermost optimizer, with all that it steps. Results are read at its end.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import _optimizers
-from ._lists import Lists
+from . import _format_1, _gaps, _optimizers, frameworks
+from ._lists import Lists, Result
+from ._models import Models
 from ._names import ParameterNames
-from ._native import Recorder
-from ._numbers import Later, number_later
+from ._stand_ins import Piece, StandIns
+
+Key = TypeVar("Key")
 
 
 @dataclass
 class Update:
-    """One optimizer's part in the step. Its parameters are listed and named once, for both ends."""
+    """One call of an optimizer. Its parameters are listed and named once, for both ends."""
 
     optimizer: Optimizer
     parameters: list[Tensor]
     names: list[str]
+    stand_ins: list[tuple[Tensor, list[Piece]]] = field(default_factory=list)
     is_received: bool = False
 
 
 class Updates:
-    def __init__(self, recorder: Recorder, names: ParameterNames, lists: Lists) -> None:
-        self._recorder, self._names, self._lists = recorder, names, lists
-        self._updates: dict[int, Update] = {}
-        self.received = 0
+    def __init__(
+        self,
+        models: Models,
+        names: ParameterNames,
+        stand_ins: StandIns,
+        lists: Lists,
+        note: Callable[[_gaps.Gap], None],
+    ) -> None:
+        self._models, self._names, self._stand_ins, self._lists, self._note = (
+            models,
+            names,
+            stand_ins,
+            lists,
+            note,
+        )
+        self._running: dict[int, Update] = {}
+        self._stepped: dict[int, set[int]] = {}
+        """The tensors that each optimizer has stepped."""
+        self._begun_after: dict[int, int] = {}
+        """How many calls of this turn had ended when each optimizer's began."""
+        self._read: set[int] = set()
+        """Those whose gradients this turn has read."""
+        self.in_turn: list[Update] = []
         self.done: list[Update] = []
+        self.has_turn_ended = False
+        self.has_stand_ins = False
+        self.has_unknown_stand_ins = False
 
-    def of(self, optimizer: Optimizer) -> Update:
-        if id(optimizer) not in self._updates:
-            parameters = _optimizers.parameters(optimizer)
-            self._updates[id(optimizer)] = Update(
-                optimizer, parameters, list(map(self._names.of, parameters))
-            )
-        return self._updates[id(optimizer)]
+    def of(self, optimizer: Optimizer, reached: Container[int]) -> Update:
+        """`reached` holds the ids of the tensors that backward has given a gradient."""
+        if id(optimizer) not in self._running:
+            parameters, stand_ins = _optimizers.parameters(optimizer), []
+            if self._stand_ins.orphans:
+                loose = [
+                    each for each in parameters if self._models.find(each) is None and id(each) not in reached
+                ]
+                stand_ins = [
+                    pair for pair in zip(loose, self._stand_ins.pieces(loose), strict=True) if pair[1]
+                ]
+                paired = {id(each) for each, _ in stand_ins}
+                parameters = [each for each in parameters if id(each) not in paired]
+                self._see_unpaired(
+                    [each for each in loose if id(each) not in paired and each.grad is not None]
+                )
+            self.has_stand_ins |= bool(stand_ins)
+            names = list(map(self._names.of, parameters))
+            self._running[id(optimizer)] = Update(optimizer, parameters, names, stand_ins)
+        return self._running[id(optimizer)]
+
+    def _see_unpaired(self, tensors: list[Tensor]) -> None:
+        if tensors and not self.has_unknown_stand_ins:
+            self.has_stand_ins = self.has_unknown_stand_ins = True
+            self._note(_gaps.unknown_stand_in(self._names.of(tensors[0])))
+
+    def begin(self, optimizer: Optimizer) -> None:
+        self._begun_after[id(optimizer)] = len(self.in_turn)
 
     def has_stepped(self, optimizer: Optimizer) -> bool:
-        return any(update.optimizer is optimizer for update in self.done)
+        """One that is shown its groups one at a time has not, until a group comes again."""
+        if (stepped := self._stepped.get(id(optimizer))) is None:
+            return False
+        tensors = _optimizers.parameters(optimizer)
+        return _format_1.is_imitated or not tensors or not stepped.isdisjoint(map(id, tensors))
 
-    def settings(
-        self, update: Update, loss_scale: Later | None, is_skipped: bool
-    ) -> Callable[[], dict[str, str]]:
-        """Reads the hyperparameters now. Call the result once the step has arrived."""
-        prefix = f"optimizer{self.received + 1}." if self.received else ""
-        hyperparameters = _optimizers.hyperparameters(update.optimizer, self._recorder)
-        # A fused optimizer is told of an overflow, and skips the step itself.
-        overflow = number_later(self._recorder, is_skipped or getattr(update.optimizer, "found_inf", False))
-
-        def settings() -> dict[str, str]:
-            scaler = {"loss_scale": loss_scale and loss_scale(), "skipped_for_overflow": bool(overflow())}
-            texts = {name: str(value) for name, value in scaler.items() if value} | hyperparameters()
-            return {prefix + name: text for name, text in texts.items()}
-
-        return settings
-
-    def record_gradients(self, update: Update, gradients: list[Tensor | None] | None) -> None:
-        """`gradients` stand in for those that the parameters hold, as a CUDA graph's do."""
+    def record_gradients(self, update: Update, gradients: list[Tensor | None] | None, is_early: bool) -> None:
+        """`gradients` replace those that the parameters hold, as a CUDA graph's do."""
         update.is_received = True
-        self.received += 1
-        held = gradients or [parameter.grad for parameter in update.parameters]
-        named = [(name, each) for name, each in zip(update.names, held, strict=False) if each is not None]
-        self._lists.received_gradients([name for name, _ in named], [each for _, each in named])
+        held = gradients or map(_optimizers.gradient, update.parameters)
+        unread = zip(update.names, update.parameters, held, strict=False)
+        named = {
+            id(own): (name, each)
+            for name, own, each in unread
+            if each is not None and id(own) not in self._read
+        }
+        listed = list(named.values())
+        for tensor, pieces in update.stand_ins:
+            if id(tensor) not in self._read and (gradient := _optimizers.gradient(tensor)) is not None:
+                self._read.add(id(tensor))
+                listed += [(piece.name, piece.of(gradient)) for piece in pieces]
+        self._read.update(named)
+        self._lists.received_gradients(listed, is_early)
 
-    def record_result(self, update: Update) -> None:
-        self._lists.update(update.optimizer, update.names, update.parameters)
-        self.done.append(update)
+    def wraps_any(self, update: Update) -> bool:
+        """Whether another optimizer has stepped since this call began."""
+        return len(self.in_turn) > self._begun_after.get(id(update.optimizer), len(self.in_turn))
+
+    def finish(self, update: Update) -> None:
+        del self._running[id(update.optimizer)]
+        tensors = (*update.parameters, *(each for each, _ in update.stand_ins))
+        self._stepped.setdefault(id(update.optimizer), set()).update(map(id, tensors))
+        self.in_turn.append(update)
+
+    def record_results(self) -> list[Update]:
+        """A wrapper and its optimizers share their parameters, and often their state."""
+        ended, self.in_turn, self._read = self.in_turn, [], set()
+        if ended:
+            self._lists.results(list(_results(ended)))
+        self.done += ended
+        return ended
+
+    def record_orphans(self) -> None:
+        """The parameters themselves are written only after their stand-ins, at a time that no hook sees."""
+        if self.has_stand_ins:
+            orphans = self._stand_ins.orphans
+            named = zip(map(self._names.of, orphans), frameworks.values(orphans), strict=True)
+            self._lists.results([Result(name, (), (), each) for name, each in named])
+
+
+def _results(updates: list[Update]) -> Iterator[Result]:
+    written: set[int] = set()
+    states: set[tuple[int, int]] = set()
+    is_alone = len(updates) == 1
+    for update in updates:
+        optimizer = update.optimizer
+
+        for name, parameter in zip(update.names, update.parameters, strict=True):
+            kinds, state = _optimizers.state(optimizer, parameter)
+            is_trained = parameter.requires_grad or parameter.grad is not None
+            if not is_alone:
+                if not _is_new(states, (id(optimizer.state), id(parameter))):
+                    continue
+                is_trained = is_trained and _is_new(written, id(parameter))
+            yield Result(name, kinds, state, parameter if is_trained else None)
+
+        for tensor, pieces in update.stand_ins:
+            if not _is_new(states, (id(optimizer.state), id(tensor))):
+                continue
+            kinds, state = _optimizers.state(optimizer, tensor)
+            is_first = _is_new(written, id(tensor))
+            for piece in pieces:
+                # A count of steps belongs to every piece.
+                own = [piece.of(each) if each.shape == tensor.shape else each for each in state]
+                if piece.is_copy and is_first:
+                    yield Result(piece.name, (*kinds, ("master", "master")), [*own, piece.of(tensor)], None)
+                else:
+                    yield Result(piece.name, kinds, own, None)
+
+
+def _is_new(seen: set[Key], key: Key) -> bool:
+    is_new = key not in seen
+    seen.add(key)
+    return is_new

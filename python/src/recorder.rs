@@ -8,7 +8,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use samerun::launch::Config;
-use samerun::log::{Microbatch, Number, Step};
+use samerun::log::{Microbatch, Number, Phase, Role, Step};
 use samerun::record::{self, Facts, KernelUse, Place, Reader, Subject};
 
 use crate::memory::{self, Found};
@@ -17,6 +17,10 @@ use crate::{locked, to_python};
 
 /// The name of a tensor that the metrics describe, and what they make of it.
 type Measured<'a> = (&'a str, Option<Subject>);
+
+fn subject_of(phase: Phase, role: &Role) -> Option<Subject> {
+    record::Recorder::subject_of(role).filter(|_| phase == Phase::Optimizer)
+}
 
 /// No lock is held while Python code runs, so threads with and without the GIL cannot block each other for good.
 #[pyclass(frozen)]
@@ -57,6 +61,32 @@ impl Recorder {
             *observation = self.take_detour(&tensors[index], measured(index))?;
         }
         Ok(observations)
+    }
+
+    fn read_list(
+        &self,
+        places: &Places,
+        tensors: &[Bound<PyAny>],
+    ) -> PyResult<Vec<Option<record::Observation>>> {
+        if places.0.len() != tensors.len() {
+            return Err(to_python(anyhow::anyhow!(
+                "internal error, please report it: a tensor has no place"
+            )));
+        }
+        self.observe_many(tensors, |index| {
+            let (name, phase, role) = &places.0[index];
+            (name.as_str(), subject_of(*phase, role))
+        })
+    }
+
+    fn add_all(&self, places: &Places, observations: impl IntoIterator<Item = Option<record::Observation>>) {
+        let mut recorder = locked(&self.inner);
+        for ((name, phase, role), observation) in places.0.iter().zip(observations) {
+            if let Some(observation) = observation {
+                let place = Place { name, phase: *phase, role, microbatch: None };
+                recorder.add(place, observation, subject_of(*phase, role));
+            }
+        }
     }
 
     fn take_detour(
@@ -214,24 +244,17 @@ impl Recorder {
 
     /// Reads and adds a whole list of such tensors.
     fn record(&self, places: &Places, tensors: Vec<Bound<PyAny>>) -> PyResult<()> {
-        if places.0.len() != tensors.len() {
-            return Err(to_python(anyhow::anyhow!(
-                "internal error, please report it: a tensor has no place"
-            )));
-        }
-        let measured = |index: usize| {
-            let (name, _, role) = &places.0[index];
-            (name.as_str(), record::Recorder::subject_of(role))
-        };
-        let observations = self.observe_many(&tensors, measured)?;
-        let mut recorder = locked(&self.inner);
-        for ((name, phase, role), observation) in places.0.iter().zip(observations) {
-            if let Some(observation) = observation {
-                let place = Place { name, phase: *phase, role, microbatch: None };
-                recorder.add(place, observation, record::Recorder::subject_of(role));
-            }
-        }
+        self.add_all(places, self.read_list(places, &tensors)?);
         Ok(())
+    }
+
+    /// The first half of `record`, for a list whose turn in the step has not come.
+    fn read(&self, places: &Places, tensors: Vec<Bound<PyAny>>) -> PyResult<Vec<Option<Observation>>> {
+        Ok(self.read_list(places, &tensors)?.into_iter().map(|seen| seen.map(Observation)).collect())
+    }
+
+    fn add_read(&self, places: &Places, observations: Vec<Option<Bound<Observation>>>) {
+        self.add_all(places, observations.iter().map(|seen| Some(seen.as_ref()?.get().0.clone())));
     }
 
     fn end_step(&self, py: Python, number: u64) -> PyResult<EndedStep> {

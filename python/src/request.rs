@@ -60,6 +60,7 @@ pub struct Process {
     repeatable: bool,
     has_discrete_choices: bool,
     has_routers: bool,
+    compiled: bool,
     arithmetic: Arithmetic,
     config: Settings,
     environment: Settings,
@@ -76,6 +77,7 @@ impl Process {
             repeatable,
             has_discrete_choices,
             has_routers,
+            compiled,
             arithmetic,
             config,
             mut environment,
@@ -91,6 +93,7 @@ impl Process {
             repeatable,
             has_discrete_choices,
             has_routers,
+            compiled,
             ..Header::new("record", config, environment)
         };
         Ok((header, hello))

@@ -41,6 +41,13 @@ impl Route {
         }
     }
 
+    pub fn given_rank(&self) -> Option<[u32; 2]> {
+        match &self.target {
+            Target::Launcher(invitation) => invitation.given_rank(),
+            Target::Here(_) => None,
+        }
+    }
+
     pub fn start(&mut self, (header, hello): (Header, Hello), config: Config) -> Result<()> {
         if !matches!(self.state, State::Idle) {
             bail!("the recording has started already");
@@ -154,8 +161,8 @@ impl Route {
                 )))
             }
             (State::Idle | State::Starting(_), Target::Here(_)) => {
-                let silence =
-                    "no optimizer step was taken, so there is nothing to record; train inside the with block";
+                let silence = "the block took no step, so there is nothing to record; train inside it, or pass \
+                               step_on='backward' for updates by hand, or step_on='forward' for evaluation";
                 Some(Report::of_error(anyhow!(failure.unwrap_or(silence.into()))))
             }
             _ => None,

@@ -81,6 +81,11 @@ impl Sink {
         locked(&self.route).run_name()
     }
 
+    /// The rank and the world size that a launcher inside the command has given this process.
+    fn given_rank(&self) -> Option<[u32; 2]> {
+        locked(&self.route).given_rank()
+    }
+
     fn start(&self, py: Python, process: &str, config: &str) -> PyResult<()> {
         self.with(py, |route| route.start(Process::parse(process)?, serde_json::from_str(config)?))
     }

@@ -152,8 +152,9 @@ impl Tape {
         forward_pass: &Bound<PyAny>,
     ) -> Option<(Bound<'py, PyList>, Observation)> {
         let (py, latest) = (tensor.py(), locked(&self.latest));
-        let latest =
-            latest.as_ref().filter(|latest| latest.state == state && latest.forward_pass.is(forward_pass))?;
+        let latest = latest.as_ref().filter(|latest| {
+            state.0.is_some() && latest.state == state && latest.forward_pass.is(forward_pass)
+        })?;
         let is_same = latest.tensor.bind(py).upgrade().is_some_and(|alive| alive.is(tensor));
         is_same.then(|| (latest.entries.bind(py).clone(), latest.observation.clone()))
     }
@@ -216,18 +217,14 @@ impl Tape {
         drop(self.take_backward());
     }
 
-    /// Reads the gradients of those that have one, in shared launches.
-    fn parameter_gradients(&self, py: Python, parameters: Vec<Bound<PyAny>>) -> PyResult<()> {
-        let (mut owners, mut gradients) = (Vec::new(), Vec::new());
-        for parameter in parameters {
-            let gradient = parameter.getattr(intern!(py, "grad"))?;
-            if !gradient.is_none() {
-                owners.push(parameter);
-                gradients.push(gradient);
-            }
-        }
+    /// Reads these parameters' gradients in shared launches.
+    fn parameter_gradients(
+        &self,
+        parameters: Vec<Bound<PyAny>>,
+        gradients: Vec<Bound<PyAny>>,
+    ) -> PyResult<()> {
         let observations = self.recorder.get().observe_unmeasured(&gradients)?;
-        owners.iter().zip(observations).for_each(|(parameter, seen)| self.add_gradient(parameter, seen));
+        parameters.iter().zip(observations).for_each(|(parameter, seen)| self.add_gradient(parameter, seen));
         Ok(())
     }
 

@@ -15,10 +15,13 @@ pub fn from_name<'a, Enum: Deserialize<'a>>(name: &'a str) -> Result<Enum> {
     Ok(Enum::deserialize(StrDeserializer::<NameError>::new(name))?)
 }
 
-/// A kind of optimizer state is written like `state:exp_avg`.
+/// The roles that hold a name are written like `state:exp_avg`, `companion:ema` and `companion_buffers:ema`.
 pub fn phase_and_role(phase: &str, role: &str) -> PyResult<(Phase, Role)> {
-    let role = match role.strip_prefix("state:") {
-        Some(state) => Role::State { state: state.into() },
+    let role = match role.split_once(':') {
+        Some(("state", state)) => Role::State { state: state.into() },
+        Some((kind, model)) => {
+            Role::Companion { companion: model.into(), buffers: kind == "companion_buffers" }
+        }
         None => from_name(role).map_err(to_python)?,
     };
     Ok((from_name(phase).map_err(to_python)?, role))

@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -79,6 +80,13 @@ class Twice:
 def twice(tmp_path):
     torch.set_num_threads(1)
     return Twice(tmp_path)
+
+
+def torchrun(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address, *arguments]
 
 
 def where(report):

@@ -10,7 +10,7 @@ import pytest
 import samerun
 import torch
 from conftest import IDENTICAL, where
-from samerun import _cuda_graphs, _hooks, _native, _outbox
+from samerun import _active, _cuda_graphs, _native, _outbox
 from samerun._tensors import DTYPES
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -132,7 +132,7 @@ def test_only_a_step_that_could_stop_the_job_waits_and_it_waits_once(
     with on_device():
         twice.record(
             "run",
-            lambda: train(after_step=lambda _: traffic.append(_hooks.tracker.recorder.traffic())),
+            lambda: train(after_step=lambda _: traffic.append(_active.tracker.recorder.traffic())),
             compare_log=twice.folder / "reference" if may_stop else None,
             health=True,
         )
@@ -149,9 +149,9 @@ def test_an_optimizers_tensors_share_their_launches_though_they_are_wrapped(twic
         optimizer = torch.optim.SGD(parameters, momentum=0.5)
         for _ in range(2):
             sum(parameters).sum().backward()
-            before = _hooks.tracker.recorder.traffic()[0]
+            before = _active.tracker.recorder.traffic()[0]
             optimizer.step()
-        return _hooks.tracker.recorder.traffic()[0] - before
+        return _active.tracker.recorder.traffic()[0] - before
 
     with on_device():
         assert twice.record("reference", step_once) == 2
@@ -223,11 +223,11 @@ def test_a_capture_is_left_alone_and_each_replay_of_its_step_is_compared(twice, 
             optimizer.step()
 
         step()
-        before = _hooks.tracker.recorder.traffic()[0]
+        before = _active.tracker.recorder.traffic()[0]
         capturing.append(True)
         step()
         graph.capture_end()
-        assert _hooks.tracker.recorder.traffic()[0] == before
+        assert _active.tracker.recorder.traffic()[0] == before
         # A second capture would give the parameters other gradients than those that this graph writes.
         captured, model.bias.grad = model.bias.grad, torch.zeros(3)
         for number in range(2, 6):

@@ -1,11 +1,10 @@
 """Unmodified frameworks: each is run twice, and once with a fault."""
 
-import socket
 import subprocess
 import sys
 
 import pytest
-from conftest import IDENTICAL, SCRIPTS, where
+from conftest import IDENTICAL, SCRIPTS, torchrun, where
 
 
 @pytest.mark.parametrize(
@@ -23,13 +22,6 @@ def test_a_trainer_repeats_and_its_fault_is_located(shell, script, step, tensor,
     faulty = shell.run("record --compare-log ref", *command, FAULT="1")
     assert where(faulty) == ("diverged", step, "backward", tensor)
     assert (faulty["exit"], faulty["first"]["element"], faulty["first"]["bit"]) == (1, element, 9)
-
-
-def torchrun(*arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address, *arguments]
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])

@@ -20,7 +20,8 @@ use crate::report::Report;
 use crate::session::Judgement;
 
 const SHARED_FLAGS: [&str; 6] = ["--format", "--html", "--junit", "--logs", "--allow", "--ignore"];
-const SCRIPT_FLAGS: [&str; 4] = ["--microbatch-sizes", "--against", "--num-steps", "--enable-determinism"];
+const SCRIPT_FLAGS: [&str; 5] =
+    ["--microbatch-sizes", "--against", "--num-steps", "--enable-determinism", "--step-on"];
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -41,6 +42,9 @@ pub struct Arguments {
     /// The command to take as the reference, split into words but not run by a shell [default: the same command]
     #[arg(long, value_name = "COMMAND", requires = "command", conflicts_with = "microbatch_sizes")]
     against: Option<String>,
+    /// What ends a step of the command, as for record
+    #[arg(long, value_name = "WHAT", requires = "command")]
+    step_on: Option<launch::StepOn>,
     /// Let differences of rounding pass, as they always do between microbatch sizes
     #[arg(long, value_name = "WHAT")]
     allow: Option<Allowance>,
@@ -133,6 +137,7 @@ fn bisect_script(reruns: &mut Reruns, arguments: &Arguments) -> Result<Bisection
         command,
         is_strict: arguments.training.enable_determinism,
         probes_splits: !arguments.microbatch_sizes.is_empty(),
+        step_on: arguments.step_on.unwrap_or_default(),
     };
     if arguments.microbatch_sizes.is_empty() {
         let words = |text: &String| {
@@ -167,6 +172,7 @@ struct Script {
     command: Vec<OsString>,
     is_strict: bool,
     probes_splits: bool,
+    step_on: launch::StepOn,
 }
 
 impl Runner for Script {
@@ -175,6 +181,7 @@ impl Runner for Script {
             num_steps: Some(request.most_steps),
             determinism: self.is_strict.then(Strict::default),
             recording: request.recording.clone(),
+            step_on: self.step_on,
             ..launch::Config::default()
         };
         let trace = request.trace_step.zip(request.plan.generate.as_deref().map(trace_path));

@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::num::NonZeroU64;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::advice::Advisor;
 use super::flags::{LogFlags, at_least_one};
 use super::{say, unused};
-use crate::launch::{self, Config, Probing, Strict};
+use crate::launch::{self, Config, Probing, StepOn, Strict};
 use crate::report::Report;
 
 #[derive(clap::Args)]
@@ -17,12 +17,15 @@ use crate::report::Report;
   samerun record --compare-log ref.jsonl -- python train.py
   samerun record --generate-log ddp.jsonl --num-steps 50 -- torchrun --nproc-per-node 2 train.py")]
 pub struct Arguments {
-    /// Stop the script after this many optimizer steps
+    /// Stop the script after this many steps
     #[arg(long, value_name = "N", value_parser = at_least_one::<NonZeroU64>)]
     num_steps: Option<NonZeroU64>,
     /// The number of the script's first step, for a resume whose optimizer does not count its steps
     #[arg(long, value_name = "N", value_parser = at_least_one::<NonZeroU64>)]
     first_step: Option<NonZeroU64>,
+    /// What ends a step [default: optimizer, or the reference's]
+    #[arg(long, value_name = "WHAT")]
+    step_on: Option<StepOn>,
     /// Seed every generator, and use deterministic algorithms and full precision, as train does
     #[arg(long, conflicts_with = "no_determinism")]
     enable_determinism: bool,
@@ -50,6 +53,11 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     let mut plan = logs.plan()?;
     let mut config = Config::from_reference(plan.check_reference()?.as_ref())?;
     config.num_steps = arguments.num_steps.or(config.num_steps);
+    ensure!(
+        plan.compare.is_none() || arguments.step_on.is_none_or(|asked| asked == config.step_on),
+        "the reference counts its steps otherwise; leave out --step-on, or make a new reference with it"
+    );
+    config.step_on = arguments.step_on.unwrap_or(config.step_on);
     config.health = arguments.health || logs.check_health;
     config.first_step = arguments.first_step;
     if arguments.no_determinism {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use similar::{Algorithm, DiffTag, capture_diff_slices};
 
 use crate::log::{Layout, Phase, Role, Shape, Slot, Step};
+use crate::verdict::Side;
 
 /// One thing to compare. The numbers are indices of slots or settings, and the reference's comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +24,8 @@ pub struct Alignment {
     pub items: Vec<Item>,
     /// Pairs that the user left out. They still count in their role's fingerprint.
     pub ignored: Vec<(usize, usize)>,
+    /// Slots that the other side could not have recorded.
+    pub unseen: Vec<(Side, usize)>,
     /// For each role of the reference, the run's role that has the very same tensors.
     pub role_pairs: Vec<Option<usize>>,
     /// Whether any pair is something that training computed, and was not given.
@@ -79,6 +82,14 @@ impl Alignment {
             items.iter().position(|item| phase(item) >= Phase::Optimizer).unwrap_or(items.len());
         items.splice(optimizer_start..optimizer_start, pair_settings(reference, run));
 
+        // A teacher's running statistics follow from this step's data, and feed its forward pass.
+        let follows_data = |item: &Item| {
+            let Item::Both(slot, _) = *item else { return false };
+            matches!(reference.slots[slot].role, Role::Companion { buffers: true, .. })
+        };
+        let forward_start = items.iter().position(|item| phase(item) >= Phase::Forward).unwrap_or(0);
+        items[..forward_start].sort_by_key(follows_data);
+
         let computed = reference
             .slots
             .iter()
@@ -89,6 +100,7 @@ impl Alignment {
             layouts: [reference.clone(), run.clone()],
             items,
             ignored: Vec::new(),
+            unseen: Vec::new(),
             role_pairs,
             has_result: false,
             splits,
@@ -104,6 +116,29 @@ impl Alignment {
         let slots = &self.layouts[0].slots;
         self.items.retain(|item| matches!(*item, Item::Both(slot, _) if slots[slot].role == Role::Parameter));
         self.find_result();
+    }
+
+    /// Drops what the run has only because it was recorded by a later version than a reference of format 1.
+    /// Returns whether there was any.
+    ///
+    /// That version saw nothing inside an optimizer's wrapper, and no gradient that a hook took away.
+    pub fn leave_out_newer(&mut self) -> bool {
+        let ([reference, run], count) = (&self.layouts, self.items.len());
+        let lacks = |role: &Role| reference.slots.iter().all(|slot| slot.role != *role);
+        let lacks_gradients = lacks(&Role::Gradient);
+        let lacks_state = reference.slots.iter().all(|slot| !matches!(slot.role, Role::State { .. }));
+        self.items.retain(|&item| match item {
+            Item::Extra(slot) => match &run.slots[slot].role {
+                Role::Gradient => !lacks_gradients,
+                Role::State { .. } => !lacks_state,
+                role => !role.is_untrained(),
+            },
+            Item::Setting(None, Some(setting)) => {
+                !reference.settings.is_empty() && run.settings[setting] != "loss_scale"
+            }
+            _ => true,
+        });
+        self.items.len() < count
     }
 
     /// Drops the items whose names the user has left out.
@@ -127,7 +162,7 @@ impl Alignment {
     /// Across splits the forward passes are not compared, so only what follows from their gradients counts.
     fn find_result(&mut self) {
         let is_result = |role: &Role| match role {
-            Role::Input | Role::Generator => false,
+            Role::Input | Role::Generator | Role::Frozen | Role::Companion { .. } => false,
             Role::Gradient | Role::ReceivedGradient | Role::Parameter | Role::State { .. } => true,
             _ => self.splits.is_none(),
         };

@@ -31,6 +31,7 @@ pub fn of_divergence(difference: &Difference, reason: Reason, shape: Option<Caus
     match difference {
         Difference::Setting { .. } => Cause::OtherHyperparameter,
         Difference::Missing(slot) | Difference::Extra(slot) => of_absence(slot),
+        Difference::Form { slot, .. } if slot.phase == Phase::Final => Cause::AfterLastStep,
         Difference::Form { slot, .. } => of_phase(slot.phase).unwrap_or(Cause::OtherForm),
         Difference::Bits(changed) => of_values(changed, reason, shape),
     }
@@ -57,6 +58,7 @@ fn of_phase(phase: Phase) -> Option<Cause> {
 
 fn of_absence(slot: &Slot) -> Cause {
     match slot.role {
+        _ if slot.phase == Phase::Final => Cause::AfterLastStep,
         Role::Parameter | Role::Buffer if slot.phase == Phase::Init => Cause::OtherStructure,
         Role::Gradient | Role::ReceivedGradient => Cause::NoGradient,
         _ => Cause::OtherState,
@@ -77,6 +79,9 @@ fn of_values(changed: &Changed, reason: Reason, shape: Option<Cause>) -> Cause {
     match (changed.measure(), reason) {
         (Some(measure), _) if measure.finiteness_differs() => Cause::NonFiniteOnOneSide,
         (Some(measure), _) if is_one_spike(measure) => Cause::OneSpike,
+        _ if changed.slot.phase == Phase::Final => Cause::AfterLastStep,
+        _ if changed.slot.role == Role::Frozen => Cause::OtherFrozenWeight,
+        _ if changed.slot.phase == Phase::State => Cause::OtherCompanion,
         _ if is_batch_statistic => Cause::RunningStatistics,
         (_, Reason::BeyondTolerance { .. }) => Cause::BeyondTolerance,
         (_, Reason::Unexplained) => Cause::RoundingWithoutReason,

@@ -296,7 +296,9 @@ fn must_be_exact(changed: &Changed, is_first: bool) -> bool {
     match &slot.role {
         _ if matches!(slot.phase, Phase::Data | Phase::Rng) => true,
         Role::State { state } => is_integer || state == "step",
-        Role::Buffer | Role::Parameter => is_integer,
+        // A script may round its weights to integers for an export.
+        _ if slot.phase == Phase::Final => is_integer && is_first,
+        Role::Buffer | Role::Parameter | Role::Frozen | Role::Companion { .. } => is_integer,
         _ => is_integer && is_first,
     }
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::align::Alignment;
 use super::differences;
 use super::judge::Judge;
-use super::lone::add_lone_tensors;
+use super::lone::LoneTensors;
 use super::setup::Setup;
 use super::tracer::Tracer;
 use super::{Comparison, Options};
@@ -38,6 +38,11 @@ pub struct LiveComparison {
     /// Follows the steps before `--steps`, since their drift is no fault of the steps after them.
     judge_before_range: Option<Judge>,
     coverage: Coverage,
+    lone: LoneTensors,
+    /// The run's models after its last step.
+    final_state: Option<Step>,
+    /// Whether the run has kinds of tensors that the reference's version did not record.
+    has_newer_kinds: bool,
     /// Each side's microbatches in the first step that they cut differently.
     splits: Option<[u32; 2]>,
     splits_without_gradients: Spans,
@@ -69,6 +74,7 @@ pub fn compare_logs(reference: Reader, mut run: Reader, options: Options) -> Com
         }
     };
     let unseen = run.unseen().to_vec();
+    comparison.final_state = run.final_state().cloned();
     if comparison.progress == Progress::Diverged && comparison.tracer.is_some() {
         comparison.trace_the_rest(run);
     }
@@ -97,6 +103,9 @@ impl LiveComparison {
             judge: Judge::new(setup, options.tolerance),
             tracer: options.trace.then(Tracer::new),
             coverage: Coverage::new(options.steps, &options.ignore),
+            lone: LoneTensors::new(options.allow_rounding, [reference.header().compiled, run.compiled]),
+            final_state: None,
+            has_newer_kinds: false,
             reference,
             ahead: None,
             reference_failure: None,
@@ -142,6 +151,11 @@ impl LiveComparison {
         self.progress
     }
 
+    /// Takes the run's models as they are after its last step.
+    pub fn push_final(&mut self, state: Step) {
+        self.final_state = Some(state);
+    }
+
     /// Prepares for a restart that repeats steps. `reference` is the same log, opened again. Findings stay.
     pub fn go_back(&mut self, mut reference: Reader) {
         if !needs_metrics(&self.options, &reference) {
@@ -172,6 +186,8 @@ impl LiveComparison {
         if !was_stopped && !reached_the_end {
             self.skip_reference_before(steps.last.map_or(u64::MAX, |last| last.saturating_add(1)));
         }
+        let is_to_the_end = !was_stopped && steps.last.is_none() && !self.options.only_parameters;
+        let lone_final_state = is_to_the_end.then(|| self.compare_final_states()).flatten();
         let has_result = self.coverage.has_result() || was_stopped;
         let drift = self.judge.drift();
         let mut evidence = self.coverage.of_steps();
@@ -191,6 +207,8 @@ impl LiveComparison {
         }
         gaps.extend(self.judge.unsized_change.clone());
         gaps.extend(self.newer_step.map(|step| Gap::NewerThanReference { step }));
+        gaps.extend(self.has_newer_kinds.then_some(Gap::NewerKinds));
+        gaps.extend(lone_final_state.map(Gap::FinalStateOnlyIn));
         gaps.extend(self.reference.unseen().iter().chain(run_unseen).cloned().map(Gap::Unseen));
         let blind_from = drift.as_ref().and_then(|drift| drift.too_large_from);
         if self.options.allow_rounding && !self.options.allow_drift {
@@ -215,6 +233,18 @@ impl LiveComparison {
             warnings: self.warnings,
             trace: self.tracer.map(|tracer| Box::new(tracer.finish())),
         }
+    }
+
+    /// Returns the side that alone has one. The other was then stopped, or has another length, which is a gap itself.
+    fn compare_final_states(&mut self) -> Option<Side> {
+        match (self.reference.final_state().cloned(), self.final_state.take()) {
+            (Some(reference), Some(run)) if reference.number == run.number => self.compare(&reference, &run),
+            (None, Some(_)) if self.reference.format() == 1 => self.has_newer_kinds = true,
+            (None, Some(_)) => return Some(Side::Run),
+            (Some(_), None) => return Some(Side::Reference),
+            _ => {}
+        }
+        None
     }
 
     /// Takes a step of the run that the reference lacks.
@@ -283,7 +313,11 @@ impl LiveComparison {
         if only_parameters {
             alignment.keep_only_parameters();
         }
+        self.has_newer_kinds |= self.reference.format() == 1
+            && self.reference.header().source == "record"
+            && alignment.leave_out_newer();
         alignment.leave_out(|name| self.coverage.ignores(name));
+        self.lone.set_unseen_apart(&mut alignment, [reference, run]);
         self.alignments.push_front(alignment);
         self.alignments.truncate(RECENT_ALIGNMENTS);
         (0, true)
@@ -309,13 +343,11 @@ impl LiveComparison {
         self.judge.step(alignment, [reference, run], &differences);
 
         if is_new {
-            add_lone_tensors(
-                &mut self.coverage,
-                &self.judge.noise,
-                alignment,
-                [reference, run],
-                self.options.allow_rounding,
-            );
+            self.lone.add(&mut self.coverage, &self.judge.noise, alignment, [reference, run]);
+        }
+        self.lone.follow(&mut self.coverage, alignment, reference);
+        if run.is_final() {
+            return;
         }
         self.splits = self.splits.or(alignment.splits);
         if alignment.splits.is_some() && !alignment.has_result {

@@ -10,20 +10,18 @@ const FLOAT32: f64 = f32::EPSILON as f64;
 
 /// Whether only last places have changed, as a fused optimizer or a rare tie in 16 bits changes them.
 pub fn is_in_last_places(changed: &Changed, epsilon: f64) -> bool {
+    let is_update = matches!(changed.slot.phase, Phase::Optimizer | Phase::State | Phase::Final);
     if let Some(Element { values: Some((old, new)), .. }) = Element::of(changed) {
         let scale = old.abs().max(changed.measure().map_or(0.0, |measure| measure.typical_magnitude()));
-        return (new - old).abs() <= 2.0 * epsilon * scale
-            && (changed.slot.phase == Phase::Optimizer || epsilon > COARSE);
+        return (new - old).abs() <= 2.0 * epsilon * scale && (is_update || epsilon > COARSE);
     }
     let distance = changed.measure().map_or(f64::INFINITY, |measure| measure.distance.relative());
-    match changed.slot.phase {
-        Phase::Optimizer => distance <= (epsilon / 2.0).max(8.0 * epsilon.min(FLOAT32)),
-        _ => {
-            epsilon > COARSE
-                && distance <= epsilon / 8.0
-                && change_of_norm(changed) <= (32.0 * epsilon / count(changed)).max(4.0 * FLOAT32)
-        }
+    if is_update {
+        return distance <= (epsilon / 2.0).max(8.0 * epsilon.min(FLOAT32));
     }
+    epsilon > COARSE
+        && distance <= epsilon / 8.0
+        && change_of_norm(changed) <= (32.0 * epsilon / count(changed)).max(4.0 * FLOAT32)
 }
 
 /// Whether its norm has moved as little as another kernel for the same operator would move it.

@@ -154,13 +154,13 @@ fn require_same_input(difference: &Difference, step: u64, perturbation: f64) -> 
         Difference::Bits(changed) if changed.slot.phase == Phase::Init => {
             let size = changed.measure().map_or(0.0, |own| own.distance.relative());
             ensure!(
-                changed.slot.role == Role::Parameter
+                changed.slot.role != Role::Buffer
                     && size <= 4.0 * perturbation.max(changed.slot.dtype.epsilon().unwrap_or(0.0)),
                 TwinError::OtherStart
             );
             return Ok(());
         }
-        _ => match difference.slot().filter(|slot| slot.phase <= Phase::Rng) {
+        _ => match difference.slot().filter(|slot| slot.phase <= Phase::Rng && slot.phase != Phase::State) {
             Some(slot) => slot.name.as_str(),
             None => return Ok(()),
         },

@@ -44,12 +44,14 @@ impl Origins {
         let origin = self.origin(step)?;
         // An overflow that a loss scaler catches is routine, and a NaN that is masked out does no harm.
         let is_caught = step.was_skipped() && self.skips <= MOST_SKIPS;
+        let is_inference = [Role::Loss, Role::Parameter].iter().all(|role| step.find_role(role).is_none());
         let does_harm = step.roles.iter().any(|role| {
             let values = &role.fingerprint.values;
             match step.layout.slots[role.peak].role {
                 Role::Loss | Role::Parameter | Role::State { .. } => values.non_finite() > 0,
                 Role::Gradient | Role::ReceivedGradient => values.non_finite() > 0 && !is_caught,
-                Role::Buffer => values.nan > 0,
+                Role::Buffer | Role::Frozen | Role::Companion { .. } => values.nan > 0,
+                Role::Activation => values.nan > 0 && is_inference,
                 _ => false,
             }
         });

@@ -43,11 +43,8 @@ pub enum LaunchError {
     NotRecorded(String),
     #[error("{0} before its first optimizer step")]
     EndedBeforeTraining(Box<LaunchError>),
-    #[error(
-        "the script never took an optimizer step, so there is nothing to record; \
-         check that it trains, with a torch.optim.Optimizer"
-    )]
-    NeverStepped,
+    #[error("the script {}", .0.why_none())]
+    NeverStepped(super::StepOn),
     #[error(
         "the job took no further step, so its log stays unfinished; if it had taken all its steps before, compare \
          the log with --steps, or run the job again from its start"

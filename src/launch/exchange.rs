@@ -163,6 +163,7 @@ impl Server {
                 }
             };
             if departure == Departure::Finished {
+                reader.final_state().map(|state| log.take(state)).transpose()?;
                 log.mark_finished();
             }
             return Ok(departure);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::messages::{Hello, Reply, Welcome};
 use super::socket::Socket;
-use super::{Config, Probing, scratch};
+use super::{Config, Probing, scratch, topology};
 use crate::log::{Ending, Header, Step, Unseen, Writer};
 
 /// Holds an [`Invitation`] as JSON. `sitecustomize.py` reads it too.
@@ -31,9 +31,16 @@ pub struct Invitation {
     pub may_stop: bool,
     /// A name for the run, which the ranks of several launchers settle among themselves.
     pub run: String,
+    /// Whether `record` is itself one of several tasks of a launcher.
+    pub is_task: bool,
 }
 
 impl Invitation {
+    /// The rank and the world size that a launcher inside the command has given this process.
+    pub fn given_rank(&self) -> Option<[u32; 2]> {
+        topology::task(|name| std::env::var(name).ok()).filter(|_| !self.is_task)
+    }
+
     /// Leaves word that the run is no longer recorded, and warns the user unless another process has.
     pub fn give_up(&self, reason: &str) {
         scratch::give_up(&self.folder, reason);
@@ -91,6 +98,9 @@ impl Link {
         let reply_before = self.last_reply;
         if reply_before == Reply::Stop {
             return Ok(false);
+        }
+        if step.is_final() {
+            return self.writer.final_state(step).map(|()| true).map_err(|_| hung_up());
         }
         self.writer.step(step, true).map_err(|_| hung_up())?;
         (self.is_ahead, self.last_step) = (true, step.number);

@@ -105,7 +105,7 @@ pub struct Conclusion {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub pid: u32,
-    /// Its `LOCAL_WORLD_SIZE`.
+    /// How many ranks its launcher has started on this node, if it says so.
     pub local_world_size: Option<u32>,
     /// How many steps its optimizer had taken, if that counts them.
     pub optimizer_steps: Option<u64>,

@@ -55,9 +55,45 @@ pub struct Config {
     pub determinism: Option<Strict>,
     /// Whether to keep a copy of the previous step, for all metrics.
     pub health: bool,
+    /// What ends a step.
+    #[serde(default, skip_serializing_if = "StepOn::is_default")]
+    pub step_on: StepOn,
     /// What is kept.
     #[serde(flatten)]
     pub recording: Recording,
+}
+
+/// What ends a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum StepOn {
+    /// An optimizer's step
+    #[default]
+    Optimizer,
+    /// Each backward pass, for a loop that updates its weights by hand
+    Backward,
+    /// Each call of an outermost module, for inference and evaluation
+    Forward,
+}
+
+impl StepOn {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Why a run has taken no step, and what to try.
+    pub fn why_none(self) -> &'static str {
+        match self {
+            Self::Optimizer => {
+                "never took an optimizer step, so there is nothing to record; try --step-on backward if it updates \
+                 its weights by hand, or --step-on forward if it only evaluates"
+            }
+            Self::Backward => {
+                "never ran a backward pass, so there is nothing to record; try --step-on forward"
+            }
+            Self::Forward => "never called an nn.Module outside torch.compile, so there is nothing to record",
+        }
+    }
 }
 
 /// What strict mode sets, until the script sets its own.
@@ -135,6 +171,7 @@ pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &P
         reference: reference.map(|path| path.to_string_lossy().into()),
         may_stop: plan.may_stop(),
         run: new_run_name(),
+        is_task: topology::task(|name| std::env::var(name).ok()).is_some(),
     };
     let socket = scratch.path().join(scratch::SOCKET);
     let listener =
@@ -183,8 +220,8 @@ pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &P
             Some(failure) if failure.downcast_ref() != ended.error.as_ref() || ended.error.is_none() => {
                 anyhow!("{failure}")
             }
-            _ => match scratch.why_nothing_was_recorded(ended.error) {
-                LaunchError::NeverStepped if continues => LaunchError::NothingToContinue.into(),
+            _ => match scratch.why_nothing_was_recorded(ended.error, config.step_on) {
+                LaunchError::NeverStepped(_) if continues => LaunchError::NothingToContinue.into(),
                 reason => reason.into(),
             },
         }

@@ -29,6 +29,8 @@ pub struct RankLog {
     last_wanted: Option<u64>,
     /// What the latest process added after its last step. It is a step of its own only if no process follows.
     closing: Option<Step>,
+    /// The models as the latest process has left them.
+    final_state: Option<Step>,
     /// The script and the arguments of the latest process.
     command: Option<serde_json::Value>,
     has_finished: bool,
@@ -82,6 +84,7 @@ impl RankLog {
             history: History::default(),
             last_wanted: None,
             closing: None,
+            final_state: None,
             command: None,
             has_finished: false,
         }
@@ -121,6 +124,7 @@ impl RankLog {
             self.session.gap(&UnseenKind::ChangedOnResume.into())?;
         }
         self.closing.take_if(|_| step != last);
+        self.final_state = None;
         self.history.go_back_to(step);
         self.session.restart(step, arrival.header)?;
         if is_doubtful {
@@ -180,6 +184,10 @@ impl RankLog {
     }
 
     pub fn take(&mut self, step: &Step) -> Result<Wish> {
+        self.final_state = step.is_final().then(|| step.clone());
+        if step.is_final() {
+            return Ok(Wish::GoOn { next_may_stop: true });
+        }
         if step.number > 0 && step.is_closing() {
             self.closing = Some(step.clone());
             return Ok(Wish::GoOn { next_may_stop: true });
@@ -227,7 +235,7 @@ impl RankLog {
 
     /// Ends the log of a rank that an elastic restart from step `last` has left out.
     pub fn retire(&mut self, last: u64) -> Result<()> {
-        self.closing = None;
+        (self.closing, self.final_state) = (None, None);
         self.session.go_back_to(last)?;
         self.session.gap(&UnseenKind::WorldSizeChanged.into())
     }
@@ -240,6 +248,7 @@ impl RankLog {
             None => Length::Unknown,
         };
         self.closing.take().map(|closing| self.push(&closing)).transpose()?;
+        self.final_state.take().map(|state| self.session.push_final(state)).transpose()?;
         Ok(length)
     }
 }

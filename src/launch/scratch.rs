@@ -53,11 +53,15 @@ impl Scratch {
     }
 
     /// Goes by the marks that `sitecustomize.py` left. `ended` is what was wrong with the command's end.
-    pub fn why_nothing_was_recorded(&self, ended: Option<LaunchError>) -> LaunchError {
+    pub fn why_nothing_was_recorded(
+        &self,
+        ended: Option<LaunchError>,
+        step_on: super::StepOn,
+    ) -> LaunchError {
         let has = |mark: &str| self.path().join(mark).exists();
         match ended {
             Some(error) => LaunchError::EndedBeforeTraining(error.into()),
-            None if has("imported-torch") => LaunchError::NeverStepped,
+            None if has("imported-torch") => LaunchError::NeverStepped(step_on),
             None if has("started-python") => LaunchError::NeverImportedTorch,
             None => LaunchError::NoPython,
         }

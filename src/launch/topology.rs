@@ -1,14 +1,25 @@
-//! How many of a run's ranks are under this samerun.
+//! What the variables of launchers say about ranks.
 
-/// Each outer launcher marks its tasks with the first variable, and counts them in the second.
-const OUTER_LAUNCHERS: [[&str; 2]; 4] = [
-    ["RANK", "WORLD_SIZE"],
-    ["SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"],
-    ["SLURM_STEP_ID", "SLURM_NTASKS"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+/// Each launcher marks its tasks with the first variable, numbers them in the second and counts them in the third.
+const LAUNCHERS: [[&str; 3]; 4] = [
+    ["RANK", "RANK", "WORLD_SIZE"],
+    ["SLURM_STEP_ID", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+    ["SLURM_STEP_ID", "SLURM_PROCID", "SLURM_NTASKS"],
+    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
 ];
+/// torchrun, DeepSpeed and Open MPI count the ranks of a node in these.
+const LOCAL_COUNTS: [&str; 3] = ["LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"];
 
-/// `local_world_size` is the training process's `LOCAL_WORLD_SIZE`, and `variable` reads samerun's own environment.
+/// The rank and the world size of a process with these variables, if it is one of several tasks.
+pub fn task(variable: impl Fn(&str) -> Option<String>) -> Option<[u32; 2]> {
+    let number = |name| variable(name)?.parse::<u32>().ok();
+    let mut given = LAUNCHERS.iter().filter(|[mark, ..]| variable(mark).is_some());
+    let task = given.find_map(|[_, rank, count]| Some([number(rank)?, number(count)?]));
+    task.filter(|&[rank, count]| count > 1 && rank < count)
+}
+
+/// `local_world_size` is the training process's count of its node's ranks, and `variable` reads samerun's own
+/// environment.
 ///
 /// A rank is taken to run elsewhere only if a launcher says so. Otherwise a rank that never trains would pass.
 pub fn local_ranks(
@@ -17,10 +28,10 @@ pub fn local_ranks(
     variable: impl Fn(&str) -> Option<String>,
 ) -> u32 {
     let number = |name| variable(name)?.parse::<u32>().ok();
-    let outer = OUTER_LAUNCHERS.iter().find_map(|[mark, count]| variable(mark).and(number(count)));
+    let outer = LAUNCHERS.iter().find_map(|[mark, _, count]| variable(mark).and(number(count)));
     match (local_world_size, outer) {
         // A launcher inside the command has started this many.
-        (Some(count), _) if number("LOCAL_WORLD_SIZE") != Some(count) => count,
+        (Some(count), _) if LOCAL_COUNTS.iter().all(|name| number(name) != Some(count)) => count,
         (_, Some(tasks)) => (world_size / tasks.max(1)).max(1),
         (count, None) => count.unwrap_or(world_size),
     }
@@ -43,6 +54,7 @@ mod tests {
             ("RANK=3 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4", Some(4), 1),
             ("RANK=1 WORLD_SIZE=2", Some(4), 4),
             ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=8", None, 1),
+            ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_SIZE=4", Some(4), 1),
         ] {
             let variable = |wanted: &str| {
                 let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));

@@ -47,6 +47,9 @@ pub struct Header {
     /// Whether some of those decisions are a router's, whose flips change the forward pass.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_routers: bool,
+    /// Whether `torch.compile` hides parts of its forward pass.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub compiled: bool,
     /// Whether its steps hold the noise that twins have shown.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub calibrated: bool,
@@ -97,6 +100,7 @@ impl Header {
             repeatable: true,
             has_discrete_choices: false,
             has_routers: false,
+            compiled: false,
             calibrated: false,
             config,
             environment,

@@ -25,6 +25,8 @@ pub(super) fn check_rank(shape: &[u64]) -> Result<()> {
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
     Init,
+    /// What no optimizer updates, as the step has used it.
+    State,
     Data,
     Rng,
     Forward,
@@ -32,6 +34,8 @@ pub enum Phase {
     Backward,
     Optimizer,
     Buffers,
+    /// The models as the script has left them, after its last step.
+    Final,
 }
 
 /// What a tensor is. The tensors of one role in one phase and microbatch share a full fingerprint.
@@ -58,6 +62,16 @@ pub enum Role {
     Buffer,
     /// A tensor that the user added.
     Custom,
+    /// A parameter of a trained model that no optimizer updates.
+    Frozen,
+    /// A tensor of a model that no gradient reaches, such as an EMA copy or a teacher.
+    #[serde(untagged)]
+    Companion {
+        /// The model's name.
+        companion: String,
+        /// Whether these are its buffers, and not its parameters.
+        buffers: bool,
+    },
     /// One kind of optimizer state, such as `exp_avg`.
     #[serde(untagged)]
     State {
@@ -150,6 +164,11 @@ impl fmt::Display for Phase {
 impl Role {
     /// Whether such a tensor may hold −∞ by design.
     pub fn may_be_mask(&self) -> bool {
-        matches!(self, Self::Input | Self::Activation | Self::Buffer | Self::Custom)
+        matches!(self, Self::Input | Self::Activation | Self::Buffer | Self::Custom) || self.is_untrained()
+    }
+
+    /// Whether neither backward nor an optimizer writes such a tensor.
+    pub fn is_untrained(&self) -> bool {
+        matches!(self, Self::Frozen | Self::Companion { .. })
     }
 }

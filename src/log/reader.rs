@@ -9,7 +9,9 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use super::lines::SealedLines;
 use super::packed::{unpack, unpack_calibration, unpack_norms, unpack_tags};
 use super::read_ahead::Lines;
-use super::wire::{DetailLine, LAYOUT_IDS, LayoutLine, Line, MAGIC, ShapesLine, StepLine};
+use super::wire::{
+    DetailLine, FinalLine, LAYOUT_IDS, LayoutLine, Line, MAGIC, ShapesLine, StepLine, TensorEntry, Text,
+};
 use super::{Attempt, Ending, Header, Layout, LogError, Outcome, RoleSummary, Shape, Slot, Step, Unseen};
 use crate::fingerprint::Fingerprint;
 
@@ -90,6 +92,11 @@ impl Reader {
         &self.decoder.attempts
     }
 
+    /// The models as the script has left them, once all steps have been read.
+    pub fn final_state(&self) -> Option<&Step> {
+        self.decoder.final_state.as_ref().filter(|state| Some(state.number) > self.decoder.last_number)
+    }
+
     /// How the run ended, once the end record has been read.
     pub fn ending(&self) -> Option<&Ending> {
         self.decoder.ending.as_ref()
@@ -140,6 +147,7 @@ struct Decoder {
     /// The newest step, held until it is clear whether a detail line follows.
     held: Option<Step>,
     last_number: Option<u64>,
+    final_state: Option<Step>,
     unseen: Vec<Unseen>,
     attempts: Vec<Attempt>,
     ending: Option<Ending>,
@@ -163,6 +171,7 @@ impl Decoder {
             }
             Line::Detail(line) => return self.add_detail(&line).map(Some),
             Line::Added(line) => self.add_added(&line)?,
+            Line::Final(line) => self.final_state = Some(final_state(line)?),
             Line::Gap(unseen) if self.unseen.len() < MOST_GAPS && !self.unseen.contains(&unseen) => {
                 self.unseen.push(unseen)
             }
@@ -174,14 +183,7 @@ impl Decoder {
     }
 
     fn define(&mut self, line: LayoutLine) -> Result<()> {
-        line.tensors.iter().try_for_each(|(.., shape)| super::layout::check_rank(shape))?;
-        let (slots, shapes) = line
-            .tensors
-            .into_iter()
-            .map(|(name, phase, role, microbatch, group, dtype, shape)| {
-                (Slot { name, phase, role, microbatch, group, dtype }, shape)
-            })
-            .unzip();
+        let (slots, shapes) = slots_and_shapes(line.tensors)?;
         let layout = Arc::new(Layout::new(slots, line.settings, line.metrics)?);
         let entry =
             self.layouts.get_mut(line.id).with_context(|| format!("layout id {} is too large", line.id))?;
@@ -271,10 +273,29 @@ impl Decoder {
             "the detail of step {} does not fit the step before it",
             line.step
         );
-        let mut fingerprints = vec![Fingerprint::default(); line.tensors.len()];
-        for (text, fingerprint) in line.tensors.iter().zip(&mut fingerprints) {
-            unpack(&text.0, fingerprint)?;
-        }
-        Ok(fingerprints)
+        unpack_all(&line.tensors)
     }
+}
+
+fn final_state(line: FinalLine) -> Result<Step> {
+    let (slots, shapes) = slots_and_shapes(line.tensors)?;
+    ensure!(slots.len() == line.fingerprints.len(), "the final state does not fit its tensors");
+    let layout = Layout::new(slots, Vec::new(), Vec::new())?;
+    Ok(Step::of_tensors(line.step, layout, shapes, unpack_all(&line.fingerprints)?))
+}
+
+fn slots_and_shapes(tensors: Vec<TensorEntry>) -> Result<(Vec<Slot>, Vec<Shape>)> {
+    tensors.iter().try_for_each(|(.., shape)| super::layout::check_rank(shape))?;
+    let split = |(name, phase, role, microbatch, group, dtype, shape)| {
+        (Slot { name, phase, role, microbatch, group, dtype }, shape)
+    };
+    Ok(tensors.into_iter().map(split).unzip())
+}
+
+fn unpack_all(texts: &[Text]) -> Result<Vec<Fingerprint>> {
+    let mut fingerprints = vec![Fingerprint::default(); texts.len()];
+    for (text, fingerprint) in texts.iter().zip(&mut fingerprints) {
+        unpack(&text.0, fingerprint)?;
+    }
+    Ok(fingerprints)
 }

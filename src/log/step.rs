@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Calibration, Layout, Number, Role, Shape};
+use super::{Calibration, Layout, Number, Phase, Role, Shape};
 use crate::fingerprint::Fingerprint;
 use crate::fingerprint::keys::mix;
 
@@ -48,6 +48,28 @@ pub struct RoleSummary {
     pub fingerprint: Fingerprint,
     /// The slot that went non-finite first, or else the one with the largest magnitude.
     pub peak: usize,
+}
+
+impl RoleSummary {
+    /// Takes one fingerprint for each slot.
+    pub fn of_each(layout: &Layout, fingerprints: &[Fingerprint]) -> Vec<Self> {
+        let height = |slot: usize| match &fingerprints[slot].values {
+            values if values.non_finite() > 0 => f64::INFINITY,
+            values => values.max_abs(),
+        };
+        let summarise = |members: &Vec<usize>| {
+            let (mut total, mut peak) = (Fingerprint::default(), members[0]);
+            for &slot in members {
+                total.absorb(&layout.slots[slot].name, &fingerprints[slot]);
+                if height(slot) > height(peak) {
+                    peak = slot;
+                }
+            }
+            let needs_f64 = members.iter().any(|&slot| layout.slots[slot].dtype.needs_f64());
+            Self { fingerprint: if needs_f64 { total } else { total.rounded_to_f32() }, peak }
+        };
+        layout.roles.iter().map(summarise).collect()
+    }
 }
 
 /// One forward and backward pass.
@@ -116,6 +138,36 @@ impl Ending {
 }
 
 impl Step {
+    /// A step that holds these tensors, one for each slot, and nothing else.
+    pub fn of_tensors(
+        number: u64,
+        layout: Layout,
+        shapes: Vec<Shape>,
+        fingerprints: Vec<Fingerprint>,
+    ) -> Self {
+        Self {
+            number,
+            shapes: Arc::new(shapes),
+            tags: fingerprints.iter().map(Fingerprint::tag).collect(),
+            norms: Vec::new(),
+            calibration: None,
+            roles: RoleSummary::of_each(&layout, &fingerprints),
+            settings: Vec::new(),
+            metrics: Vec::new(),
+            loss: None,
+            microbatches: Vec::new(),
+            detail: Some(fingerprints),
+            added: Vec::new(),
+            milliseconds: None,
+            layout: Arc::new(layout),
+        }
+    }
+
+    /// Whether it is the models' state after the last step. It has the next number, and counts as no step.
+    pub fn is_final(&self) -> bool {
+        self.layout.slots.first().is_some_and(|slot| slot.phase == Phase::Final)
+    }
+
     /// Whether the two cut their batch into other microbatches.
     pub fn is_split_unlike(&self, other: &Self) -> bool {
         let [own, others] =

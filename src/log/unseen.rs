@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 pub enum UnseenKind {
     CompiledActivations,
     CudaGraph,
+    ReplicaActivations,
+    /// The subject is the name of one of the optimizer's tensors.
+    UnknownStandIn,
     MetaTensor,
     /// The subject is the name of the subclass.
     TensorSubclass,

@@ -29,6 +29,7 @@ pub enum Line<'a> {
     Detail(DetailLine<'a>),
     /// The fingerprints of the values that the script added, on a step that has no detail.
     Added(DetailLine<'a>),
+    Final(FinalLine<'a>),
     Gap(Unseen),
     Attempt(Attempt),
     End(Ending),
@@ -46,6 +47,7 @@ impl<'a> Line<'a> {
             b"step" => Self::Step(super::step_line::parse(text, skips_metrics, scratch)?),
             b"detail" => Self::Detail(serde_json::from_str(text)?),
             b"added" => Self::Added(serde_json::from_str(text)?),
+            b"final" => Self::Final(serde_json::from_str(text)?),
             b"gap" => Self::Gap(serde_json::from_str(text)?),
             b"note" => Self::Gap(Unseen::from_format_1(&serde_json::from_str::<NoteLine>(text)?.text)),
             b"attempt" => Self::Attempt(serde_json::from_str(text)?),
@@ -99,6 +101,14 @@ pub struct DetailLine<'a> {
     pub step: u64,
     #[serde(borrow)]
     pub tensors: Vec<Text<'a>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FinalLine<'a> {
+    pub step: u64,
+    pub tensors: Vec<TensorEntry>,
+    #[serde(borrow)]
+    pub fingerprints: Vec<Text<'a>>,
 }
 
 #[derive(Deserialize)]

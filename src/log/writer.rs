@@ -10,7 +10,9 @@ use anyhow::{Result, ensure};
 use super::destination::Destination;
 use super::packed::{pack, pack_calibration, pack_norms, pack_onto, pack_tags};
 use super::seal::Chain;
-use super::wire::{DetailLine, HeaderLine, LAYOUT_IDS, LayoutLine, Line, ShapesLine, StepLine, Text};
+use super::wire::{
+    DetailLine, FinalLine, HeaderLine, LAYOUT_IDS, LayoutLine, Line, ShapesLine, StepLine, TensorEntry, Text,
+};
 use super::{Attempt, Ending, FORMAT_VERSION, Header, Layout, Shape, Slot, Step, Unseen};
 use crate::fingerprint::Fingerprint;
 
@@ -138,6 +140,14 @@ impl Writer {
         self.flush()
     }
 
+    /// Appends the models' state after the last step. A further step would outdate it.
+    pub fn final_state(&mut self, state: &Step) -> Result<()> {
+        self.push_held_detail()?;
+        let fingerprints = state.detail.iter().flatten().map(|own| Text(pack(own).into())).collect();
+        self.push(&Line::Final(FinalLine { step: state.number, tensors: entries(state), fingerprints }))?;
+        self.flush()
+    }
+
     /// Says what the recorder could not see. Reports repeat it.
     pub fn gap(&mut self, unseen: &Unseen) -> Result<()> {
         self.push(&Line::Gap(unseen.clone()))?;
@@ -152,9 +162,7 @@ impl Writer {
 
     /// Ends the log. Its file stays locked until the writer is dropped.
     pub fn finish(&mut self, ending: &Ending) -> Result<()> {
-        if let Some((step, detail)) = self.held_detail.take() {
-            self.push_detail(step, &detail)?;
-        }
+        self.push_held_detail()?;
         self.push(&Line::End(ending.clone()))?;
         self.flush()?;
         self.destination.sync()
@@ -183,14 +191,9 @@ impl Writer {
             Some(oldest) => *oldest = entry,
             None => self.known.push(entry),
         }
-        let tensors = step.layout.slots.iter().cloned().zip(step.shapes.iter().cloned());
         self.push(&Line::Layout(LayoutLine {
             id,
-            tensors: tensors
-                .map(|(Slot { name, phase, role, microbatch, group, dtype }, shape)| {
-                    (name, phase, role, microbatch, group, dtype, shape)
-                })
-                .collect(),
+            tensors: entries(step),
             settings: step.layout.settings.clone(),
             metrics: step.layout.metrics.clone(),
         }))?;
@@ -206,6 +209,10 @@ impl Writer {
             }
             _ => Ok(()),
         }
+    }
+
+    fn push_held_detail(&mut self) -> Result<()> {
+        self.held_detail.take().map_or(Ok(()), |(step, detail)| self.push_detail(step, &detail))
     }
 
     fn push_detail(&mut self, step: u64, detail: &[Fingerprint]) -> Result<()> {
@@ -232,4 +239,11 @@ impl Writer {
         self.lines.clear();
         written
     }
+}
+
+fn entries(step: &Step) -> Vec<TensorEntry> {
+    let entry = |(Slot { name, phase, role, microbatch, group, dtype }, shape)| {
+        (name, phase, role, microbatch, group, dtype, shape)
+    };
+    step.layout.slots.iter().cloned().zip(step.shapes.iter().cloned()).map(entry).collect()
 }

@@ -82,7 +82,7 @@ impl Completion {
             number,
             shapes: self.shapes.clone(),
             tags: fingerprints.iter().map(Fingerprint::tag).collect(),
-            roles: layout.roles.iter().map(|members| summarise(&layout, members, &fingerprints)).collect(),
+            roles: RoleSummary::of_each(&layout, &fingerprints),
             settings,
             metrics,
             loss,
@@ -132,28 +132,11 @@ pub fn with_added_values(closing: &Step, step: &Step) -> Result<Step> {
     Ok(Step {
         shapes: Arc::new([&closing.shapes[..], &step.shapes[..]].concat()),
         tags: [&closing.tags[..], &step.tags[..]].concat(),
-        roles: layout.roles.iter().map(|members| summarise(&layout, members, &fingerprints)).collect(),
+        roles: RoleSummary::of_each(&layout, &fingerprints),
         detail: Some(fingerprints),
         norms: Vec::new(),
         calibration: None,
         layout: Arc::new(layout),
         ..step.clone()
     })
-}
-
-fn summarise(layout: &Layout, members: &[usize], fingerprints: &[Fingerprint]) -> RoleSummary {
-    let height = |slot: usize| match &fingerprints[slot].values {
-        values if values.non_finite() > 0 => f64::INFINITY,
-        values => values.max_abs(),
-    };
-    let mut total = Fingerprint::default();
-    let mut peak = members[0];
-    for &slot in members {
-        total.absorb(&layout.slots[slot].name, &fingerprints[slot]);
-        if height(slot) > height(peak) {
-            peak = slot;
-        }
-    }
-    let needs_f64 = members.iter().any(|&slot| layout.slots[slot].dtype.needs_f64());
-    RoleSummary { fingerprint: if needs_f64 { total } else { total.rounded_to_f32() }, peak }
 }

@@ -140,6 +140,15 @@ impl Session {
         Ok(!self.has_diverged && (progress == Progress::Continue || self.plan.generate.is_some()))
     }
 
+    /// Takes the models' state after the last step.
+    pub fn push_final(&mut self, state: Step) -> Result<()> {
+        self.writer.as_mut().map(|writer| writer.final_state(&state)).transpose()?;
+        if let Some(comparison) = &mut self.comparison {
+            comparison.push_final(state);
+        }
+        Ok(())
+    }
+
     /// Goes on with another process, which has this `header` and the weights of step `resumed_from`.
     ///
     /// The steps after that one leave the log. What was found in them stays found.

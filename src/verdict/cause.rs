@@ -57,6 +57,10 @@ pub enum Cause {
     /// A weight's norm grows by this share more than the reference's in a step.
     OtherGrowth(f64),
     OtherUpdate,
+    OtherFrozenWeight,
+    /// A model that no gradient reaches differs.
+    OtherCompanion,
+    AfterLastStep,
     /// `splits` are each side's microbatches per step, if they differ.
     Rounding {
         splits: Option<[u32; 2]>,
@@ -180,6 +184,9 @@ impl Cause {
             | Self::Standstill(_)
             | Self::OtherGrowth(_)
             | Self::OtherUpdate
+            | Self::OtherFrozenWeight
+            | Self::OtherCompanion
+            | Self::AfterLastStep
             | Self::SmallBeginning(_)
             | Self::OtherLoss
             | Self::OtherMetric

@@ -28,6 +28,10 @@ pub enum Item {
     Tensor,
     /// A fused kernel has none, and to allow rounding is to allow another kernel.
     AttentionMap,
+    /// The other side's graph hides it, and to allow rounding is to allow a compiler.
+    Compiled,
+    /// A frozen weight, or a tensor of a model that no gradient reaches. It is a [`Item::Tensor`] too once it changes.
+    Untrained,
     Metric,
     /// Two tools log different metrics, so neither is expected to have all of the other's.
     MetricOfOtherTool,
@@ -130,6 +134,10 @@ pub enum Gap {
     NewerThanReference {
         step: u64,
     },
+    /// The run has kinds of tensors that the reference's version did not record.
+    NewerKinds,
+    /// Only this side's script ran to its end.
+    FinalStateOnlyIn(Side),
     /// The reference's version kept no tensor's norm between check steps.
     NoNorms,
     DriftTooLarge {
@@ -172,7 +180,11 @@ impl Gap {
             Self::OnlyIn { side, item, .. } => match item {
                 Item::Tensor | Item::Metric | Item::Node => *side == Side::Reference,
                 Item::Loss => true,
-                Item::AttentionMap | Item::MetricOfOtherTool | Item::MetadataOfOtherFormat => false,
+                Item::AttentionMap
+                | Item::Compiled
+                | Item::Untrained
+                | Item::MetricOfOtherTool
+                | Item::MetadataOfOtherFormat => false,
             },
             Self::OnNode { gap, .. } => gap.withholds_pass(),
             Self::NothingExamined
@@ -202,6 +214,8 @@ impl Gap {
             | Self::UnreadInCheckpoint(_)
             | Self::Microbatches(_)
             | Self::NewerThanReference { .. }
+            | Self::NewerKinds
+            | Self::FinalStateOnlyIn(_)
             | Self::NoNorms
             | Self::DriftTooLarge { .. }
             | Self::OtherRanks(_)

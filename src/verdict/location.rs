@@ -150,6 +150,7 @@ impl Location {
 
     /// Sorts locations of different ranks by when they happened.
     pub fn moment(&self) -> impl Ord + use<> {
-        (self.step, self.microbatch.unwrap_or(u32::MAX), self.phase)
+        let outside_passes = if self.phase == Some(Phase::State) { 0 } else { u32::MAX };
+        (self.step, self.microbatch.unwrap_or(outside_passes), self.phase)
     }
 }

@@ -9,6 +9,7 @@ mod naming;
 mod norms;
 mod precision;
 mod routes;
+mod untrained;
 mod weights;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -26,6 +27,7 @@ use handover::Handover;
 use norms::Norms;
 use precision::Precision;
 use routes::Routes;
+use untrained::Untrained;
 use weights::Weights;
 
 const FLOAT32: f64 = f32::EPSILON as f64;
@@ -111,6 +113,7 @@ pub struct Noise {
     norms: Norms,
     handover: Handover,
     weights: Weights,
+    untrained: Untrained,
     pub sensitivity: Option<Sensitivity>,
     /// The first step in which drift could have hidden a doubled gradient.
     pub blind_from: Option<u64>,
@@ -138,7 +141,7 @@ impl Noise {
             suspicion.is_rerouted = self.routes.may_have_flipped();
             if let Difference::Bits(changed) = difference
                 && changed.slot.dtype.epsilon().is_some()
-                && !matches!(changed.slot.phase, Phase::Data | Phase::Rng)
+                && !matches!(changed.slot.phase, Phase::State | Phase::Data | Phase::Rng | Phase::Final)
                 && !suspicion.is_excused
             {
                 scene.changes.push(Change {
@@ -154,6 +157,7 @@ impl Noise {
         }
         self.is_calibrated |= scene.changes.iter().any(|change| change.twins.is_some());
 
+        self.untrained.weigh(steps, differences, &self.distances, &mut suspicions);
         let roles = self.distances.weigh(&scene, &self.routes, &mut suspicions);
         let smallest_fault = self.norms.weigh(&scene, &roles, &self.routes, &mut suspicions);
         self.weights.weigh(&scene, &self.distances, &self.norms, &mut suspicions);
@@ -187,6 +191,7 @@ impl Noise {
     /// Must see every pair of steps once it is judged, even if they agree.
     pub fn remember(&mut self, steps: [&Step; 2], are_identical: bool) {
         self.distances.remember(steps[0]);
+        self.untrained.remember(steps);
         self.weights.previous.remember(steps, are_identical);
     }
 

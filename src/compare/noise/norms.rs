@@ -43,6 +43,7 @@ struct Sample {
     /// Known on check steps.
     turn: Option<f64>,
     twins: Option<TwinNoise>,
+    patience: Patience,
     /// The noise that it has from what fed it in this step.
     fed: f64,
     /// A deviation up to this passes whatever the noise.
@@ -102,7 +103,8 @@ impl Norms {
                 / (reference.role_value_count(index).max(1) as f64).sqrt();
             let changes: Vec<_> = scene.changes.iter().filter(|change| change.role == index).collect();
             let sample = |change: &&Change| {
-                self.sample(change, change.changed.indices[0] == members[0], typical, noise, routes)
+                let is_first = change.changed.indices[0] == members[0];
+                self.sample(change, is_first, scene.setup.has_discrete_choices, typical, noise, routes)
             };
             let (mut samples, mut count): (Vec<_>, _) =
                 (changes.iter().filter_map(sample).collect(), members.len());
@@ -130,6 +132,7 @@ impl Norms {
         &self,
         change: &Change,
         is_first: bool,
+        may_flip: bool,
         typical: f64,
         noise: &RoleNoise,
         routes: &Routes,
@@ -138,8 +141,15 @@ impl Norms {
         let own_epsilon = changed.slot.dtype.epsilon()?;
         // In 16 bits ReLUs flip all the time, but none lies between the outputs and the first gradient.
         let is_fed_by_outputs = is_first && changed.slot.role == Role::ActivationGradient && epsilon > COARSE;
-        let mut fed =
-            fed_by(if is_fed_by_outputs { &noise.upstream } else { &noise.course }, epsilon, count, twins);
+        // In a wide dtype a flip is rare, so the twins may not have had the one that the run has.
+        let has_rare_flips = may_flip && epsilon < COARSE;
+        let telling_twins = twins.filter(|_| !has_rare_flips);
+        let mut fed = fed_by(
+            if is_fed_by_outputs { &noise.upstream } else { &noise.course },
+            epsilon,
+            count,
+            telling_twins,
+        );
         match changed.slot.role {
             Role::State { .. } => {
                 fed = fed.max(own_epsilon).max(2.0 * self.gradient_noise(parameter_of(changed.slot)))
@@ -152,6 +162,10 @@ impl Norms {
             _ => {}
         }
         let is_gradient = matches!(changed.slot.role, Role::Gradient | Role::ReceivedGradient);
+        // The terms of a bias's gradient mostly cancel, so one that flips weighs much.
+        if is_gradient && has_rare_flips && changed.shape.len() <= 1 {
+            fed = fed.max(0.5 * noise.source);
+        }
         let rerouted = rerouted_norm(noise, routes, is_gradient);
         Some(Sample {
             key: key(changed.slot.identity()),
@@ -164,6 +178,7 @@ impl Norms {
             resolution: 0.4 * if count < FEW_VALUES { epsilon } else { own_epsilon } / count.sqrt(),
             turn: changed.own.filter(|_| count >= FEW_VALUES && tokens.is_none()).map(|own| own.turn()),
             twins,
+            patience: if is_gradient && telling_twins.is_some() { CALIBRATED } else { UNCALIBRATED },
             fed,
             excused: tokens
                 .map_or(0.0, |tokens| 4.0 / tokens.sqrt())
@@ -196,7 +211,7 @@ impl Norms {
         for (sample, Reading { deviation, noise: usual }) in samples.iter().zip(readings) {
             let track = self.tracks.entry(sample.key).or_default();
             let is_gradient = matches!(role, Role::Gradient | Role::ReceivedGradient);
-            let patience = if sample.twins.is_some() && is_gradient { CALIBRATED } else { UNCALIBRATED };
+            let patience = sample.patience;
             if !track.streak.is_running() {
                 track.noise_before_streak = usual;
             }
@@ -358,6 +373,7 @@ fn samples_of_groups(
             resolution: 5e-6,
             turn: None,
             twins: None,
+            patience: UNCALIBRATED,
             fed: fed_by(&noise.course, first.epsilon, first.count, None),
             excused: rerouted_norm(noise, routes, true),
             group_size: Some(members.len()),

@@ -52,6 +52,10 @@ impl Precision {
             if let Some(slot) = difference.slot()
                 && let Some(own) = slot.dtype.epsilon()
             {
+                // An EMA copy in 16 bits feeds nothing.
+                if matches!(slot.phase, Phase::State | Phase::Final) {
+                    return own;
+                }
                 self.fed = self.fed.max(own).max(if is_computed_in_own_dtype(slot) { own } else { lowest });
             }
             if self.fed > 0.0 { self.fed } else { lowest }

@@ -66,7 +66,10 @@ impl Routes {
                 *rows = rows.saturating_add(shape[0]);
             }
         }
-        let is_starved = |[old, new]: [u64; 2]| old.min(new) == 0 && (1..=FEW_TOKENS).contains(&old.max(new));
+        // Once routes have flipped in 16 bits, tokens that are alike go together.
+        let few =
+            FEW_TOKENS.max(if self.has_flipped && self.is_coarse { self.batch_tokens as u64 / 8 } else { 0 });
+        let is_starved = |[old, new]: [u64; 2]| old.min(new) == 0 && (1..=few).contains(&old.max(new));
         let starved = self.tokens.iter().filter(|(_, rows)| is_starved(**rows));
         self.starved.extend(starved.map(|(name, _)| name.clone()));
     }

@@ -220,10 +220,13 @@ fn twins_allow_noise_that_no_history_has_shown() {
 
     // The twins of a run with a race would excuse it.
     let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let twin = |seed| Training { seed, ..spiky }.write(folders[1].path().join(format!("{seed}")), None, &|_| {});
+    let twin =
+        |seed| Training { seed, ..spiky }.write(folders[1].path().join(format!("{seed}")), None, &|_| {});
     let twins = Twins { probe: None, logs: vec![twin(101), twin(102)] };
-    let logs =
-        [spiky.reference(folders[0].path(), false), spiky.write(folders[1].path().join("run"), Some(twins), &|_| {})];
+    let logs = [
+        spiky.reference(folders[0].path(), false),
+        spiky.write(folders[1].path().join("run"), Some(twins), &|_| {}),
+    ];
     let [reference, run] = logs.map(|log| crate::log::Reader::open(&log).unwrap());
     assert_eq!(reported(reference, run, allowing_rounding()).verdict, Verdict::Diverged);
 }

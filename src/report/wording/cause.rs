@@ -25,6 +25,15 @@ pub fn cause(found: &Cause) -> String {
         Cause::OtherForm => "The dtype or shape changed. Check the model's code and its precision settings.",
         Cause::OtherState => "The two sides keep different state. Check the optimizer and its options.",
         Cause::NoGradient => "On one side this parameter has no gradient: it is frozen, detached or unused there.",
+        Cause::OtherFrozenWeight => {
+            "No optimizer updates this parameter, so the script has changed it since the step before. Look for what \
+             writes to it in place, or through .data."
+        }
+        Cause::OtherCompanion => {
+            "No gradient reaches this model, so the script has changed it otherwise since the step before. Look at \
+             how it is updated, copied or called."
+        }
+        Cause::AfterLastStep => "Look at what the script does to its models after its last step.",
         Cause::OneElement => CORRUPTION,
         Cause::OneSmallElement => {
             "One element changed a little. Rounding can do that, and so can corruption: run again to see whether it repeats."
@@ -194,6 +203,9 @@ fn non_finite_from(phase: Phase, was_received: bool) -> &'static str {
             "They begin in the optimizer, from finite gradients: check its epsilon and its precision."
         }
         Phase::Buffers => "They begin in a buffer.",
+        Phase::State | Phase::Final => {
+            "They begin in a tensor that no optimizer updates: look for what writes to it."
+        }
     }
 }
 

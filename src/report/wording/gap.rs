@@ -137,6 +137,9 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
     Some(match gap {
         Gap::OnNode { gap, .. } => return left_out(gap, question),
         Gap::StepsOnlyIn { side: own, steps, .. } => format!("{}: only in the {}", spans(steps), side(*own)),
+        Gap::OnlyIn { side: own, item: Item::Compiled, names: lone } => {
+            format!("{}: hidden by torch.compile in the {}", names(lone), side(own.other()))
+        }
         Gap::OnlyIn { side: own, names: lone, .. } => format!("{}: only in the {}", names(lone), side(*own)),
         Gap::OutsideRange(range) => format!("steps outside --steps {range}"),
         Gap::Ignored { pattern, is_used: true } => format!("what matches --ignore {pattern}"),
@@ -154,6 +157,11 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::NewerThanReference { step } => {
             format!("step {step}, which holds only values that the script added; a new reference would have them")
         }
+        Gap::NewerKinds => {
+            "what a new reference would add: frozen weights, models that no gradient reaches, the insides of wrapped \
+             optimizers, and the models after the last step".into()
+        }
+        Gap::FinalStateOnlyIn(own) => format!("the models after the last step: only in the {}", side(*own)),
         Gap::NoNorms => {
             "the norms of single tensors between check steps, which a new reference would add: here a fault shows only by \
              its share of its group".into()
@@ -197,6 +205,12 @@ pub fn unseen(Unseen { code, subject }: &Unseen) -> String {
     match code {
         UnseenKind::CompiledActivations => "activations inside torch.compile, and their gradients",
         UnseenKind::CudaGraph => "the tensors inside CUDA graphs",
+        UnseenKind::ReplicaActivations => {
+            "activations inside the replicas of nn.DataParallel, and their gradients"
+        }
+        UnseenKind::UnknownStandIn => {
+            return format!("which parameters the optimizer's {subject} and its like stand for");
+        }
         UnseenKind::MetaTensor => "tensors on the meta device",
         UnseenKind::TensorSubclass => return format!("tensors of the type {subject}"),
         UnseenKind::FreedStorage => "tensors whose storage was freed",

@@ -1,18 +1,21 @@
 //! Where a difference is, and what was seen there.
 
-use crate::log::Number;
 use crate::log::import::UNDATED;
+use crate::log::{Number, Phase};
 use crate::verdict::{Detail, Location, Scope, Size, ValueChange};
 
 /// `step 3, rank 1, backward, group head`. The rank is named only in a run that has several.
 pub fn place(location: &Location, ranks: Option<u32>) -> String {
     let mut parts = vec![match location.step {
         UNDATED => "the mean over the run".into(),
+        step if location.phase == Some(Phase::Final) => {
+            format!("the end, after step {}", step.saturating_sub(1))
+        }
         step => format!("step {step}"),
     }];
     parts.extend((ranks > Some(1)).then(|| format!("rank {}", location.rank)));
     parts.extend(location.microbatch.filter(|&index| index > 0).map(|index| format!("microbatch {index}")));
-    parts.extend(location.phase.map(|phase| phase.to_string()));
+    parts.extend(location.phase.filter(|&phase| phase != Phase::Final).map(|phase| phase.to_string()));
     parts.extend(
         location.group.iter().filter(|group| *group != "other").map(|group| format!("group {group}")),
     );

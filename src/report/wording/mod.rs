@@ -47,6 +47,9 @@ pub fn role(role: &Role) -> String {
         Role::Parameter => "parameters",
         Role::Buffer => "buffers",
         Role::Custom => "added tensors",
+        Role::Frozen => "frozen parameters",
+        Role::Companion { companion, buffers: true } => return format!("buffers of {companion}"),
+        Role::Companion { companion, buffers: false } => return format!("parameters of {companion}"),
         Role::State { state } => return format!("{state} states"),
     }
     .into()

@@ -1,0 +1,160 @@
+"""Master weights and flat buffers: an optimizer's tensors that stand in for a model's parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import _format_1, _graph, frameworks
+from ._models import Models
+from ._names import ParameterNames
+from ._tensors import unseen
+
+# A master has more digits than its parameter, and `--calibrate` perturbs only the parameter.
+_CLOSE = 0.03
+
+
+class Piece(NamedTuple):
+    """The elements of a stand-in that belong to one parameter."""
+
+    name: str
+    span: slice
+    shape: Sequence[int]
+    """It is flat if this rank holds only a part."""
+    is_copy: bool
+
+    def of(self, flat: Tensor) -> Tensor:
+        return flat.detach().reshape(-1)[self.span].view(self.shape)
+
+
+_Match = tuple[Tensor, slice]
+
+
+class StandIns:
+    def __init__(self, models: Models, names: ParameterNames) -> None:
+        self._models, self._names = models, names
+        self._pieces: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._loose: tuple[list[int], bool] = [], False
+        """The optimizers' tensors that are in no model, and whether autograd passes one of them by."""
+        self.orphans: list[Tensor] = []
+        """The parameters that something may stand in for in this step."""
+        self.counterpart: Callable[[Tensor], Tensor | None] | None = None
+        """It is there while a framework takes its step."""
+
+    def find_orphans(self, optimized: list[Tensor], losses: Sequence[Tensor]) -> None:
+        """They require a gradient and are in no optimizer, which holds something else that gets none."""
+        loose = [id(each) for each in optimized if self._models.find(each) is None]
+        if _format_1.is_imitated or (optimized and not loose):
+            return
+        held = set(map(id, optimized))
+        owned = (each for model in self._models.called for _, each in model.tensors("_parameters"))
+        orphans = [each for each in owned if each.requires_grad and id(each) not in held]
+        if orphans and loose != self._loose[0]:
+            self._loose = loose, not set(map(id, _graph.leaves(losses))).issuperset(loose)
+        self.orphans = orphans if self._loose[1] or not optimized else []
+
+    def forget(self, tensor: Tensor) -> None:
+        self._pieces.pop(tensor, None)
+
+    def end_step(self) -> None:
+        self.orphans, self.counterpart = [], None
+
+    def pieces(self, tensors: list[Tensor]) -> list[list[Piece]]:
+        """For each stand-in, in the order of its optimizer. One that fits no parameter has none."""
+        if new := [each for each in tensors if each not in self._pieces]:
+            with unseen():
+                self._pair(new)
+        return [self._pieces[each] for each in tensors]
+
+    def _pair(self, tensors: list[Tensor]) -> None:
+        values = frameworks.values(self.orphans)
+        owner = {id(own): parameter for own, parameter in zip(values, self.orphans, strict=True)}
+        marked = {
+            id(vars(each).get("main_param")): own for each, own in zip(self.orphans, values, strict=True)
+        }
+        unpaired = [each for each in values if _is_plain(each)]
+        for tensor in tensors:
+            counterpart = self.counterpart and self.counterpart(tensor)
+            matches: list[_Match] = []
+            is_copy = True
+            if id(tensor) in marked:
+                matches = [(marked[id(tensor)], slice(0, tensor.numel()))]
+            elif counterpart is not None:
+                matches = list(_sharing_memory(counterpart, values))
+            elif _is_plain(tensor):
+                matches = list(_sharing_memory(tensor, values))
+                is_copy = not matches
+                matches = matches or _by_values(tensor.reshape(-1), unpaired) or _by_rank(tensor, values)
+                paired = {id(own) for own, _ in matches}
+                unpaired = [each for each in unpaired if id(each) not in paired]
+            self._pieces[tensor] = [
+                Piece(self._names.of(owner[id(own)]), span, _shape(own, span), is_copy)
+                for own, span in matches
+            ]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_meta
+    return is_dense and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _shape(own: Tensor, span: slice) -> Sequence[int]:
+    count = span.stop - span.start
+    return tuple(own.shape) if count == own.numel() else (count,)
+
+
+def _sharing_memory(flat: Tensor, values: list[Tensor]) -> Iterator[_Match]:
+    for own in filter(_is_plain, values):
+        if (own.dtype, own.device) == (flat.dtype, flat.device):
+            offset = (own.data_ptr() - flat.data_ptr()) // flat.element_size()
+            start, stop = max(offset, 0), min(offset + own.numel(), flat.numel())
+            if start < stop:
+                yield own, slice(start, stop)
+
+
+def _is_close(master: Tensor, own: Tensor) -> bool:
+    if not (master.is_floating_point() and own.is_floating_point()):
+        return False
+    # The first few values rule out nearly all, without a copy of the whole.
+    parts = ((master[:count], own.reshape(-1)[:count]) for count in (16, master.numel()))
+    return all(torch.allclose(a.to(b).float(), b.float(), _CLOSE, 1e-7) for a, b in parts)
+
+
+def _by_values(flat: Tensor, candidates: list[Tensor]) -> list[_Match]:
+    """A copy of one parameter, or of several one after another. Of equal ones, the next in order counts."""
+    matches: list[_Match] = []
+    start = 0
+    while start < flat.numel():
+        fitting = (
+            index
+            for index, own in enumerate(candidates)
+            if 0 < own.numel() <= flat.numel() - start and _is_close(flat[start : start + own.numel()], own)
+        )
+        if (index := next(fitting, None)) is None:
+            # What is left may be padding.
+            return [] if flat[start:].any() else matches
+        matches.append((candidates[index], slice(start, start := start + candidates[index].numel())))
+        candidates = candidates[index + 1 :] + candidates[:index]
+    return matches
+
+
+def _by_rank(flat: Tensor, values: list[Tensor]) -> list[_Match]:
+    """A copy of this rank's equal part of all parameters, one after another."""
+    if not (
+        dist.is_available() and dist.is_initialized() and flat.dim() == 1 and all(map(_is_plain, values))
+    ):
+        return []
+    matches, offset = [], -dist.get_rank() * flat.numel()
+    for own in values:
+        start, stop = max(offset, 0), min(offset + own.numel(), flat.numel())
+        if start < stop:
+            if not _is_close(flat[start:stop], own.reshape(-1)[start - offset : stop - offset]):
+                return []
+            matches.append((own, slice(start, stop)))
+        offset += own.numel()
+    return matches

@@ -1,0 +1,110 @@
+"""Records what no optimizer writes: frozen weights, companions, and every model as the script leaves it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from . import frameworks
+from ._companions import Companions, own_tensors
+from ._lists import Lists
+from ._models import Model, Models
+from ._native import Observation, Recorder
+from ._tensors import is_pretend
+from ._variables import Named
+
+_Reading = list[tuple[str, str, Observation | None]]
+"""The name, the role and the state of each tensor."""
+
+
+class Untrained:
+    def __init__(self, models: Models, recorder: Recorder) -> None:
+        self._models, self._recorder = models, recorder
+        self.companions = Companions(models, recorder)
+        self.updated: set[str] = set()
+        """The names of the parameters that an optimizer has written. A GAN freezes them only for a while."""
+        self.roots: dict[int, Model] = {}
+        """The models whose final state is wanted, by the ids of their outermost modules."""
+        self._freed: weakref.WeakKeyDictionary[Model, _Reading] = weakref.WeakKeyDictionary()
+        self._trained: set[int] = set()
+
+    def record(
+        self, lists: Lists, optimized: list[Tensor], orphans: list[Tensor], is_first_step: bool
+    ) -> None:
+        """Once a step, after its first forward pass, when it is sure that this is no evaluation."""
+        lists.of_role("state", "frozen", _held(list(self._frozen(optimized, orphans))))
+        self._trained = self.companions.update(optimized)
+        for role, named in self._of_companions():
+            lists.of_role("state", role, named)
+            # A teacher's buffers may have moved already.
+            if is_first_step and not role.startswith("companion_buffers"):
+                Lists(self._recorder).of_role("init", role, named)
+
+    def watch(self) -> None:
+        models = (*self._models.named(), *self.companions.members())
+        self.roots = {id(root): model for model in models if (root := model.root()) is not None}
+
+    def _frozen(self, optimized: list[Tensor], orphans: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
+        held, seen = {*map(id, optimized), *map(id, orphans)}, set()
+        for model in self._models.trained:
+            if all(id(each) in held and each.requires_grad for each in model.parameters()):
+                continue
+            for path, each in model.tensors("_parameters"):
+                is_trained = id(each) in held and (each.requires_grad or model.name(path) in self.updated)
+                if not (
+                    is_trained or id(each) in seen or torch.nn.parameter.is_lazy(each) or is_pretend(each)
+                ):
+                    seen.add(id(each))
+                    yield model.name(path), each
+
+    def _of_companions(self) -> Iterator[tuple[str, Named]]:
+        for model in self.companions.members():
+            yield from self._of_companion(model)
+        for name, named in self.companions.averages().items():
+            yield f"companion:{name}", named
+
+    def _of_companion(self, model: Model) -> Iterator[tuple[str, Named]]:
+        parameters, buffers = own_tensors(model, self._trained)
+        yield f"companion:{model.prefix}", _held(parameters)
+        yield f"companion_buffers:{model.prefix}", buffers
+
+    def read_freed(self, root: nn.Module) -> None:
+        """The collector has already cleared the weak references to a model that was part of a cycle."""
+        model = self.roots.pop(id(root), None)
+        if model is not None and model.root() in (None, root):
+            self._freed[model] = self._read(Model(weakref.ref(root), prefix=model.prefix), model)
+
+    def record_final(self) -> bool:
+        """Returns whether there was anything."""
+        readings = [
+            self._freed.get(model, []) if model.root() is None else self._read(model, model)
+            for model in (*self._models.named(), *self.companions.members())
+        ]
+        self.companions.find_averages_again(self._trained)
+        readings += (
+            self._observe(f"companion:{name}", named) for name, named in self.companions.averages().items()
+        )
+        distinct = {(name, role): seen for reading in readings for name, role, seen in reading if seen}
+        for (name, role), seen in distinct.items():
+            self._recorder.add(name, "final", role, seen)
+        return bool(distinct)
+
+    def _read(self, alive: Model, model: Model) -> _Reading:
+        if model in self._models.named():
+            parameters, buffers = own_tensors(alive, set())
+            roles = [("parameter", _held(parameters)), ("buffer", buffers)]
+        else:
+            roles = list(self._of_companion(alive))
+        return [each for role, named in roles for each in self._observe(role, named)]
+
+    def _observe(self, role: str, named: Named) -> _Reading:
+        observations = self._recorder.observe_all([each for _, each in named])
+        return [(name, role, seen) for (name, _), seen in zip(named, observations, strict=True)]
+
+
+def _held(named: Named) -> Named:
+    values = frameworks.values([each for _, each in named])
+    return [(name, each) for (name, _), each in zip(named, values, strict=True)]

@@ -1,0 +1,69 @@
+"""Which tensors a step trains, and so whose gradients are watched."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from . import _compiled, _format_1, _graph
+from ._models import Model, Models
+from ._optimizers import ByHand, Optimizers
+from ._stand_ins import StandIns
+
+
+class Weights:
+    def __init__(self, models: Models, optimizers: Optimizers, stand_ins: StandIns) -> None:
+        self._models, self._optimizers, self._stand_ins = models, optimizers, stand_ins
+        self._hidden: list[Model] = []
+        self._searched: set[int] = set()
+        self.by_hand: ByHand | None = None
+        self.optimized: list[Tensor] = []
+        """What the optimizers held when backward began. A framework may then show one group at a time."""
+
+    def begin_backward(self, losses: Sequence[Tensor], is_by_hand: bool) -> list[Tensor]:
+        if is_by_hand:
+            found = (*self._owned(), *filter(self.may_hold, _graph.leaves(losses)))
+            self.by_hand = ByHand(list({id(each): each for each in found if each.requires_grad}.values()))
+            self._optimizers.add(self.by_hand)
+        lists = self._optimizers.parameter_lists()
+        if not lists:
+            return list(self._owned())
+        self.optimized = [each for listed in lists for each in listed]
+        if not _format_1.is_imitated and _compiled.has_compiled():
+            self._find_hidden_models(losses)
+        if not is_by_hand:
+            self._stand_ins.find_orphans(self.optimized, losses)
+        return self.optimized + self._stand_ins.orphans
+
+    def may_hold(self, value: object) -> bool:
+        """Beside a model, a bare tensor that requires a gradient is an input."""
+        return (
+            isinstance(value, Tensor)
+            and value.is_leaf
+            and (isinstance(value, nn.Parameter) or not self._models.called)
+        )
+
+    def each_list(self) -> Iterable[list[Tensor]]:
+        earlier = () if _format_1.is_imitated else (self.optimized,)
+        return itertools.chain(self._optimizers.each_parameter_list(), earlier)
+
+    def hidden_models(self, reached: Mapping[int, Tensor]) -> list[Model]:
+        """Those that are called only inside a compiled function, and have a tensor among the `reached`."""
+        return [model for model in self._hidden if any(id(each) in reached for each in model.parameters())]
+
+    def end_step(self) -> None:
+        self.by_hand, self.optimized = None, []
+
+    def _owned(self) -> Iterable[Tensor]:
+        return (each for model in self._models.called for _, each in model.tensors("_parameters"))
+
+    def _find_hidden_models(self, losses: Sequence[Tensor]) -> None:
+        loose = {id(each) for each in self.optimized if self._models.find(each) is None} - self._searched
+        for each in _graph.leaves(losses) if loose else ():
+            if id(each) in loose and isinstance(each, nn.Parameter) and self._models.find(each) is None:
+                if model := self._models.adopt_owner(each):
+                    self._hidden.append(model)
+                else:
+                    self._searched.add(id(each))

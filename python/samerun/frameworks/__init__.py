@@ -1,0 +1,44 @@
+"""The frameworks that do something otherwise than plain PyTorch. None of them is imported here."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+
+from torch import Tensor, nn
+
+from .. import _format_1
+from ._framework import Framework
+from .checkpointing import Checkpointing
+from .deepspeed import DeepSpeed
+from .lightning import Lightning
+from .megatron import Megatron
+from .pipelining import Pipelining
+from .sharded_scaler import ShardedScaler
+from .torchtitan import Torchtitan
+
+_ALL = (Checkpointing(), DeepSpeed(), Lightning(), Megatron(), Pipelining(), ShardedScaler(), Torchtitan())
+_WRAPPERS = frozenset(name for framework in _ALL for name in framework.wrappers)
+
+
+def in_use() -> list[Framework]:
+    return [] if _format_1.is_imitated else [each for each in _ALL if each.module in sys.modules]
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return not _format_1.is_imitated and any(kind.__name__ in _WRAPPERS for kind in type(module).__mro__)
+
+
+def is_warming_up() -> bool:
+    names = {name for framework in in_use() for name in framework.warm_ups}
+    return bool(names) and any(
+        frame.f_code.co_name in names for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+def values(tensors: list[Tensor]) -> list[Tensor]:
+    """What this rank holds of each."""
+    for framework in in_use():
+        if type(framework).values is not Framework.values:
+            tensors = list(map(framework.values, tensors))
+    return tensors
