@@ -13,8 +13,10 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from . import _variables, frameworks
+from ._averages import Averages
 from ._models import Model, Models, innermost
 from ._native import Observation, Recorder
 from ._tensors import is_pretend
@@ -28,6 +30,7 @@ class Companion:
     belongs: bool
     steps_called: int = 0
     age: int = 0
+    versions: int = 0
     first_reading: list[Observation | None] = field(default_factory=list)
 
 
@@ -41,7 +44,7 @@ def own_tensors(model: Model, trained: set[int]) -> tuple[Named, Named]:
         ]
         for named in (model.tensors("_parameters"), model.buffers())
     )
-    return parameters, buffers if parameters else []
+    return parameters, buffers if parameters or _variables.says_average(model.prefix or "") else []
 
 
 class Companions:
@@ -50,8 +53,8 @@ class Companions:
         self.older: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         """The modules from before a `record` block, which may be left over from another run."""
         self.may_have_grown = False
+        self.averages = Averages(models)
         self._known: list[Companion] = []
-        self._averages: dict[str, list[tuple[str, weakref.ref[Tensor]]]] = {}
         self._called: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._steps = 0
 
@@ -61,25 +64,13 @@ class Companions:
     def members(self) -> list[Model]:
         return [each.model for each in self._known if each.belongs]
 
-    def averages(self) -> dict[str, Named]:
-        """Those that are kept as bare tensors."""
-        alive = (
-            (name, [(f"{name}.{key}", held()) for key, held in own]) for name, own in self._averages.items()
-        )
-        return {name: [(key, each) for key, each in own if each is not None] for name, own in alive}
-
-    def forget(self, tensor: Tensor) -> None:
-        self._averages = {
-            name: own for name, own in self._averages.items() if all(held() is not tensor for _, held in own)
-        }
-
     def update(self, optimized: Iterable[Tensor]) -> set[int]:
         """Must be called once a step. Returns the ids of the trained tensors, if there is any companion."""
         self._steps += 1
         called = [innermost(each) for each in self._called.values() if not self._is_trained(each)]
         self._called.clear()
         # Nothing announces bare tensors, so they are looked for ever more rarely.
-        is_due = self.may_have_grown or self._steps.bit_count() == 1 or self._has_lost_tensors()
+        is_due = self.may_have_grown or self._steps.bit_count() == 1 or self.averages.has_orphans()
         if not (is_due or called or self._known):
             return set()
         trained = set(map(id, optimized))
@@ -99,88 +90,91 @@ class Companions:
                 each.belongs = each.steps_called >= min(self._steps, 2) or self._has_changed(each, trained)
         return trained
 
-    def find_averages_again(self, trained: set[int]) -> None:
-        if self._has_lost_tensors():
-            self._keep_averages(list(_variables.search(self._parameter_names())), trained)
-
-    def _has_lost_tensors(self) -> bool:
-        """An average may get new tensors in each step."""
-        return any(held() is None for own in self._averages.values() for _, held in own)
+    def update_at_end(self, trained: set[int]) -> None:
+        """An average may have been made, or first changed, after the last step."""
+        if self.may_have_grown or self.averages.has_orphans():
+            self._search(trained, [])
+        for each in self._known:
+            if not each.belongs and each.age > 0 and each.model.root() is not None:
+                each.belongs = self._has_changed(each, trained, must_look=True)
 
     def _is_trained(self, module: nn.Module) -> bool:
         found = self._models.find(module)
         return found is not None and found[1] in self._models.trained
 
     def _strangers(self, called: list[nn.Module], trained: set[int]) -> list[nn.Module]:
-        known = (
-            {id(module) for each in self._known for module in each.model.modules_without_paths()}
-            if called
-            else ()
-        )
+        known = {
+            id(module) for each in self._known if called for module in each.model.modules_without_paths()
+        }
         return [
             each
             for each in called
             if id(each) not in known and own_tensors(Model(weakref.ref(each)), trained)[0]
         ]
 
-    def _parameter_names(self) -> list[str]:
-        first = next((model for model in self._models.named() if model.prefix == ""), None)
-        return [] if first is None else [path for path, _ in first.tensors("_parameters")]
-
     def _search(self, trained: set[int], strangers: list[nn.Module]) -> None:
         self.may_have_grown = False
-        found = list(_variables.search(self._parameter_names()))
-        self._keep_averages(found, trained)
+        found = _variables.search()
         named = [
-            (name, each) for name, each in found if isinstance(each, nn.Module) and "_modules" in vars(each)
+            (name, each)
+            for name, each in found
+            if issubclass(type(each), nn.Module) and "_modules" in vars(each)
         ]
         reachable = {id(innermost(each)) for _, each in named}
         named += [(type(each).__name__, each) for each in strangers]
         models = [Model(weakref.ref(innermost(each)), prefix=name) for name, each in named]
-        claimed = trained | {id(own) for each in self._known for own in each.model.parameters()}
+        claimed = trained | {id(own) for each in self._known for own in _tensors_of(each.model)}
         # A variable may hold a part of a model, which must not take that part from the whole.
         for model in sorted(models, key=lambda each: -len(each.parameters())):
-            if own_tensors(model, claimed)[0]:
-                claimed.update(map(id, model.parameters()))
+            if any(own_tensors(model, claimed)):
+                claimed.update(map(id, _tensors_of(model)))
                 self._add(model, reachable)
+        # Beside an average that is a module, a late dict is a copy for a checkpoint.
+        takes_new = self._steps == 1 or not self._has_average()
+        self.averages.keep(found, (own for model in models for own in _tensors_of(model)), takes_new)
+
+    def _has_average(self) -> bool:
+        return any(_variables.says_average(model.prefix or "") for model in self.members())
 
     def _add(self, model: Model, reachable: set[int]) -> None:
-        belongs = self._steps == 1 and id(model.root()) not in self.older
+        root = model.root()
+        belongs = self._steps == 1 and id(root) not in self.older
         for old in self._known:
             # A target network may be made anew every so often.
             if (
                 old.model.prefix == model.prefix
                 and id(old.model.root()) not in reachable
-                and id(model.root()) in reachable
+                and id(root) in reachable
             ):
                 belongs = old.belongs and old.steps_called >= 2
                 self._known.remove(old)
                 break
+        is_average = isinstance(root, AveragedModel) or (
+            _variables.says_average(model.prefix or "") and not self._has_average()
+        )
         taken = {each.model.prefix for each in self._known}
         names = (f"{model.prefix}{'' if number == 1 else f'_{number}'}" for number in itertools.count(1))
         model.prefix = next(name for name in names if name not in taken)
-        self._known.append(Companion(model, belongs))
+        self._known.append(Companion(model, belongs or (is_average and id(root) not in self.older)))
 
-    def _keep_averages(self, found: list[tuple[str, nn.Module | Named]], trained: set[int]) -> None:
-        self._averages = {}
-        for name, named in found:
-            if isinstance(named, list) and not any(
-                id(each) in trained or is_pretend(each) for _, each in named
-            ):
-                self._averages.setdefault(name, [(key, weakref.ref(each)) for key, each in named])
-
-    def _has_changed(self, companion: Companion, trained: set[int]) -> bool:
+    def _has_changed(self, companion: Companion, trained: set[int], must_look: bool = False) -> bool:
         """To look makes the host wait for a GPU, so a copy that lies idle is looked at ever more rarely."""
         companion.age += 1
-        if companion.age > 1 and (companion.age - 1).bit_count() != 1:
+        parameters = [each for _, each in own_tensors(companion.model, trained)[0]]
+        versions = sum(each._version for each in parameters if not each.is_inference())
+        # A write through `.data` leaves the version as it was.
+        is_due = must_look or versions != companion.versions or (companion.age - 1).bit_count() <= 1
+        companion.versions = versions
+        if not is_due:
             return False
-        parameters, _ = own_tensors(companion.model, trained)
-        reading = self._recorder.observe_all(frameworks.values([each for _, each in parameters]))
+        reading = self._recorder.observe_all(frameworks.values(parameters))
         if companion.age == 1:
             companion.first_reading = reading
             return False
         self._recorder.catch_up()
-        return any(
-            old and new and not old.same_bits(new)
-            for old, new in zip(companion.first_reading, reading, strict=False)
-        )
+        pairs = zip(companion.first_reading, reading, strict=False)
+        return any(old and new and not old.same_bits(new) for old, new in pairs)
+
+
+def _tensors_of(model: Model) -> list[Tensor]:
+    return [each for kind in ("_parameters", "_buffers") for _, each in model.tensors(kind)]

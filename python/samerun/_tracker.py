@@ -92,13 +92,13 @@ class Tracker(Guarded):
                 self._names,
                 self.gradients,
                 self._stand_ins,
-                self.untrained.companions,
             ):
                 part.forget(tensor)
 
     def release(self) -> None:
         with torch._C.DisableTorchFunction():
             self.gradients.release()
+        self.untrained.companions.averages.release()
         self._delivery.discard()
         self.recorder.close()
 
@@ -151,6 +151,8 @@ class Tracker(Guarded):
         if has_parameters(module):
             self.passes.mark_computed(output, inputs)
             self.untrained.companions.see_call(module)
+        if current is None:
+            self.untrained.let_go()
         if current is not None and self.step_on == "forward":
             self._commit([current], [])
             self._end_step()

@@ -29,6 +29,7 @@ class Untrained:
         self.roots: dict[int, Model] = {}
         """The models whose final state is wanted, by the ids of their outermost modules."""
         self._freed: weakref.WeakKeyDictionary[Model, _Reading] = weakref.WeakKeyDictionary()
+        self._of_averages: dict[str, _Reading] = {}
         self._trained: set[int] = set()
 
     def record(
@@ -36,7 +37,7 @@ class Untrained:
     ) -> None:
         """Once a step, after its first forward pass, when it is sure that this is no evaluation."""
         lists.of_role("state", "frozen", _held(list(self._frozen(optimized, orphans))))
-        self._trained = self.companions.update(optimized)
+        self._trained, self._of_averages = self.companions.update(optimized), {}
         for role, named in self._of_companions():
             lists.of_role("state", role, named)
             # A teacher's buffers may have moved already.
@@ -63,7 +64,7 @@ class Untrained:
     def _of_companions(self) -> Iterator[tuple[str, Named]]:
         for model in self.companions.members():
             yield from self._of_companion(model)
-        for name, named in self.companions.averages().items():
+        for name, named in self.companions.averages.tensors().items():
             yield f"companion:{name}", named
 
     def _of_companion(self, model: Model) -> Iterator[tuple[str, Named]]:
@@ -77,16 +78,27 @@ class Untrained:
         if model is not None and model.root() in (None, root):
             self._freed[model] = self._read(Model(weakref.ref(root), prefix=model.prefix), model)
 
+    def let_go(self) -> None:
+        """After its last step, a script may drop an average to make room for an evaluation."""
+        if self.companions.averages.has_orphans():
+            self._read_averages()
+            self.companions.averages.release()
+            self.companions.may_have_grown = True
+
+    def _read_averages(self) -> None:
+        for name, named in self.companions.averages.tensors().items():
+            self._of_averages[name] = self._observe(f"companion:{name}", named)
+
     def record_final(self) -> bool:
         """Returns whether there was anything."""
+        self._read_averages()
+        self.companions.update_at_end(self._trained)
+        self._read_averages()
         readings = [
             self._freed.get(model, []) if model.root() is None else self._read(model, model)
             for model in (*self._models.named(), *self.companions.members())
         ]
-        self.companions.find_averages_again(self._trained)
-        readings += (
-            self._observe(f"companion:{name}", named) for name, named in self.companions.averages().items()
-        )
+        readings += self._of_averages.values()
         distinct = {(name, role): seen for reading in readings for name, role, seen in reading if seen}
         for (name, role), seen in distinct.items():
             self._recorder.add(name, "final", role, seen)

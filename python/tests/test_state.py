@@ -63,9 +63,10 @@ def test_an_average_may_drift_with_its_model_and_no_further(twice):
     assert where(report)[:3] == ("diverged", 6, "state")
 
 
-def test_the_last_update_of_an_average_counts(twice):
-    report = twice.compare(averaged("module"), averaged("module", faulty_from=7))
-    assert where(report) == ("diverged", 8, "final", "ema.encoder.weight")
+@pytest.mark.parametrize(("kind", "name"), [("module", "ema"), ("dict", "shadow")])
+def test_the_last_update_of_an_average_counts(twice, kind, name):
+    report = twice.compare(averaged(kind), averaged(kind, faulty_from=7))
+    assert where(report) == ("diverged", 8, "final", f"{name}.encoder.weight")
     assert report.data["steps_compared"] == 7
 
 
@@ -154,3 +155,16 @@ def test_what_follows_the_last_step_is_compared(twice, fate):
     with pytest.raises(samerun.CheckFailed, match="after step 7"):
         twice.record("live", lambda: train(0.5), compare_log=twice.folder / "reference")
     assert samerun.compare(twice.folder / "reference", twice.folder / "run", steps="..7").passed
+
+
+def test_a_script_keeps_its_locals_and_its_checkpoint_is_no_average(twice):
+    def train(saves=False):
+        model = network()
+        ema, config = copy.deepcopy(model), locals()
+        for _ in steps(model):
+            ema.head.weight.data.lerp_(model.head.weight.data, 0.5)
+            checkpoint = {"ema": ema.state_dict()} if saves else None
+        assert config["saves"] == (checkpoint is not None)
+
+    report = twice.compare(lambda: train(True), train)
+    assert (where(report), report.data["not_compared"]) == (IDENTICAL, [])

@@ -73,9 +73,9 @@ pub enum Precision {
 impl Precision {
     pub fn epsilon(self) -> f64 {
         let dtype = match self {
-            Self::Float32 => crate::Dtype::Float32,
-            Self::Bfloat16 => crate::Dtype::Bfloat16,
-            Self::Float16 => crate::Dtype::Float16,
+            Self::Float32 => crate::fingerprint::Dtype::Float32,
+            Self::Bfloat16 => crate::fingerprint::Dtype::Bfloat16,
+            Self::Float16 => crate::fingerprint::Dtype::Float16,
         };
         dtype.epsilon().unwrap_or_default()
     }

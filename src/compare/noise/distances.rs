@@ -187,6 +187,10 @@ impl Distances {
         let fed =
             gain * if is_settled && *role != Role::Loss { 3.0 * rise } else { upstream.latest + 2.0 * rise };
         let mut expected = (floor / jump).max(course.recent).max(course.twins).max(fed);
+        // What the outputs have drifted by may reach the gradients only with a hard batch.
+        if epsilon < COARSE && first.slot.phase >= Phase::Backward {
+            expected = expected.max(self.of(&Role::Activation).before / 2.0);
+        }
         let [rerouted, flipped] = self.flips(scene, routes, first.slot.phase, epsilon);
         course.limit = (jump * expected).max(rerouted).max(flipped);
 
@@ -289,7 +293,11 @@ impl Distances {
                 let typical = role.distance.reference_norm.max(self.peak(&changed.slot.role)) / total.sqrt();
                 // The gradients of queries and keys are small at first, and no less exact for that.
                 let is_gradient = matches!(changed.slot.role, Role::Gradient | Role::ReceivedGradient);
-                let share = if is_gradient && changed.shape.len() > 1 { FLOOR / 10.0 } else { FLOOR };
+                let share = if is_gradient && changed.shape.len() > 1 && *count >= FEW_VALUES {
+                    FLOOR / 10.0
+                } else {
+                    FLOOR
+                };
                 share * typical * count.max(total.min(FEW_VALUES)).sqrt()
             });
             let distance = own.distance.relative_to_at_least(floor);

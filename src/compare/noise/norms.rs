@@ -104,7 +104,7 @@ impl Norms {
             let changes: Vec<_> = scene.changes.iter().filter(|change| change.role == index).collect();
             let sample = |change: &&Change| {
                 let is_first = change.changed.indices[0] == members[0];
-                self.sample(change, is_first, scene.setup.has_discrete_choices, typical, noise, routes)
+                self.sample(change, is_first, scene, typical, noise, routes)
             };
             let (mut samples, mut count): (Vec<_>, _) =
                 (changes.iter().filter_map(sample).collect(), members.len());
@@ -132,7 +132,7 @@ impl Norms {
         &self,
         change: &Change,
         is_first: bool,
-        may_flip: bool,
+        scene: &Scene,
         typical: f64,
         noise: &RoleNoise,
         routes: &Routes,
@@ -141,9 +141,9 @@ impl Norms {
         let own_epsilon = changed.slot.dtype.epsilon()?;
         // In 16 bits ReLUs flip all the time, but none lies between the outputs and the first gradient.
         let is_fed_by_outputs = is_first && changed.slot.role == Role::ActivationGradient && epsilon > COARSE;
-        // In a wide dtype a flip is rare, so the twins may not have had the one that the run has.
-        let has_rare_flips = may_flip && epsilon < COARSE;
-        let telling_twins = twins.filter(|_| !has_rare_flips);
+        // In a wide dtype a flip is rare, so the twins may have had none. Nor have they split their sums.
+        let has_rare_flips = scene.setup.has_discrete_choices && epsilon < COARSE;
+        let telling_twins = twins.filter(|_| !has_rare_flips && scene.alignment.splits.is_none());
         let mut fed = fed_by(
             if is_fed_by_outputs { &noise.upstream } else { &noise.course },
             epsilon,

@@ -20,6 +20,8 @@ pub struct Untrained {
     previous: Option<[(Arc<Layout>, Vec<u32>); 2]>,
     /// The largest distance between the trained weights so far.
     drift_of_weights: f64,
+    /// The steps so far that have differed. An average may gain an error of a last place in each.
+    steps: u64,
 }
 
 /// What has become of one side's tensors since the step before.
@@ -59,6 +61,7 @@ impl Untrained {
         suspicions: &mut [Suspicion],
     ) {
         self.drift_of_weights = self.drift_of_weights.max(distances.of(&Role::Parameter).recent());
+        self.steps += 1;
         let mut motions = None;
         for (difference, suspicion) in differences.iter().zip(suspicions) {
             let Difference::Bits(changed) = difference else { continue };
@@ -72,6 +75,7 @@ impl Untrained {
             weigh_one(
                 changed,
                 motions,
+                self.steps,
                 if is_buffer { distances.largest } else { self.drift_of_weights },
                 suspicion,
             );
@@ -79,14 +83,19 @@ impl Untrained {
     }
 }
 
-fn weigh_one(changed: &Changed, motions: &[Motion; 2], drift: f64, suspicion: &mut Suspicion) {
+fn weigh_one(changed: &Changed, motions: &[Motion; 2], steps: u64, drift: f64, suspicion: &mut Suspicion) {
     let has_moved = [0, 1].map(|side| motions[side].has_moved[changed.indices[side]]);
     if has_moved == [Some(false); 2] {
         return;
     }
     let epsilon = changed.slot.dtype.epsilon();
-    let floor = epsilon
-        .map_or(0.0, |epsilon| if epsilon > COARSE { 4.0 * epsilon } else { limits::at_onset(epsilon) });
+    let floor = epsilon.map_or(0.0, |epsilon| {
+        if epsilon > COARSE {
+            4.0 * epsilon
+        } else {
+            limits::at_onset(epsilon) * ((steps + 4) as f64 / 128.0).min(8.0)
+        }
+    });
     let limit = floor.max(GAIN * drift);
     let in_norm = changed.norms.map_or(0.0, |[old, new]| (new - old).abs());
     if let Some(still) = has_moved.iter().position(|&has_moved| has_moved == Some(false)) {
