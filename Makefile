@@ -57,7 +57,7 @@ lint: $(TOOLS)
 
 # The figures in docs/performance.md. They need an idle machine.
 bench: build package
-	cargo bench --locked --bench fingerprint
+	cargo bench --locked --bench fingerprint --bench shards
 	$(VENV)/bin/python benches/overhead.py
 	$(VENV)/bin/python benches/reading.py
 

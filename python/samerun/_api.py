@@ -78,6 +78,7 @@ def record(
     keep_going: bool = False,
     allow_drift: bool = False,
     step_on: StepOn | None = None,
+    rename: Mapping[str, str] | None = None,
 ) -> Iterator[Recording]:
     """Records the training inside the block. The arguments are the flags of `samerun record`.
 
@@ -86,9 +87,12 @@ def record(
     """
     if generate_log is None and compare_log is None:
         raise ValueError("give generate_log, compare_log or both")
-    options = _comparing(allow_rounding, steps, ignore, keep_going, allow_drift=allow_drift)
+    renames = list((rename or {}).items())
+    options = _comparing(allow_rounding, steps, ignore, keep_going, allow_drift=allow_drift, rename=renames)
     if compare_log is None and (allow_rounding or allow_drift or steps or ignore or keep_going):
         _warn("allow_rounding, allow_drift, steps, ignore and keep_going have no effect without compare_log")
+    if compare_log is None and rename:
+        _warn("rename has no effect without compare_log")
     if generate_log is None and (force or check_frequency):
         _warn("force and check_frequency have no effect without generate_log")
     sink, from_reference = _native.Sink.local(generate_log, force, compare_log, options)
@@ -220,6 +224,7 @@ def compare(
     atol: float | None = None,
     metrics: Mapping[str, str] | None = None,
     allow_drift: bool = False,
+    rename: Mapping[str, str] | None = None,
 ) -> Report:
     """Compares two logs, as `samerun compare` does. `metrics` maps the reference's names to the run's."""
     pairs = list((metrics or {}).items())
@@ -232,5 +237,6 @@ def compare(
         atol=atol,
         metrics=pairs,
         allow_drift=allow_drift,
+        rename=list((rename or {}).items()),
     )
     return parse(_native.compare(reference, run, options))

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from . import _failures, _gaps
+from . import _failures, _gaps, _parts
 from ._gaps import Gap
-from ._native import Error, Observation, Recorder
+from ._native import Error, Observation, Placed, Recorder
 from ._tensors import Result, Unreadable, on_host, plain, read_on_host, unseen, unwrapped
 
 
@@ -23,20 +23,32 @@ class Detour:
         self._on_read = on_read
         self.recorder.always_detour()
 
-    def unwrap(self, tensors: list[Tensor]) -> list[Tensor | None]:
+    def unwrap(self, tensors: list[Tensor | Placed]) -> list[Tensor | Placed | None]:
         """Plain tensors that share the memory of these. None leaves a tensor to `read`."""
-        with unseen():
-            return [
-                self._attempt(lambda each: unwrapped(each, self._note).detach(), each) for each in tensors
-            ]
 
-    def read(self, tensor: Tensor, name: str, is_update: bool | None) -> Observation | None:
-        """On the tensor's own device if that can be done, and else from a copy. None if it has no bytes."""
+        def opened(tensor: Tensor) -> Tensor | Placed:
+            local, box = unwrapped(tensor, self._note).detach(), _parts.of_dtensor(tensor)
+            return box.around(local) if box else local
+
+        with unseen():
+            return [each if isinstance(each, Placed) else self._attempt(opened, each) for each in tensors]
+
+    def read(
+        self, given: Tensor | Placed, name: str, is_update: bool | None, is_listed: bool
+    ) -> Observation | None:
+        """On the tensor's own device if that can be done, and else from a copy. None if it has no bytes.
+
+        Only weights and their like, which come in lists, are keyed as parts of a whole.
+        """
+        tensor = given.tensor if isinstance(given, Placed) else given
         if self._on_read is not None:
             self._on_read(tensor)
 
         def try_read(candidate: Tensor) -> Observation | None:
-            return self.recorder.try_read(candidate, name, is_update)
+            if isinstance(given, Placed):
+                return self.recorder.try_read(Placed(candidate, given.part), name, is_update)
+            box = _parts.of_dtensor(given) if is_listed else None
+            return self.recorder.try_read(box.around(candidate) if box else candidate, name, is_update)
 
         def read_plain(tensor: Tensor) -> Observation:
             tensor = plain(unwrapped(tensor, self._note))

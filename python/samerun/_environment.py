@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import nn
 from . import _format_1, frameworks
 from ._failures import printable
 from ._native import Sink, mask_command
+from ._updates import Updates
 
 # A script may set these variables for itself later, but only its launcher knows.
 _LOCAL_COUNTS = [
@@ -23,13 +25,12 @@ _LOCAL_COUNTS = [
 
 
 def describe(
-    parameters: list[torch.Tensor], models: list[nn.Module], sink: Sink, has_own_tensors: bool
+    parameters: list[torch.Tensor], models: list[nn.Module], sink: Sink, updates: Updates
 ) -> dict[str, Any]:
-    """With `has_own_tensors`, the optimizer's tensors may be any part of the parameters."""
     device = next((parameter.device for parameter in parameters), torch.device("cpu"))
     flags = _flags()
     return {
-        **_rank(parameters, sink, has_own_tensors),
+        **_rank(parameters, sink, updates),
         "repeatable": device.type == "cpu" or flags["deterministic_algorithms"],
         "pid": os.getpid(),
         "local_world_size": _local_ranks(models),
@@ -38,16 +39,37 @@ def describe(
     }
 
 
-def _rank(parameters: list[torch.Tensor], sink: Sink, has_own_tensors: bool) -> dict[str, Any]:
+def _rank(parameters: list[torch.Tensor], sink: Sink, updates: Updates) -> dict[str, Any]:
     if dist.is_available() and dist.is_initialized():
         rank, world_size = dist.get_rank(), dist.get_world_size()
-        shard = f"rank {rank}" if has_own_tensors else _shard(parameters)
+        shard = f"rank {rank}" if updates.has_unknown_stand_ins else _shard(parameters)
         run = _agreed(sink.run_name()) if world_size > 1 else None
-        return {"rank": rank, "world_size": world_size, "shard": shard, "run": run}
+        return {"rank": rank, "world_size": world_size, "shard": shard, "run": run} | _layout(
+            parameters, updates
+        )
     if not _format_1.is_imitated and (given := sink.given_rank()):
         # Nothing says that ranks without torch.distributed are replicas.
         return {"rank": given[0], "world_size": given[1], "shard": f"rank {given[0]}", "run": sink.run_name()}
     return {"rank": 0, "world_size": 1, "shard": None, "run": None}
+
+
+def _layout(parameters: list[torch.Tensor], updates: Updates) -> dict[str, str | None]:
+    """How the run is sharded, in words that all its ranks share, and this rank's stages of a pipeline."""
+    stage = next((own for framework in frameworks.in_use() if (own := framework.stage()) is not None), None)
+    kinds = set()
+    for each in parameters:
+        if hasattr(type(each), "device_mesh"):
+            spread = zip(each.placements, each.device_mesh.shape, strict=True)  # type: ignore[attr-defined]
+            kinds.add(" ".join(f"{placement}/{size}" for placement, size in spread))
+        elif box := frameworks.box(each):
+            kinds.add(
+                "partitioned"
+                if "ds_tensor" in vars(each)
+                else f"tensor/{math.prod(box.whole) // max(each.numel(), 1)}"
+            )
+    traits = {"pipeline": stage is not None, "sharded optimizer": updates.is_sharded()}
+    kinds.update(trait for trait, is_so in traits.items() if is_so)
+    return {"layout": ", ".join(sorted(kinds)) or None, "stage": None if stage is None else str(stage)}
 
 
 def _local_ranks(models: list[nn.Module]) -> int | None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from . import _environment, _format_1, _graph, _health, _strict
 from ._arithmetic import Arithmetic
+from ._cuts import Cuts
 from ._initial import InitialState
 from ._models import Models
 from ._names import ParameterNames
@@ -16,7 +17,7 @@ from ._native import Recorder, Sink
 from ._optimizers import Optimizers
 from ._passes import Pass
 from ._twin import Twin
-from ._updates import Update
+from ._updates import Update, Updates
 
 
 class FirstStep:
@@ -27,9 +28,10 @@ class FirstStep:
         models: Models,
         optimizers: Optimizers,
         names: ParameterNames,
+        cuts: Cuts,
     ) -> None:
         self._config, self._recorder, self._models, self._optimizers = config, recorder, models, optimizers
-        self.initial = InitialState(recorder, names)
+        self.initial = InitialState(recorder, names, cuts)
         self.arithmetic = Arithmetic()
         self.twin: Twin | None = None
         self._kernels: set[str] = set()
@@ -61,8 +63,11 @@ class FirstStep:
         if self._config["health"]:
             self._recorder.remember(update.names, update.parameters)
 
-    def end(self, stepped: list[Tensor], sink: Sink, has_unknown_stand_ins: bool) -> dict[str, Any]:
+    def end(
+        self, updates: Updates, orphans: list[Tensor], groups: list[dict[str, Any]], sink: Sink
+    ) -> dict[str, Any]:
         """Completes step 0, and describes the process."""
+        stepped = orphans + [each for update in updates.done for each in update.parameters]
         # A model whose turn comes in step 2, as a GAN's generator's does, is still as it started.
         for parameters in self._optimizers.parameter_lists():
             owned = ((each, self._models.find(each)) for each in parameters)
@@ -71,7 +76,8 @@ class FirstStep:
             )
         stepped = stepped or [each for model in self._models.trained for each in model.parameters()]
         roots = [root for model in self._models.trained if (root := model.root()) is not None]
-        process = _environment.describe(stepped, roots, sink, has_unknown_stand_ins) | {
+        process = _environment.describe(stepped, roots, sink, updates) | {
+            "parameter_groups": groups,
             "optimizer_steps": self._optimizers.steps_before,
             "arithmetic": self.arithmetic.describe(stepped),
             **self.traits,

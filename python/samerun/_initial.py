@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from . import _format_1, frameworks
+from . import _format_1
+from ._cuts import Cuts
 from ._models import Model, innermost
 from ._names import ParameterNames
 from ._native import Observation, Recorder
@@ -13,8 +14,8 @@ from ._passes import Pass
 
 
 class InitialState:
-    def __init__(self, recorder: Recorder, names: ParameterNames) -> None:
-        self._recorder, self._names = recorder, names
+    def __init__(self, recorder: Recorder, names: ParameterNames, cuts: Cuts) -> None:
+        self._recorder, self._names, self._cuts = recorder, names, cuts
         self._recorded: set[str] = set()
         self._latest: dict[Model, tuple[Pass, set[int]]] = {}
         """The pass that last read each model, and the modules that have been called since."""
@@ -35,8 +36,11 @@ class InitialState:
         for role, kind in (("parameter", "_parameters"), ("buffer", "_buffers")):
             # A lazy module's parameters are taken when the optimizer first sees them.
             named = [each for each in model.tensors(kind) if not torch.nn.parameter.is_lazy(each[1])]
-            observations = self._recorder.observe_all(frameworks.values([tensor for _, tensor in named]))
-            paths = (path for path, _ in named)
+            if role == "parameter":
+                self._cuts.learn(named)
+            pieces = self._cuts.of_parameters(named)
+            observations = self._recorder.observe_all([tensor for _, tensor in pieces])
+            paths = (path for path, _ in pieces)
             current.initial += [
                 (path, role, seen) for path, seen in zip(paths, observations, strict=True) if seen
             ]
@@ -47,9 +51,10 @@ class InitialState:
                 self._add(model.name(path), role, seen)
 
     def add_parameters(self, parameters: list[Tensor]) -> None:
-        new = [parameter for parameter in parameters if self._names.of(parameter) not in self._recorded]
-        for parameter, seen in zip(new, self._recorder.observe_all(frameworks.values(new)), strict=True):
-            self._add(self._names.of(parameter), "parameter", seen)
+        pieces = self._cuts.of_parameters([(self._names.of(each), each) for each in parameters])
+        new = [(name, each) for name, each in pieces if name not in self._recorded]
+        for (name, _), seen in zip(new, self._recorder.observe_all([each for _, each in new]), strict=True):
+            self._add(name, "parameter", seen)
 
     def _add(self, name: str, role: str, observation: Observation | None) -> None:
         if name not in self._recorded and observation is not None:

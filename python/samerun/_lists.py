@@ -6,9 +6,8 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
 from . import _optimizers
+from ._cuts import Readable
 from ._native import Observation, Places, Recorder
 
 _MOST_PLANS = 256
@@ -19,8 +18,8 @@ class Result(NamedTuple):
 
     name: str
     kinds: _optimizers.Pieces
-    state: Iterable[Tensor]
-    parameter: Tensor | None
+    state: Iterable[Readable]
+    parameter: Readable | None
 
 
 class _Plan(NamedTuple):
@@ -58,7 +57,7 @@ class Lists:
         self._taken: set[tuple[str, str]] = set()
         self._early: list[tuple[Places, list[Observation | None]]] = []
 
-    def received_gradients(self, named: Sequence[tuple[str, Tensor]], is_early: bool) -> None:
+    def received_gradients(self, named: Sequence[tuple[str, Readable]], is_early: bool) -> None:
         """Those that are read early, during backward, wait for `add_early`."""
         plan = _plan_of_role("optimizer", "received_gradient", ".grad", tuple(name for name, _ in named))
         places, gradients = self._distinct(plan), [each for _, each in named]
@@ -73,7 +72,7 @@ class Lists:
 
     def results(self, results: list[Result]) -> None:
         """Each parameter's state, and then the parameter."""
-        tensors: list[Tensor] = []
+        tensors: list[Readable] = []
         for _, _, state, parameter in results:
             tensors += state
             if parameter is not None:
@@ -81,7 +80,7 @@ class Lists:
         outline = tuple((name, kinds, parameter is not None) for name, kinds, _, parameter in results)
         self._recorder.record(self._distinct(_plan_of_update(outline)), tensors)
 
-    def of_role(self, phase: str, role: str, named: Sequence[tuple[str, Tensor]]) -> None:
+    def of_role(self, phase: str, role: str, named: Sequence[tuple[str, Readable]]) -> None:
         if named:
             plan = _plan_of_role(phase, role, "", tuple(name for name, _ in named))
             self._recorder.record(self._distinct(plan), [each for _, each in named])

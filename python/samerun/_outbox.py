@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ class Microbatch(NamedTuple):
     tokens: int | None = None
     loss_tokens: int | None = None
     weight: float | None = None
+    inputs: Sequence[tuple[str, Sequence[int], int]] = ()
+    """The name, the shape and the sum over the samples of each input."""
 
 
 class Facts(NamedTuple):

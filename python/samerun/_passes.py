@@ -21,13 +21,15 @@ from torch import Tensor, nn
 from . import _generators, frameworks
 from ._containers import Note, walk
 from ._models import Model, innermost
-from ._native import Entry, Observation, Recorder, Tape
+from ._native import Entry, Observation, Recorder, Rows, Tape
 from ._numbers import Later, read_later
 from ._outbox import Microbatch
 from ._recomputation import CallsWithoutGraph
 from ._tensors import unseen
 
 _serials = itertools.count()
+# Each sample is read by itself, which a larger batch of small ones would notice.
+_MOST_SAMPLES = 1024
 
 
 @dataclass(eq=False)
@@ -42,6 +44,7 @@ class Pass:
     entries: list[Entry] = field(default_factory=list)
     input_count: int = 0
     counts: dict[str, Later] = field(default_factory=dict)
+    samples: list[tuple[str, Sequence[int], Rows]] = field(default_factory=list)
     added: list[str] = field(default_factory=list)
     continues_graph: bool = False
     """Whether an input comes from an earlier pass."""
@@ -88,8 +91,19 @@ class Passes:
             elif seen:
                 current.entries.append(Entry(name, "data", "input", seen))
                 self._count_tokens(current.counts, name, tensor)
+                self._read_samples(current, name, tensor)
         current.input_count = len(current.entries)
         return current
+
+    def _read_samples(self, current: Pass, name: str, tensor: Tensor) -> None:
+        """Of the inputs that have a row for each sample, as the first one has."""
+        shape = () if tensor.is_nested or type(tensor) is not Tensor else tuple(tensor.shape)
+        has_samples = shape and 0 < shape[0] <= _MOST_SAMPLES and shape[0] == current.counts["samples"]()
+        is_dense = has_samples and tensor.layout is torch.strided
+        if is_dense and (
+            rows := self._recorder.observe_rows(tensor.contiguous() if tensor.is_cpu else tensor)
+        ):
+            current.samples.append((name, shape, rows))
 
     def _count_tokens(self, counts: dict[str, Later], name: str, tensor: Tensor) -> None:
         if not tensor.is_nested and (shape := Tensor.size(tensor)):
@@ -189,6 +203,7 @@ class Passes:
         self.tape.commit(entries, self._added_in_backward, self.count, parameter_name)
 
         counts: dict[str, Later] = {}
+        samples = [each for reached in fresh for each in reached.samples]
         for reached in fresh:
             counts = reached.counts | counts
             reached.is_committed = True
@@ -201,7 +216,7 @@ class Passes:
         in_use = frameworks.in_use()
         new = (loss for loss in losses if not any(framework.repeats_loss(loss) for framework in in_use))
         scalars = [each for loss in new if loss.numel() == 1 and (each := read_later(self._recorder, loss))]
-        return functools.partial(_microbatch, scalars, scale, counts, probed)
+        return functools.partial(_microbatch, scalars, scale, counts, probed, samples)
 
     def abandon_backward(self) -> None:
         self.in_backward, self._added_in_backward = False, []
@@ -219,10 +234,15 @@ class Passes:
 
 
 def _microbatch(
-    losses: list[Later], scale: Later | None, counts: dict[str, Later], probed: dict[str, Any]
+    losses: list[Later],
+    scale: Later | None,
+    counts: dict[str, Later],
+    probed: dict[str, Any],
+    samples: list[tuple[str, Sequence[int], Rows]],
 ) -> Microbatch:
     divisor = (scale() if scale else 1) or 1
     known: dict[str, Any] = {name: int(count()) for name, count in counts.items()} | probed
+    known["inputs"] = [(name, shape, rows.sum()) for name, shape, rows in samples]
     if "weight" in known:
         known["weight"] /= divisor
     return Microbatch(sum(loss() for loss in losses) / divisor if losses else None, **known)

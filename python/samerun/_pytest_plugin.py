@@ -12,7 +12,7 @@ import pytest
 
 from ._api import Recording, record
 
-_OF_COMPARISON = {"allow_rounding", "allow_drift", "steps", "ignore", "keep_going"}
+_OF_COMPARISON = {"allow_rounding", "allow_drift", "steps", "ignore", "keep_going", "rename"}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

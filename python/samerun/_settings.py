@@ -33,7 +33,9 @@ class _OfOptimizer:
 
 
 class Settings:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, keeps_members: bool) -> None:
+        self.members: dict[int, list[int]] | None = {} if keeps_members else None
+        """The ids of each group's tensors, by its own."""
         self._recorder = recorder
         self._of: dict[int, _OfOptimizer] = {}
         self._scale_of_framework: Later = lambda: 1.0
@@ -47,6 +49,8 @@ class Settings:
             self._of[id(optimizer)] = _OfOptimizer(loss_scale, overflow, is_in_backward)
         groups = self._of[id(optimizer)].groups
         for group in optimizer.param_groups:
+            if self.members is not None:
+                self.members.setdefault(id(group), []).extend(map(id, group["params"]))
             if id(group) not in groups:
                 groups[id(group)] = group, _optimizers.hyperparameters(optimizer, group, self._recorder)
 
@@ -72,6 +76,20 @@ class Settings:
         }
         self._of = early | self._of
 
+    def groups(self, names: dict[int, list[str]]) -> list[dict[str, Any]]:
+        """For the log's header: the parameters that each form of name governs."""
+        stepped = [each for each in self._of.values() if not each.is_wrapper]
+        if self.members is None or any(each.is_in_backward for each in stepped):
+            return []
+        return [
+            {
+                "settings": f"{_prefix(number)}*{_suffix(index)}",
+                "parameters": sorted({name for each in self.members[group] for name in names.get(each, ())}),
+            }
+            for number, own in enumerate(stepped, start=1)
+            for index, group in enumerate(own.groups)
+        ]
+
     def resolve(self) -> dict[str, str]:
         """`lr`, `lr[1]` for a second group, and `optimizer2.lr` for a second optimizer."""
         stepped = [each for each in self._of.values() if not each.is_wrapper]
@@ -81,8 +99,7 @@ class Settings:
             listed.insert(0, (early[0].scaler(), list(distinct.values())))
         named = {} if (scale := self.scale_of_framework()) == 1 else {"loss_scale": str(scale)}
         for number, (scaler, groups) in enumerate(listed, start=1):
-            prefix = f"optimizer{number}." if number > 1 else ""
-            named |= {prefix + name: text for name, text in (scaler | _numbered(groups)).items()}
+            named |= {_prefix(number) + name: text for name, text in (scaler | _numbered(groups)).items()}
         inner = {name for _, groups in listed for texts in groups for name in texts}
         for wrapper in (each for each in self._of.values() if each.is_wrapper):
             own = [
@@ -93,8 +110,12 @@ class Settings:
 
 
 def _numbered(groups: list[dict[str, str]]) -> dict[str, str]:
-    return {
-        f"{name}[{index}]" if index else name: text
-        for index, texts in enumerate(groups)
-        for name, text in texts.items()
-    }
+    return {name + _suffix(index): text for index, texts in enumerate(groups) for name, text in texts.items()}
+
+
+def _prefix(number: int) -> str:
+    return f"optimizer{number}." if number > 1 else ""
+
+
+def _suffix(index: int) -> str:
+    return f"[{index}]" if index else ""

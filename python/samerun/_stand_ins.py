@@ -10,9 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _format_1, _graph, frameworks
+from . import _format_1, _graph, _parts, frameworks
 from ._models import Models
 from ._names import ParameterNames
+from ._native import Placed
+from ._parts import Box
 from ._tensors import unseen
 
 # A master has more digits than its parameter, and `--calibrate` perturbs only the parameter.
@@ -27,12 +29,19 @@ class Piece(NamedTuple):
     shape: Sequence[int]
     """It is flat if this rank holds only a part."""
     is_copy: bool
+    box: Box | None
 
-    def of(self, flat: Tensor) -> Tensor:
-        return flat.detach().reshape(-1)[self.span].view(self.shape)
+    def of(self, flat: Tensor) -> Tensor | Placed:
+        values = flat.detach().reshape(-1)[self.span].view(self.shape)
+        return self.box.around(values) if self.box else values
 
 
-_Match = tuple[Tensor, slice]
+class _Match(NamedTuple):
+    own: Tensor
+    """What this rank holds of a parameter."""
+    span: slice
+    skipped: int | None = 0
+    """How many of its elements come before the span's, if that is known."""
 
 
 class StandIns:
@@ -82,30 +91,33 @@ class StandIns:
             counterpart = self.counterpart and self.counterpart(tensor)
             matches: list[_Match] = []
             is_copy = True
-            if id(tensor) in marked:
-                matches = [(marked[id(tensor)], slice(0, tensor.numel()))]
-            elif counterpart is not None:
+            if counterpart is not None:
                 matches = list(_sharing_memory(counterpart, values))
+            elif (own := marked.get(id(tensor))) is not None:
+                matches = [
+                    _Match(own, slice(0, tensor.numel()), 0 if own.numel() == tensor.numel() else None)
+                ]
             elif _is_plain(tensor):
                 matches = list(_sharing_memory(tensor, values))
                 is_copy = not matches
                 matches = matches or _by_values(tensor.reshape(-1), unpaired) or _by_rank(tensor, values)
-                paired = {id(own) for own, _ in matches}
+                paired = {id(match.own) for match in matches}
                 unpaired = [each for each in unpaired if id(each) not in paired]
-            self._pieces[tensor] = [
-                Piece(self._names.of(owner[id(own)]), span, _shape(own, span), is_copy)
-                for own, span in matches
-            ]
+            self._pieces[tensor] = [self._piece(owner[id(match.own)], match, is_copy) for match in matches]
+
+    def _piece(self, parameter: Tensor, match: _Match, is_copy: bool) -> Piece:
+        own, span, skipped = match
+        box, count = frameworks.box(parameter), span.stop - span.start
+        is_all = count == own.numel()
+        if not is_all:
+            box = (box or _parts.whole(own.shape)).narrowed(skipped or 0, count)._replace(is_copy=False)
+            box = box._replace(at=None) if skipped is None else box
+        return Piece(self._names.of(parameter), span, tuple(own.shape) if is_all else (count,), is_copy, box)
 
 
 def _is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_meta
     return is_dense and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
-def _shape(own: Tensor, span: slice) -> Sequence[int]:
-    count = span.stop - span.start
-    return tuple(own.shape) if count == own.numel() else (count,)
 
 
 def _sharing_memory(flat: Tensor, values: list[Tensor]) -> Iterator[_Match]:
@@ -114,7 +126,7 @@ def _sharing_memory(flat: Tensor, values: list[Tensor]) -> Iterator[_Match]:
             offset = (own.data_ptr() - flat.data_ptr()) // flat.element_size()
             start, stop = max(offset, 0), min(offset + own.numel(), flat.numel())
             if start < stop:
-                yield own, slice(start, stop)
+                yield _Match(own, slice(start, stop), start - offset)
 
 
 def _is_close(master: Tensor, own: Tensor) -> bool:
@@ -138,7 +150,7 @@ def _by_values(flat: Tensor, candidates: list[Tensor]) -> list[_Match]:
         if (index := next(fitting, None)) is None:
             # What is left may be padding.
             return [] if flat[start:].any() else matches
-        matches.append((candidates[index], slice(start, start := start + candidates[index].numel())))
+        matches.append(_Match(candidates[index], slice(start, start := start + candidates[index].numel())))
         candidates = candidates[index + 1 :] + candidates[:index]
     return matches
 
@@ -155,6 +167,6 @@ def _by_rank(flat: Tensor, values: list[Tensor]) -> list[_Match]:
         if start < stop:
             if not _is_close(flat[start:stop], own.reshape(-1)[start - offset : stop - offset]):
                 return []
-            matches.append((own, slice(start, stop)))
+            matches.append(_Match(own, slice(start, stop), start - offset))
         offset += own.numel()
     return matches

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from . import _format_1, _gaps, _health, _optimizers
 from ._cuda_graphs import CapturedStep, CapturedSteps
+from ._cuts import Cuts
 from ._delivery import Delivery
 from ._detour import Detour
 from ._first_step import FirstStep
@@ -55,7 +56,8 @@ class Tracker(Guarded):
         self.optimizers = _optimizers.Optimizers()
         self.passes = Passes(self.recorder, self.gaps.note)
         self.gradients = ParameterGradients(self.passes.tape)
-        self.untrained = Untrained(self.models, self.recorder)
+        self._cuts = Cuts(self.recorder, sink)
+        self.untrained = Untrained(self.models, self.recorder, self._cuts)
         self.captured_steps = CapturedSteps()
         self.loss_scale: Later | None = None
         self.probes: Probes | None = None
@@ -63,7 +65,7 @@ class Tracker(Guarded):
         self._stand_ins = StandIns(self.models, self._names)
         self.weights = Weights(self.models, self.optimizers, self._stand_ins)
         self.first: FirstStep | None = FirstStep(
-            config, self.recorder, self.models, self.optimizers, self._names
+            config, self.recorder, self.models, self.optimizers, self._names, self._cuts
         )
         self._delivery = Delivery(sink, self.recorder, self.gaps)
         self._rates = _health.Rates(self.recorder)
@@ -72,8 +74,10 @@ class Tracker(Guarded):
     def _begin_step(self) -> None:
         self.recorder.use_threads(torch.get_num_threads())
         self._started = time.perf_counter()
-        self._lists, self._settings = Lists(self.recorder), Settings(self.recorder)
-        self._updates = Updates(self.models, self._names, self._stand_ins, self._lists, self.gaps.note)
+        self._lists, self._settings = Lists(self.recorder), Settings(self.recorder, self.first is not None)
+        self._updates = Updates(
+            self.models, self._names, self._stand_ins, self._lists, self._cuts, self.gaps.note
+        )
         self._facts = LateFacts(self._settings.resolve)
         self._has_untrained = self._has_received = False
         self._trainer: threading.Thread | None = None
@@ -367,10 +371,8 @@ class Tracker(Guarded):
         milliseconds = round((time.perf_counter() - self._started) * 1e3, 3)
         if (first := self.first) is not None:
             # The sink opens only now, when all that the header needs is known.
-            stepped = [each for update in self._updates.done for each in update.parameters]
-            process = first.end(
-                self._stand_ins.orphans + stepped, self._sink, self._updates.has_unknown_stand_ins
-            )
+            groups = self._settings.groups(self._updates.governed())
+            process = first.end(self._updates, self._stand_ins.orphans, groups, self._sink)
             self.first = None
             self._delivery.start(process, self.config)
         if self.probes is not None:

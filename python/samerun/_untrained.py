@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from . import frameworks
 from ._companions import Companions, own_tensors
+from ._cuts import Cuts, Readable
 from ._lists import Lists
 from ._models import Model, Models
 from ._native import Observation, Recorder
 from ._tensors import is_pretend
-from ._variables import Named
 
+_Named = Sequence[tuple[str, Readable]]
 _Reading = list[tuple[str, str, Observation | None]]
 """The name, the role and the state of each tensor."""
 
 
 class Untrained:
-    def __init__(self, models: Models, recorder: Recorder) -> None:
-        self._models, self._recorder = models, recorder
+    def __init__(self, models: Models, recorder: Recorder, cuts: Cuts) -> None:
+        self._models, self._recorder, self._cuts = models, recorder, cuts
         self.companions = Companions(models, recorder)
         self.updated: set[str] = set()
         """The names of the parameters that an optimizer has written. A GAN freezes them only for a while."""
@@ -36,7 +36,7 @@ class Untrained:
         self, lists: Lists, optimized: list[Tensor], orphans: list[Tensor], is_first_step: bool
     ) -> None:
         """Once a step, after its first forward pass, when it is sure that this is no evaluation."""
-        lists.of_role("state", "frozen", _held(list(self._frozen(optimized, orphans))))
+        lists.of_role("state", "frozen", self._cuts.of_parameters(list(self._frozen(optimized, orphans))))
         self._trained, self._of_averages = self.companions.update(optimized), {}
         for role, named in self._of_companions():
             lists.of_role("state", role, named)
@@ -61,15 +61,15 @@ class Untrained:
                     seen.add(id(each))
                     yield model.name(path), each
 
-    def _of_companions(self) -> Iterator[tuple[str, Named]]:
+    def _of_companions(self) -> Iterator[tuple[str, _Named]]:
         for model in self.companions.members():
             yield from self._of_companion(model)
         for name, named in self.companions.averages.tensors().items():
             yield f"companion:{name}", named
 
-    def _of_companion(self, model: Model) -> Iterator[tuple[str, Named]]:
+    def _of_companion(self, model: Model) -> Iterator[tuple[str, _Named]]:
         parameters, buffers = own_tensors(model, self._trained)
-        yield f"companion:{model.prefix}", _held(parameters)
+        yield f"companion:{model.prefix}", self._cuts.of_parameters(parameters)
         yield f"companion_buffers:{model.prefix}", buffers
 
     def read_freed(self, root: nn.Module) -> None:
@@ -107,16 +107,14 @@ class Untrained:
     def _read(self, alive: Model, model: Model) -> _Reading:
         if model in self._models.named():
             parameters, buffers = own_tensors(alive, set())
-            roles = [("parameter", _held(parameters)), ("buffer", buffers)]
+            roles: list[tuple[str, _Named]] = [
+                ("parameter", self._cuts.of_parameters(parameters)),
+                ("buffer", buffers),
+            ]
         else:
             roles = list(self._of_companion(alive))
         return [each for role, named in roles for each in self._observe(role, named)]
 
-    def _observe(self, role: str, named: Named) -> _Reading:
+    def _observe(self, role: str, named: _Named) -> _Reading:
         observations = self._recorder.observe_all([each for _, each in named])
         return [(name, role, seen) for (name, _), seen in zip(named, observations, strict=True)]
-
-
-def _held(named: Named) -> Named:
-    values = frameworks.values([each for _, each in named])
-    return [(name, each) for (name, _), each in zip(named, values, strict=True)]

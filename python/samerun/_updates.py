@@ -5,6 +5,7 @@ A turn is one call of the outermost optimizer, with all that it steps. Results a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -12,7 +13,8 @@ from typing import TypeVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import _format_1, _gaps, _optimizers, frameworks
+from . import _format_1, _gaps, _optimizers
+from ._cuts import Cuts, Readable
 from ._lists import Lists, Result
 from ._models import Models
 from ._names import ParameterNames
@@ -39,6 +41,7 @@ class Updates:
         names: ParameterNames,
         stand_ins: StandIns,
         lists: Lists,
+        cuts: Cuts,
         note: Callable[[_gaps.Gap], None],
     ) -> None:
         self._models, self._names, self._stand_ins, self._lists, self._note = (
@@ -48,6 +51,7 @@ class Updates:
             lists,
             note,
         )
+        self._cuts = cuts
         self._running: dict[int, Update] = {}
         self._stepped: dict[int, set[int]] = {}
         """The tensors that each optimizer has stepped."""
@@ -103,11 +107,14 @@ class Updates:
         held = gradients or map(_optimizers.gradient, update.parameters)
         unread = zip(update.names, update.parameters, held, strict=False)
         named = {
-            id(own): (name, each)
+            id(own): (name, own, each)
             for name, own, each in unread
             if each is not None and id(own) not in self._read
         }
-        listed = list(named.values())
+        listed: list[tuple[str, Readable]] = [(name, each) for name, _, each in named.values()]
+        if not self._cuts.is_idle():
+            cut = (self._cuts.pieces(name, own, [each]) for name, own, each in named.values())
+            listed = [(name, piece) for of_one in cut for name, (piece,) in of_one]
         for tensor, pieces in update.stand_ins:
             if id(tensor) not in self._read and (gradient := _optimizers.gradient(tensor)) is not None:
                 self._read.add(id(tensor))
@@ -129,7 +136,7 @@ class Updates:
         """A wrapper and its optimizers share their parameters, and often their state."""
         ended, self.in_turn, self._read = self.in_turn, [], set()
         if ended:
-            self._lists.results(list(_results(ended)))
+            self._lists.results(list(_results(ended, self._cuts)))
         self.done += ended
         return ended
 
@@ -137,14 +144,36 @@ class Updates:
         """The parameters themselves are written only after their stand-ins, at a time that no hook sees."""
         if self.has_stand_ins:
             orphans = self._stand_ins.orphans
-            named = zip(map(self._names.of, orphans), frameworks.values(orphans), strict=True)
+            named = self._cuts.of_parameters([(self._names.of(each), each) for each in orphans])
             self._lists.results([Result(name, (), (), each) for name, each in named])
 
+    def is_sharded(self) -> bool:
+        """Whether this rank's optimizers keep state for only a part of what they train."""
+        pieces = [piece for update in self.done for _, own in update.stand_ins for piece in own]
+        has_part = sum(math.prod(piece.shape) for piece in pieces) < sum(
+            each.numel() for each in self._stand_ins.orphans
+        )
+        is_zero = any(type(update.optimizer).__name__ == "ZeroRedundancyOptimizer" for update in self.done)
+        return is_zero or (self.has_stand_ins and has_part)
 
-def _results(updates: list[Update]) -> Iterator[Result]:
+    def governed(self) -> dict[int, list[str]]:
+        """By the id of each tensor that an optimizer has stepped: the names that it stands for."""
+        own = {
+            id(each): [name]
+            for update in self.done
+            for each, name in zip(update.parameters, update.names, strict=True)
+        }
+        return own | {
+            id(each): [piece.name for piece in pieces]
+            for update in self.done
+            for each, pieces in update.stand_ins
+        }
+
+
+def _results(updates: list[Update], cuts: Cuts) -> Iterator[Result]:
     written: set[int] = set()
     states: set[tuple[int, int]] = set()
-    is_alone = len(updates) == 1
+    is_alone, is_uncut = len(updates) == 1, cuts.is_idle()
     for update in updates:
         optimizer = update.optimizer
 
@@ -155,7 +184,11 @@ def _results(updates: list[Update]) -> Iterator[Result]:
                 if not _is_new(states, (id(optimizer.state), id(parameter))):
                     continue
                 is_trained = is_trained and _is_new(written, id(parameter))
-            yield Result(name, kinds, state, parameter if is_trained else None)
+            if is_uncut:
+                yield Result(name, kinds, state, parameter if is_trained else None)
+                continue
+            for piece_name, (*of_state, own_piece) in cuts.pieces(name, parameter, [*state, parameter]):
+                yield Result(piece_name, kinds, of_state, own_piece if is_trained else None)
 
         for tensor, pieces in update.stand_ins:
             if not _is_new(states, (id(optimizer.state), id(tensor))):

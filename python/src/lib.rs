@@ -73,7 +73,7 @@ mod _native {
         recorder::{EndedStep, Recorder},
         sink::Sink,
         tape::Tape,
-        tensor::{Observation, Places},
+        tensor::{Observation, Part, Placed, Places, Rows},
         twins::Twins,
     };
     use super::{Rendered, render, request::Comparing, to_python};

@@ -11,7 +11,7 @@ use samerun::log::element_count;
 use samerun::record::{Followed, LiveTensor, Location, Observation, Reader, Reading};
 use smallvec::SmallVec;
 
-use crate::tensor::from_name;
+use crate::tensor::{Part, Placed, from_name};
 use crate::to_python;
 
 /// No tensor is this large, so a higher address cannot be the mere offset of a view.
@@ -74,6 +74,7 @@ pub struct Found {
     strides: Option<Numbers>,
     address: usize,
     location: Location,
+    part: Option<Py<Part>>,
 }
 
 impl Found {
@@ -90,7 +91,9 @@ impl Found {
         let py = tensor.py();
         let torch = Torch::get(py)?;
         if !is_plain(tensor)? {
-            return Ok(None);
+            let Ok(placed) = tensor.cast_exact::<Placed>().map(Bound::get) else { return Ok(None) };
+            let found = Self::ask(placed.tensor.bind(py))?;
+            return Ok(found.map(|found| Self { part: Some(placed.part.clone_ref(py)), ..found }));
         }
         let location = match &torch.current_stream {
             _ if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? => Location::Cpu,
@@ -126,7 +129,23 @@ impl Found {
             strides,
             address,
             location,
+            part: None,
         }))
+    }
+
+    /// Its parts along the first dimension.
+    pub fn rows(&self, py: Python) -> Vec<Option<Self>> {
+        let Some((&count, shape)) = self.shape.split_first() else { return Vec::new() };
+        let stride = self.strides.as_ref().map_or(element_count(shape), |strides| strides[0]) as usize;
+        let row = |index: usize| Self {
+            _tensor: self._tensor.clone_ref(py),
+            shape: shape.into(),
+            strides: self.strides.as_ref().map(|strides| strides[1..].into()),
+            address: self.address + index * stride * self.dtype.size(),
+            part: None,
+            ..*self
+        };
+        (0..count as usize).map(row).map(Some).collect()
     }
 
     /// Whether it is read sooner than the GIL may come back. A launch can block while a GPU's queue is full.
@@ -145,9 +164,10 @@ impl Found {
         // SAFETY: torch has described its own tensor, which `self` keeps alive. That its storage is large enough
         // is taken on trust, as by torch's own operators: a reference to the storage can keep autograd from
         // adding gradients in place.
-        unsafe {
+        let live = unsafe {
             LiveTensor::new(self.dtype, &self.shape, self.strides.as_deref(), self.address, self.location)
-        }
+        };
+        live.as_part(self.part.as_ref().map(|part| &part.get().0))
     }
 }
 

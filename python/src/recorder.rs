@@ -8,11 +8,11 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use samerun::launch::Config;
-use samerun::log::{Microbatch, Number, Phase, Role, Step};
+use samerun::log::{Microbatch, Number, Phase, Role, Samples, Shape, Step};
 use samerun::record::{self, Facts, KernelUse, Place, Reader, Subject};
 
 use crate::memory::{self, Found};
-use crate::tensor::{Observation, Places, phase_and_role};
+use crate::tensor::{Observation, Places, Rows, phase_and_role};
 use crate::{locked, to_python};
 
 /// The name of a tensor that the metrics describe, and what they make of it.
@@ -39,7 +39,7 @@ impl Recorder {
         let found = if self.always_detours.load(Ordering::Relaxed) { None } else { Found::of(tensor)? };
         match self.read_one(tensor.py(), found, ("", None))? {
             Some(observation) => Ok(Some(observation)),
-            None => self.take_detour(tensor, ("", None)),
+            None => self.take_detour(tensor, ("", None), false),
         }
     }
 
@@ -58,7 +58,7 @@ impl Recorder {
             false => self.read_all(py, &self.find(py, tensors)?, &measured)?,
         };
         for (index, observation) in observations.iter_mut().enumerate().filter(|(_, seen)| seen.is_none()) {
-            *observation = self.take_detour(&tensors[index], measured(index))?;
+            *observation = self.take_detour(&tensors[index], measured(index), true)?;
         }
         Ok(observations)
     }
@@ -93,9 +93,11 @@ impl Recorder {
         &self,
         tensor: &Bound<PyAny>,
         (name, subject): Measured,
+        is_listed: bool,
     ) -> PyResult<Option<record::Observation>> {
         let (py, is_update) = (tensor.py(), subject.map(|subject| subject == Subject::Update));
-        let seen = self.detour(py)?.call_method1(intern!(py, "read"), (tensor, name, is_update))?;
+        let seen =
+            self.detour(py)?.call_method1(intern!(py, "read"), (tensor, name, is_update, is_listed))?;
         Ok(seen.extract::<Option<Bound<Observation>>>()?.map(|seen| seen.get().0.clone()))
     }
 
@@ -214,6 +216,13 @@ impl Recorder {
         Ok(observations.into_iter().map(|seen| seen.map(Observation)).collect())
     }
 
+    /// `None` unless each row can be read as it is.
+    fn observe_rows(&self, tensor: &Bound<PyAny>) -> PyResult<Option<Rows>> {
+        let Some(found) = Found::of(tensor)? else { return Ok(None) };
+        let rows = self.read_all(tensor.py(), &found.rows(tensor.py()), &|_| ("", None))?;
+        Ok(rows.into_iter().collect::<Option<_>>().map(Rows))
+    }
+
     /// For the detour: `None` unless the tensor can be read as it is.
     #[pyo3(signature = (tensor, name="", is_update=None))]
     fn try_read(
@@ -307,11 +316,13 @@ struct LateMicrobatch {
     tokens: Option<u64>,
     loss_tokens: Option<u64>,
     weight: Option<f64>,
+    inputs: Vec<(String, Shape, u64)>,
 }
 
 impl From<LateFacts> for Facts {
     fn from(LateFacts { settings, microbatches, metrics }: LateFacts) -> Self {
-        let convert = |LateMicrobatch { loss, samples, tokens, loss_tokens, weight }| Microbatch {
+        let convert = |LateMicrobatch { loss, samples, tokens, loss_tokens, weight, inputs }| Microbatch {
+            inputs: inputs.into_iter().map(|(input, shape, sum)| Samples { input, shape, sum }).collect(),
             loss: loss.map(Number),
             samples,
             tokens,

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use samerun::compare::{MetricPair, Options, Tolerance};
 use samerun::launch::Hello;
-use samerun::log::{Header, Settings};
+use samerun::log::{Header, ParameterGroup, Settings};
 use samerun::record::precision::Arithmetic;
 use serde::Deserialize;
 
@@ -19,11 +19,13 @@ pub struct Comparing {
     atol: Option<f64>,
     #[serde(default)]
     metrics: Vec<(String, String)>,
+    #[serde(default)]
+    rename: Vec<(String, String)>,
 }
 
 impl Comparing {
     pub fn parse(json: &str) -> Result<Options> {
-        let Self { allow_rounding, allow_drift, steps, ignore, keep_going, rtol, atol, metrics } =
+        let Self { allow_rounding, allow_drift, steps, ignore, keep_going, rtol, atol, metrics, rename } =
             serde_json::from_str(json)?;
         let allow_rounding = allow_rounding || allow_drift;
         ensure!(rtol.into_iter().chain(atol).all(|limit| limit >= 0.0), "rtol and atol must be at least 0");
@@ -43,6 +45,7 @@ impl Comparing {
             keep_going,
             tolerance: Tolerance::new(rtol, atol),
             metrics: metrics.into_iter().map(|(reference, run)| MetricPair { reference, run }).collect(),
+            renames: rename.iter().map(|(old, new)| format!("{old}={new}").parse()).collect::<Result<_>>()?,
             ..Options::default()
         })
     }
@@ -57,6 +60,9 @@ pub struct Process {
     rank: u32,
     world_size: u32,
     shard: Option<String>,
+    layout: Option<String>,
+    stage: Option<String>,
+    parameter_groups: Vec<ParameterGroup>,
     repeatable: bool,
     has_discrete_choices: bool,
     has_routers: bool,
@@ -74,6 +80,9 @@ impl Process {
             rank,
             world_size,
             shard,
+            layout,
+            stage,
+            parameter_groups,
             repeatable,
             has_discrete_choices,
             has_routers,
@@ -90,6 +99,9 @@ impl Process {
             rank,
             world_size,
             shard,
+            layout,
+            stage,
+            parameter_groups,
             repeatable,
             has_discrete_choices,
             has_routers,

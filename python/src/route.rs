@@ -161,7 +161,7 @@ impl Route {
                 )))
             }
             (State::Idle | State::Starting(_), Target::Here(_)) => {
-                let silence = "the block took no step, so there is nothing to record; train inside it, or pass \
+                let silence = "no optimizer step was taken, so there is nothing to record; train inside the block, or pass \
                                step_on='backward' for updates by hand, or step_on='forward' for evaluation";
                 Some(Report::of_error(anyhow!(failure.unwrap_or(silence.into()))))
             }

@@ -20,11 +20,16 @@ use crate::{Rendered, locked, render, to_python};
 pub struct Sink {
     route: Arc<Mutex<Route>>,
     reference: Option<PathBuf>,
+    keeps_log: bool,
 }
 
 impl Sink {
     fn new(target: Target, reference: Option<PathBuf>) -> Self {
-        Self { route: Arc::new(Mutex::new(Route::new(target))), reference }
+        let keeps_log = match &target {
+            Target::Launcher(invitation) => invitation.keeps_log,
+            Target::Here(plan) => plan.generate.is_some(),
+        };
+        Self { keeps_log, route: Arc::new(Mutex::new(Route::new(target))), reference }
     }
 
     fn with<T: Send>(&self, py: Python, action: impl FnOnce(&mut Route) -> Result<T> + Send) -> PyResult<T> {
@@ -57,19 +62,19 @@ impl Sink {
             generate,
             force,
             compare: compare.clone(),
-            guards: None,
             twins: twins.map(|twins| twins.0.twins.clone()),
             options: Comparing::parse(options).map_err(to_python)?,
+            ..Plan::default()
         };
         let config = || Ok(serde_json::to_string(&Config::from_reference(plan.check()?.as_ref())?)?);
         let config = config().map_err(to_python)?;
         Ok((Self::new(Target::Here(plan), compare), config))
     }
 
-    /// The [`Outline`] of this rank's reference as JSON, which is known before the first step.
-    fn reference(&self, rank: u32) -> PyResult<Option<String>> {
-        let outline = |set: &PathBuf| Ok(serde_json::to_string(&Outline::read(set, rank)?)?);
-        self.reference.as_ref().map(outline).transpose().map_err(to_python)
+    /// The [`Outline`] of the reference as JSON, unless there is none or the run's own log is kept.
+    fn outline(&self) -> PyResult<Option<String>> {
+        let outline = |set: &PathBuf| Ok(serde_json::to_string(&Outline::read(set)?)?);
+        self.reference.as_ref().filter(|_| !self.keeps_log).map(outline).transpose().map_err(to_python)
     }
 
     fn reference_format(&self) -> Option<u64> {

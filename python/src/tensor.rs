@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use pyo3::prelude::*;
-use samerun::log::{Phase, Role};
+use samerun::log::{self, Phase, Placement, Role, Shape};
 use samerun::record;
 use serde::Deserialize;
 use serde::de::value::{Error as NameError, StrDeserializer};
@@ -53,6 +53,10 @@ impl Observation {
         self.0.same_bits(&other.0).map_err(to_python)
     }
 
+    fn norm(&self) -> PyResult<f64> {
+        self.0.norm().map_err(to_python)
+    }
+
     fn number(&self) -> PyResult<f64> {
         self.0.number().map_err(to_python)
     }
@@ -70,5 +74,50 @@ impl Places {
             phase_and_role(phase, &role).map(|(phase, role)| (name, phase, role))
         };
         names_and_roles.into_iter().map(parse).collect::<PyResult<_>>().map(Self)
+    }
+}
+
+/// What a rank holds of a larger tensor.
+#[pyclass(frozen)]
+pub struct Part(pub log::Part);
+
+#[pymethods]
+impl Part {
+    /// `at` is the start, the run and the stride.
+    #[new]
+    #[pyo3(signature = (whole, at, is_copy=false, is_term=false))]
+    fn new(whole: Shape, at: Option<[u64; 3]>, is_copy: bool, is_term: bool) -> Self {
+        Self(log::Part {
+            whole,
+            at: at.map(|[start, run, stride]| Placement { start, run, stride }),
+            is_copy,
+            is_term,
+        })
+    }
+}
+
+/// A tensor that is to be read as a part of a larger one.
+#[pyclass(frozen, get_all)]
+pub struct Placed {
+    pub tensor: Py<PyAny>,
+    pub part: Py<Part>,
+}
+
+#[pymethods]
+impl Placed {
+    #[new]
+    fn new(tensor: Py<PyAny>, part: Py<Part>) -> Self {
+        Self { tensor, part }
+    }
+}
+
+/// The rows of an input, each read by itself.
+#[pyclass(frozen)]
+pub struct Rows(pub Vec<record::Observation>);
+
+#[pymethods]
+impl Rows {
+    fn sum(&self) -> PyResult<u64> {
+        Ok(record::Observation::sum_of_samples(&self.0).map_err(to_python)? & log::Samples::MASK)
     }
 }

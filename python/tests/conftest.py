@@ -82,11 +82,19 @@ def twice(tmp_path):
     return Twice(tmp_path)
 
 
-def torchrun(*arguments):
+def torchrun(*arguments, ranks=2):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address, *arguments]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        str(ranks),
+        *address,
+        *arguments,
+    ]
 
 
 def where(report):

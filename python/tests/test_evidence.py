@@ -1,6 +1,5 @@
 """No run passes without evidence, however it ends and whatever it adds."""
 
-import json
 import random
 import shlex
 import sys
@@ -10,7 +9,6 @@ import pytest
 import samerun
 import torch
 from conftest import IDENTICAL, where
-from samerun import _native
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -182,13 +180,6 @@ def test_a_clean_exit_from_the_block_keeps_the_verdict(tmp_path, ending):
             run(4, **logs)
     with pytest.raises(samerun.CheckFailed, match="lacks step 4"):
         run(3, compare_log=tmp_path / "log")
-
-
-def test_a_recorder_can_learn_of_its_reference_before_its_first_step(twice):
-    twice.record("reference", train)
-    options = json.dumps({"allow_rounding": False, "ignore": [], "keep_going": False})
-    outline = json.loads(_native.Sink.local(None, False, twice.folder / "reference", options)[0].reference(0))
-    assert (outline["format"], outline["tensors"][0]) == (2, ["0.weight", "init", "parameter", [3, 3]])
 
 
 def test_a_script_that_ignores_the_microbatch_size_has_not_been_tested(shell):

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::compare::{Options, Tolerance};
 use crate::health::Guards;
-use crate::pattern::Pattern;
+use crate::pattern::{Pattern, Rename};
 use crate::record::{GroupRule, Recording};
 use crate::session::Plan;
 use crate::verdict::StepRange;
@@ -32,6 +32,9 @@ pub struct ComparisonFlags {
     /// Leave out the tensors and hyperparameters under this name; * stands for any text
     #[arg(long, value_name = "PATTERN")]
     ignore: Vec<Pattern>,
+    /// Pair the tensors under the reference's name OLD with those under NEW; * carries over
+    #[arg(long, value_name = "OLD=NEW")]
+    rename: Vec<Rename>,
     /// Go on to the end after a divergence
     #[arg(long)]
     keep_going: bool,
@@ -50,6 +53,7 @@ impl ComparisonFlags {
         Options {
             steps: self.steps.unwrap_or_default(),
             ignore: self.ignore.clone(),
+            renames: self.rename.clone(),
             allow_rounding: !self.allow.is_empty(),
             allow_drift: self.allow.contains(&Allowance::Drift),
             keep_going: self.keep_going,
@@ -63,6 +67,7 @@ impl ComparisonFlags {
         !self.allow.is_empty()
             || self.steps.is_some()
             || !self.ignore.is_empty()
+            || !self.rename.is_empty()
             || self.keep_going
             || self.rtol.or(self.atol).is_some()
     }
@@ -114,7 +119,7 @@ impl LogFlags {
     pub fn plan(&self) -> Result<Plan> {
         anyhow::ensure!(
             self.compare_log.is_some() || !self.comparison.any_given(),
-            "--allow, --steps, --ignore, --keep-going, --rtol and --atol shape a comparison, so they need \
+            "--allow, --steps, --ignore, --rename, --keep-going, --rtol and --atol shape a comparison, so they need \
              --compare-log (--num-steps sets the length of a run)"
         );
         anyhow::ensure!(
@@ -122,12 +127,12 @@ impl LogFlags {
             "--calibrate keeps the noise in a new reference, so it needs --generate-log; --compare-log uses it unasked"
         );
         Ok(Plan {
-            twins: None,
             generate: self.generate_log.clone(),
             force: self.force,
             compare: self.compare_log.clone(),
             options: self.comparison.options(),
             guards: self.check_health.then_some(self.guards),
+            ..Plan::default()
         })
     }
 }

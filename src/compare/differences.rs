@@ -25,6 +25,8 @@ pub enum Difference<'a> {
 pub struct Changed<'a> {
     pub slot: &'a Slot,
     pub shape: &'a [u64],
+    /// That of the whole tensor, if this is a shard which is keyed by it.
+    pub keyed_shape: &'a [u64],
     /// Its slot in the reference, and in the run.
     pub indices: [usize; 2],
     /// Both sides' norms, if the logs have them and they are finite.
@@ -278,7 +280,8 @@ impl<'a> Pair<'a> {
 
         let totals = state.totals.as_deref().map(|[old, new]| (old, new));
         let details = self.details(reference_slot, run_slot).filter(|_| is_named);
-        let words = element_count(shape).saturating_mul(slot.dtype.size() as u64).div_ceil(4);
+        let keyed_shape = reference.keyed_shape(reference_slot);
+        let words = element_count(keyed_shape).saturating_mul(slot.dtype.size() as u64).div_ceil(4);
         let word = match details {
             Some((old, new)) => locate(&old.bits, &new.bits, words, None),
             None => totals.and_then(|(old, new)| locate(&old.bits, &new.bits, words, Some(&slot.name))),
@@ -291,6 +294,7 @@ impl<'a> Pair<'a> {
         Some(Difference::Bits(Box::new(Changed {
             slot,
             shape,
+            keyed_shape,
             indices: [reference_slot, run_slot],
             norms: norms.filter(|norms| norms.iter().all(|norm| norm.is_finite() && *norm >= 0.0)),
             is_named: is_named || word.is_some(),

@@ -35,7 +35,7 @@ impl Element {
         };
         let has_values = element_bits <= 32 && dtype != Dtype::Complex32;
         Some(Self {
-            index: unravel(u64::try_from(flat_index).ok()?, changed.shape)?,
+            index: unravel(u64::try_from(flat_index).ok()?, changed.keyed_shape)?,
             bit: (lowest == highest).then_some((lowest % element_bits) as u32),
             values: has_values.then(|| (decode(old), decode(new))),
             is_telling: crate::log::element_count(changed.shape) >= TELLING_SIZE,

@@ -24,4 +24,16 @@ pub enum CompareError {
     ToleranceOfCheckpoints,
     #[error("the two logs are of different tools; vote among the logs of one")]
     DifferentTools,
+    #[error("--rename pairs the tensors of samerun's own logs; pair metrics with --metric A=B")]
+    RenameOfScalars,
+    #[error("--rename {0} pairs nothing; samerun show LOG --step 0 lists each side's names")]
+    RenamePairsNothing(String),
+    #[error(
+        "the ranks of {0} took different steps, so their shards cannot be put together; compare the steps before with --steps"
+    )]
+    RanksOutOfStep(String),
+    #[error(
+        "the reference's replicas of {tensor} differ at step {step}, so it is faulty itself; see samerun check"
+    )]
+    FaultyReference { tensor: String, step: u64 },
 }

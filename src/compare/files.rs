@@ -21,6 +21,7 @@ pub fn compare_files(
             let source = reference_log.header().source.clone();
             Ok((compare_sets((reference, *reference_log), (run, *run_log), options)?, Some(source)))
         }
+        _ if !options.renames.is_empty() => Err(CompareError::RenameOfScalars.into()),
         (reference, run) => Ok((compare_nodes(&scalars(reference)?, &scalars(run)?, options)?, None)),
     }
 }

@@ -1,5 +1,6 @@
 //! Two runs in, one [`Comparison`] out. It holds one step of each of our own logs at a time.
 
+mod across;
 mod align;
 mod cause;
 mod checkpoints;
@@ -11,6 +12,7 @@ mod judge;
 mod limits;
 mod live;
 mod locate;
+mod logs;
 mod lone;
 mod noise;
 mod onset;
@@ -29,6 +31,7 @@ pub use error::CompareError;
 pub use files::compare_files;
 pub use limits::rounding_limit;
 pub use live::{LiveComparison, Progress, compare_logs};
+pub use logs::Logs;
 pub use options::{MetricPair, Options, Tolerance};
 pub use ranks::compare_sets;
 pub use result::{Comparison, Drift, Sensitivity};

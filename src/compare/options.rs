@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use anyhow::{Error, Result, ensure};
 
-use crate::pattern::Pattern;
+use crate::pattern::{Pattern, Rename};
 use crate::verdict::StepRange;
 
 /// What to compare, and what passes.
@@ -14,6 +14,8 @@ pub struct Options {
     pub steps: StepRange,
     /// Tensors and hyperparameters to leave out.
     pub ignore: Vec<Pattern>,
+    /// Names of the reference that the run has under others.
+    pub renames: Vec<Rename>,
     /// Whether a difference of rounding passes.
     pub allow_rounding: bool,
     /// Whether the steps pass too in which drift could hide a fault.

@@ -4,17 +4,26 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Comparison, Options, compare_logs};
+use super::live::compare_all;
+use super::{Comparison, Logs, Options, compare_logs};
 use crate::log::{Header, Reader, ranks};
 use crate::verdict::Gap;
 
 /// Compares two logs, or, if they name sets, every rank of one with the same rank of the other.
+///
+/// Sets that are sharded otherwise are compared as wholes.
 pub fn compare_sets(
     reference: (&Path, Reader),
     run: (&Path, Reader),
     options: &Options,
 ) -> Result<Comparison> {
     let Header { rank, world_size, .. } = *reference.1.header();
+    if (rank, run.1.header().rank) == (0, 0)
+        && !run.1.header().has_layout_of(reference.1.header(), reference.1.format())
+    {
+        let [reference, run] = [reference, run].map(|(set, first)| Logs::of_set(set, first));
+        return Ok(compare_all(reference?, run?, options.clone(), true));
+    }
     ranks::require(&run.1, rank, world_size)?;
     let are_files = reference.0.is_file() && run.0.is_file();
     let compare = |mut reference: Reader, mut run: Reader| {

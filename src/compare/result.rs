@@ -2,7 +2,7 @@
 
 use crate::failure::Failure;
 use crate::trace::Trace;
-use crate::verdict::{Gap, Location, Outcome, Question, SettingDifference, Warnings};
+use crate::verdict::{Gap, Location, Outcome, Paired, Question, SettingDifference, Warnings};
 
 /// The result of comparing two runs.
 #[derive(Clone, Debug)]
@@ -18,6 +18,10 @@ pub struct Comparison {
     pub identical_steps: Option<[u64; 2]>,
     /// The metrics that were compared, in logs of other tools.
     pub metrics: Vec<String>,
+    /// The tensors that were paired otherwise than by their names.
+    pub pairing: Vec<Paired>,
+    /// Across layouts: whether every step is known to have had the same samples.
+    pub has_same_samples: Option<bool>,
     /// How far the runs moved apart by rounding, before any divergence.
     pub drift: Option<Drift>,
     /// What differs in configuration and environment.
@@ -69,6 +73,8 @@ impl Comparison {
             steps_differing: 0,
             identical_steps: None,
             metrics: Vec::new(),
+            pairing: Vec::new(),
+            has_same_samples: None,
             drift: None,
             differences: Vec::new(),
             warnings: Warnings::default(),

@@ -37,6 +37,8 @@ pub struct Setup {
     pub has_routers: bool,
     /// Whether gradients are reduced over ranks, perhaps in a coarser dtype than their own.
     pub is_distributed: bool,
+    /// Whether each side's ranks are merged into whole tensors, which leaves out their passes.
+    pub is_across_layouts: bool,
     /// Whether float32 matrices may be multiplied in a coarser format.
     pub has_coarse_products: bool,
     /// Whether the reference's calibration holds for both: twins say nothing of a coarser precision than their own.
@@ -46,8 +48,17 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub fn new(reference: &Header, run: &Header) -> Self {
+    pub fn new(reference: &Header, run: &Header, is_across_layouts: bool) -> Self {
         let mut differences = Vec::new();
+        if is_across_layouts {
+            let [old, new] = [reference, run].map(|header| {
+                Settings::from_iter([
+                    ("ranks".into(), header.world_size.into()),
+                    ("layout".into(), header.layout.clone().into()),
+                ])
+            });
+            list_differences("environment", "", &old, &new, &mut differences);
+        }
         list_differences("environment", "", &reference.environment, &run.environment, &mut differences);
         let environments_match = differences.is_empty() && reference.repeatable && run.repeatable;
 
@@ -71,6 +82,7 @@ impl Setup {
         let epsilons = [reference, run].map(declared_epsilon);
         let epsilon = epsilons.into_iter().flatten().reduce(f64::max);
         Self {
+            is_across_layouts,
             has_routers: reference.has_routers || run.has_routers,
             is_distributed: reference.world_size.max(run.world_size) > 1,
             has_coarse_products: [reference, run].into_iter().any(has_coarse_products),

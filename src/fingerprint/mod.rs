@@ -8,6 +8,7 @@ mod dtype;
 pub(crate) mod keys;
 mod locate;
 mod observation;
+mod placement;
 mod reader;
 mod reference;
 mod tensor;
@@ -22,6 +23,7 @@ pub use dtype::Dtype;
 pub(crate) use locate::{ChangedWord, locate};
 pub use observation::Observation;
 pub(crate) use observation::Outcome;
+pub use placement::{Part, Placement};
 pub use reader::{KernelUse, Reader, Reading, Round};
 pub use tensor::{LiveTensor, Location, Shape, TensorView, element_count};
 
@@ -85,6 +87,11 @@ impl Fingerprint {
     /// The same in every bit, from up to this many threads.
     pub fn in_threads(dtype: Dtype, bytes: &[u8], threads: usize) -> Self {
         cpu::fingerprint(fearless_simd::Level::new(), dtype, bytes, threads)
+    }
+
+    /// That of a shard, keyed by its indices in the whole tensor.
+    pub fn of_shard(dtype: Dtype, bytes: &[u8], at: Placement, threads: usize) -> Self {
+        cpu::of_shard(fearless_simd::Level::new(), dtype, bytes, at.in_bytes(dtype, bytes.len()), threads)
     }
 
     /// Adds another part of the same tensor.

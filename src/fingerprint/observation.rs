@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, ensure};
 use smallvec::SmallVec;
 
-use super::{Change, Dtype, Fingerprint, TensorView, element_count};
+use super::{Change, Dtype, Fingerprint, Part, TensorView, element_count};
 
 #[derive(Clone)]
 pub struct Observation(Arc<Inner>);
@@ -13,6 +13,7 @@ pub struct Observation(Arc<Inner>);
 struct Inner {
     dtype: Dtype,
     shape: SmallVec<[u64; 5]>,
+    part: Option<Box<Part>>,
     outcome: OnceLock<Outcome>,
 }
 
@@ -32,16 +33,26 @@ impl Observation {
     /// Reads the tensor at once, on this thread.
     pub fn of(tensor: TensorView) -> Result<Self> {
         tensor.check()?;
-        Ok(Self::known(tensor, Fingerprint::of(tensor.dtype, tensor.bytes), Change::default()))
+        Ok(Self::known(tensor, None, Fingerprint::of(tensor.dtype, tensor.bytes), Change::default()))
     }
 
-    pub(super) fn known(tensor: TensorView, exact: Fingerprint, change: Change) -> Self {
+    pub(super) fn known(tensor: TensorView, part: Option<&Part>, exact: Fingerprint, change: Change) -> Self {
         let outcome = Outcome::new(tensor.dtype, exact, change).into();
-        Self(Arc::new(Inner { dtype: tensor.dtype, shape: tensor.shape.into(), outcome }))
+        Self(Arc::new(Inner {
+            dtype: tensor.dtype,
+            shape: tensor.shape.into(),
+            part: part.cloned().map(Box::new),
+            outcome,
+        }))
     }
 
-    pub(super) fn awaited(dtype: Dtype, shape: &[u64]) -> Self {
-        Self(Arc::new(Inner { dtype, shape: shape.into(), outcome: OnceLock::new() }))
+    pub(super) fn awaited(dtype: Dtype, shape: &[u64], part: Option<&Part>) -> Self {
+        Self(Arc::new(Inner {
+            dtype,
+            shape: shape.into(),
+            part: part.cloned().map(Box::new),
+            outcome: OnceLock::new(),
+        }))
     }
 
     pub(super) fn settle(&self, exact: Fingerprint, change: Change) {
@@ -56,6 +67,10 @@ impl Observation {
         &self.0.shape
     }
 
+    pub(crate) fn part(&self) -> Option<&Part> {
+        self.0.part.as_deref()
+    }
+
     pub fn has_arrived(&self) -> bool {
         self.0.outcome.get().is_some()
     }
@@ -68,6 +83,15 @@ impl Observation {
     pub fn summary(&self) -> Result<(u64, u64, u64)> {
         let Fingerprint { bits, values } = &self.outcome()?.fingerprint;
         Ok((bits.digest, values.nan, values.infinite))
+    }
+
+    pub fn norm(&self) -> Result<f64> {
+        Ok(self.outcome()?.fingerprint.norm())
+    }
+
+    /// One number for these tensors, whatever their order. Those of two lists add up.
+    pub fn sum_of_samples(samples: &[Self]) -> Result<u64> {
+        samples.iter().try_fold(0u64, |sum, seen| Ok(sum.wrapping_add(super::keys::mix(seen.summary()?.0))))
     }
 
     /// Whether the two tensors were the same.

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::cpu::history::History;
 use super::cuda::{self, Queue, Traffic};
-use super::{Fingerprint, Followed, LiveTensor, Location, Observation, TensorView};
+use super::{Fingerprint, Followed, LiveTensor, Location, Observation, Part, TensorView};
 
 const VARIABLE: &str = "SAMERUN_FINGERPRINT";
 
@@ -69,16 +69,31 @@ impl Reader {
             None => Reading::NeedsCopy,
         };
         match (reading, tensor.view()) {
-            (Reading::NeedsCopy, Some(view)) => self.read_on_host(view, followed).map(Reading::Started),
+            (Reading::NeedsCopy, Some(view)) => {
+                self.read_part(view, tensor.part, followed).map(Reading::Started)
+            }
             (reading, _) => Ok(reading),
         }
     }
 
     pub fn read_on_host(&mut self, tensor: TensorView, followed: Option<Followed>) -> Result<Observation> {
+        self.read_part(tensor, None, followed)
+    }
+
+    /// Reads a tensor on the CPU, which may be this part of a larger one.
+    pub fn read_part(
+        &mut self,
+        tensor: TensorView,
+        part: Option<&Part>,
+        followed: Option<Followed>,
+    ) -> Result<Observation> {
         tensor.check()?;
-        let fingerprint = Fingerprint::in_threads(tensor.dtype, tensor.bytes, self.threads);
+        let fingerprint = match part.and_then(|part| part.at) {
+            Some(at) => Fingerprint::of_shard(tensor.dtype, tensor.bytes, at, self.threads),
+            None => Fingerprint::in_threads(tensor.dtype, tensor.bytes, self.threads),
+        };
         let change = followed.map(|followed| self.history.replace(followed, tensor));
-        Ok(Observation::known(tensor, fingerprint, change.unwrap_or_default()))
+        Ok(Observation::known(tensor, part, fingerprint, change.unwrap_or_default()))
     }
 
     /// Starts the work on all that has been read. Only after this may those tensors change.

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::Dtype;
+use super::{Dtype, Part};
 
 /// A tensor's dimensions.
 pub type Shape = Vec<u64>;
@@ -49,6 +49,7 @@ pub struct LiveTensor<'a> {
     pub(super) strides: Option<&'a [u64]>,
     pub(super) address: usize,
     pub(super) location: Location,
+    pub(super) part: Option<&'a Part>,
 }
 
 #[allow(unsafe_code)]
@@ -67,7 +68,12 @@ impl<'a> LiveTensor<'a> {
         address: usize,
         location: Location,
     ) -> Self {
-        Self { dtype, shape, strides, address, location }
+        Self { dtype, shape, strides, address, location, part: None }
+    }
+
+    /// The same, as this part of a larger tensor.
+    pub fn as_part(self, part: Option<&'a Part>) -> Self {
+        Self { part, ..self }
     }
 
     /// Its bytes, if it is contiguous and on the CPU.

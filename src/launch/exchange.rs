@@ -132,6 +132,7 @@ impl Server {
         let Header { rank, world_size, .. } = *reader.header();
         let local_ranks =
             topology::local_ranks(world_size, hello.local_world_size, |name| std::env::var(name).ok());
+        self.plan.gathering.expect(local_ranks);
         self.tell(Message::Joined { process, rank, world_size, local_ranks });
         let Ok(Answer::Admitted(log)) = answers.recv() else { return Ok(Departure::Died) };
         *locked(&self.trainer) = Some(hello.pid);

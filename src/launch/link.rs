@@ -27,6 +27,8 @@ pub struct Invitation {
     pub probing: Probing,
     /// From this log a process can learn the [`super::Outline`] of its reference before its first step.
     pub reference: Option<String>,
+    /// Whether the run's steps are kept, which must then hold its tensors as they are.
+    pub keeps_log: bool,
     /// Whether the user has asked for a verdict that can stop the job.
     pub may_stop: bool,
     /// A name for the run, which the ranks of several launchers settle among themselves.

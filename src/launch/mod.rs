@@ -169,6 +169,7 @@ pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &P
         config: config.clone(),
         probing: probing.clone(),
         reference: reference.map(|path| path.to_string_lossy().into()),
+        keeps_log: plan.generate.is_some(),
         may_stop: plan.may_stop(),
         run: new_run_name(),
         is_task: topology::task(|name| std::env::var(name).ok()).is_some(),

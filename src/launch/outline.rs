@@ -5,30 +5,26 @@ use std::path::Path;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::log::{Phase, Reader, Role, Shape, ranks};
+use crate::log::{Reader, Role, Shape};
 
-/// The version of a reference, and the tensors that it starts with.
+/// The parameters that a reference of one process starts with.
 #[derive(Serialize)]
-pub struct Outline {
-    pub format: u64,
-    pub world_size: u32,
-    /// The name, phase, role and shape of each tensor of the initial state and the first training step.
-    pub tensors: Vec<(String, Phase, Role, Shape)>,
-}
+pub struct Outline(Vec<(String, Shape, u64, f64)>);
 
 impl Outline {
-    pub fn read(set: &Path, rank: u32) -> Result<Self> {
-        let mut reader = Reader::open(&ranks::path(set, rank))?;
-        let mut tensors = Vec::new();
-        while let Some(step) = reader.next_step()? {
-            let slots = step.layout.slots.iter().zip(step.shapes.iter());
-            tensors.extend(
-                slots.map(|(slot, shape)| (slot.name.clone(), slot.phase, slot.role.clone(), shape.clone())),
-            );
-            if step.number > 0 {
-                break;
-            }
-        }
-        Ok(Self { format: reader.format(), world_size: reader.header().world_size, tensors })
+    /// Each has its name, shape, digest and norm. A reference of several ranks, or without a step 0, has none.
+    pub fn read(reference: &Path) -> Result<Self> {
+        let mut reader = Reader::open(reference)?;
+        let is_whole = reader.header().world_size == 1;
+        let Some(step) = reader.next_step()?.filter(|step| step.number == 0 && is_whole) else {
+            return Ok(Self(Vec::new()));
+        };
+        let tensors = step.layout.slots.iter().zip(step.shapes.iter()).zip(step.detail.iter().flatten());
+        let parameters = tensors.filter(|((slot, _), _)| slot.role == Role::Parameter);
+        Ok(Self(
+            parameters
+                .map(|((slot, shape), own)| (slot.name.clone(), shape.clone(), own.digest(), own.norm()))
+                .collect(),
+        ))
     }
 }

@@ -39,6 +39,15 @@ pub struct Header {
     pub world_size: u32,
     /// Which part of the parameters it holds, if not all. Ranks with the same shard are replicas.
     pub shard: Option<String>,
+    /// How the run is sharded. Two runs with the same number of ranks and the same layout compare rank by rank.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layout: Option<String>,
+    /// Its stages of a pipeline. A name on another stage may be another layer's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stage: Option<String>,
+    /// The groups of the first step's optimizers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parameter_groups: Vec<ParameterGroup>,
     /// Whether a second run in this environment should give the same bits.
     pub repeatable: bool,
     /// Whether the model has ReLUs, maxima or routers, whose decisions rounding can flip.
@@ -61,7 +70,21 @@ pub struct Header {
     pub injected: Vec<String>,
 }
 
+/// The parameters that the hyperparameters named like `optimizer2.lr[1]` govern.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ParameterGroup {
+    /// Such a name, with `*` for the hyperparameter.
+    pub settings: String,
+    pub parameters: Vec<String>,
+}
+
 impl Header {
+    /// Whether each rank of this run has the tensors of the same rank of the other.
+    pub fn has_layout_of(&self, reference: &Self, reference_format: u64) -> bool {
+        self.world_size == reference.world_size
+            && (self.world_size == 1 || reference_format == 1 || self.layout == reference.layout)
+    }
+
     /// The settings of the run, if the command `source` made it.
     pub fn config_of<Config: DeserializeOwned>(&self, source: &str) -> Result<Config> {
         ensure!(
@@ -97,6 +120,9 @@ impl Header {
             rank: 0,
             world_size: 1,
             shard: None,
+            layout: None,
+            stage: None,
+            parameter_groups: Vec::new(),
             repeatable: true,
             has_discrete_choices: false,
             has_routers: false,

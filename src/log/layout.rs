@@ -1,12 +1,12 @@
 //! Which tensors a step holds, in the order of execution.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::fingerprint::{Dtype, element_count};
+use crate::fingerprint::{Dtype, Part, element_count};
 
 const MOST_TENSORS: usize = 1 << 20;
 const MOST_DIMENSIONS: usize = 64;
@@ -97,6 +97,16 @@ impl Slot {
         (self.phase, self.microbatch, &self.role, &self.name)
     }
 
+    /// The parameter that a gradient or a piece of optimizer state belongs to. Any other tensor is its own.
+    pub fn owner(&self) -> &str {
+        let owner = match &self.role {
+            Role::State { state } => self.name.rsplit_once(&format!(".{state}")).map(|(owner, _)| owner),
+            Role::Gradient | Role::ReceivedGradient => self.name.strip_suffix(".grad"),
+            _ => None,
+        };
+        owner.unwrap_or(&self.name)
+    }
+
     /// How many real values a tensor of this slot holds.
     pub fn value_count(&self, shape: &[u64]) -> u64 {
         element_count(shape).saturating_mul((self.dtype.size() / self.dtype.real().size()) as u64)
@@ -118,6 +128,8 @@ pub struct Layout {
     pub role_of: Vec<usize>,
     /// The slots of the values that the script added.
     pub added: Vec<usize>,
+    /// The slots that hold only a part of their tensor.
+    pub parts: BTreeMap<usize, Part>,
     microbatch_count: u32,
 }
 
@@ -146,7 +158,15 @@ impl Layout {
         let last = slots.iter().filter_map(|slot| slot.microbatch).max();
         let microbatch_count = last.map_or(0, |last| last.saturating_add(1));
         let added = (0..slots.len()).filter(|&slot| slots[slot].role == Role::Custom).collect();
-        Ok(Self { slots, settings, metrics, roles, role_of, added, microbatch_count })
+        Ok(Self { slots, settings, metrics, roles, role_of, added, parts: BTreeMap::new(), microbatch_count })
+    }
+
+    pub fn with_parts(self, parts: BTreeMap<usize, Part>) -> Result<Self> {
+        for (&slot, part) in &parts {
+            ensure!(slot < self.slots.len(), "there is no tensor {slot}");
+            check_rank(&part.whole)?;
+        }
+        Ok(Self { parts, ..self })
     }
 
     /// How many microbatches the step was split into.

@@ -25,17 +25,17 @@ mod unseen;
 mod wire;
 mod writer;
 
-pub use crate::fingerprint::{Shape, element_count};
+pub use crate::fingerprint::{Part, Placement, Shape, element_count};
 pub use any::Log;
 pub use calibration::{Calibration, Noise};
 pub use destination::{check_access, check_path};
 pub use ends::{Progress, progress};
 pub use error::LogError;
-pub use header::{Header, Settings, host_name, to_settings};
+pub use header::{Header, ParameterGroup, Settings, host_name, to_settings};
 pub use layout::{Layout, Phase, Role, Slot};
 pub use number::Number;
 pub use reader::Reader;
-pub use step::{Attempt, Ending, Microbatch, Outcome, RoleSummary, Step};
+pub use step::{Attempt, Ending, Microbatch, Outcome, RoleSummary, Samples, Share, Step};
 pub use unseen::{Unseen, UnseenKind};
 pub use writer::Writer;
 

@@ -184,7 +184,7 @@ impl Decoder {
 
     fn define(&mut self, line: LayoutLine) -> Result<()> {
         let (slots, shapes) = slots_and_shapes(line.tensors)?;
-        let layout = Arc::new(Layout::new(slots, line.settings, line.metrics)?);
+        let layout = Arc::new(Layout::new(slots, line.settings, line.metrics)?.with_parts(line.parts)?);
         let entry =
             self.layouts.get_mut(line.id).with_context(|| format!("layout id {} is too large", line.id))?;
         *entry = Some(Known { layout, shapes: Arc::new(shapes) });
@@ -228,10 +228,19 @@ impl Decoder {
         let mut roles: Vec<_> = line
             .peaks
             .iter()
-            .map(|&peak| RoleSummary { fingerprint: Fingerprint::default(), peak })
+            .map(|&peak| RoleSummary { fingerprint: Fingerprint::default(), peak, share: None })
             .collect();
         for (text, role) in line.roles.iter().zip(&mut roles) {
             unpack(&text.0, &mut role.fingerprint)?;
+        }
+        for (role, shards, whole) in &line.shares {
+            let share = roles
+                .get_mut(*role)
+                .with_context(|| format!("there is no role {role}"))?
+                .share
+                .insert(Box::default());
+            unpack(shards, &mut share.shards)?;
+            unpack(whole, &mut share.whole)?;
         }
         let step = Step {
             number: line.step,
@@ -280,7 +289,7 @@ impl Decoder {
 fn final_state(line: FinalLine) -> Result<Step> {
     let (slots, shapes) = slots_and_shapes(line.tensors)?;
     ensure!(slots.len() == line.fingerprints.len(), "the final state does not fit its tensors");
-    let layout = Layout::new(slots, Vec::new(), Vec::new())?;
+    let layout = Layout::new(slots, Vec::new(), Vec::new())?.with_parts(line.parts)?;
     Ok(Step::of_tensors(line.step, layout, shapes, unpack_all(&line.fingerprints)?))
 }
 

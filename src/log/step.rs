@@ -48,6 +48,31 @@ pub struct RoleSummary {
     pub fingerprint: Fingerprint,
     /// The slot that went non-finite first, or else the one with the largest magnitude.
     pub peak: usize,
+    /// As read from a log, for a role that has shards. [`Step::share`] has that of any role.
+    pub share: Option<Box<Share>>,
+}
+
+/// What one rank adds to the sum of a role over all ranks.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Share {
+    /// The shards that no earlier rank holds.
+    pub shards: Fingerprint,
+    /// The tensors that it holds whole, which count once however many ranks do.
+    pub whole: Fingerprint,
+}
+
+/// One input's samples, which are its rows, in no order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Samples {
+    pub input: String,
+    /// The first dimension counts the samples.
+    pub shape: Shape,
+    /// The sum of their mixed digests, less its top bits, which a reader of JSON may not keep.
+    pub sum: u64,
+}
+
+impl Samples {
+    pub const MASK: u64 = (1 << 53) - 1;
 }
 
 impl RoleSummary {
@@ -66,7 +91,7 @@ impl RoleSummary {
                 }
             }
             let needs_f64 = members.iter().any(|&slot| layout.slots[slot].dtype.needs_f64());
-            Self { fingerprint: if needs_f64 { total } else { total.rounded_to_f32() }, peak }
+            Self { fingerprint: if needs_f64 { total } else { total.rounded_to_f32() }, peak, share: None }
         };
         layout.roles.iter().map(summarise).collect()
     }
@@ -90,6 +115,9 @@ pub struct Microbatch {
     /// What its mean loss was multiplied by.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weight: Option<Number>,
+    /// By these, runs that deal out their samples otherwise can tell whether they had the same.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<Samples>,
 }
 
 /// A further process of a rank, which goes on with the run.
@@ -193,6 +221,37 @@ impl Step {
     /// The L2 norm of one tensor, to the digits that a log keeps. Format 1 has it on check steps only.
     pub fn norm(&self, slot: usize) -> Option<f32> {
         self.norms.get(slot).copied().or_else(|| Some(self.own_fingerprint(slot)?.norm() as f32))
+    }
+
+    pub fn share(&self, role: usize) -> Option<Share> {
+        let (layout, summary) = (&self.layout, &self.roles[role]);
+        if !self.has_shards(role) {
+            return Some(Share { whole: summary.fingerprint, ..Share::default() });
+        }
+        let Some(detail) = &self.detail else { return summary.share.as_deref().cloned() };
+        let mut share = Share::default();
+        for &slot in &layout.roles[role] {
+            match layout.parts.get(&slot) {
+                None => share.whole.absorb(&layout.slots[slot].name, &detail[slot]),
+                Some(part) if !part.is_copy => share.shards.absorb(&layout.slots[slot].name, &detail[slot]),
+                Some(_) => {}
+            }
+        }
+        Some(share)
+    }
+
+    pub fn has_shards(&self, role: usize) -> bool {
+        !self.layout.parts.is_empty()
+            && self.layout.roles[role].iter().any(|slot| self.layout.parts.contains_key(slot))
+    }
+
+    /// The shape by whose indices the slot's tensor is keyed.
+    pub fn keyed_shape(&self, slot: usize) -> &[u64] {
+        self.layout
+            .parts
+            .get(&slot)
+            .filter(|part| part.at.is_some())
+            .map_or(&self.shapes[slot], |part| &part.whole)
     }
 
     /// One number that changes with any bit of any tensor.

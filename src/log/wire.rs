@@ -1,10 +1,11 @@
 //! The JSON shape of each kind of line.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attempt, Ending, Header, Microbatch, Number, Phase, Role, Shape, Unseen};
+use super::{Attempt, Ending, Header, Microbatch, Number, Part, Phase, Role, Shape, Unseen};
 use crate::fingerprint::Dtype;
 
 /// How many layouts a log may hold at once, so that alternating steps need not repeat their names.
@@ -64,6 +65,8 @@ pub type TensorEntry = (String, Phase, Role, Option<u32>, String, Dtype, Shape);
 pub struct LayoutLine {
     pub id: usize,
     pub tensors: Vec<TensorEntry>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub parts: BTreeMap<usize, Part>,
     pub settings: Vec<String>,
     pub metrics: Vec<String>,
 }
@@ -94,6 +97,9 @@ pub struct StepLine<'a> {
     pub norms: Option<Text<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub noise: Option<[String; 3]>,
+    /// The index and the two sums of each role that has shards.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shares: Vec<(usize, String, String)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -107,6 +113,8 @@ pub struct DetailLine<'a> {
 pub struct FinalLine<'a> {
     pub step: u64,
     pub tensors: Vec<TensorEntry>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub parts: BTreeMap<usize, Part>,
     #[serde(borrow)]
     pub fingerprints: Vec<Text<'a>>,
 }

@@ -128,6 +128,7 @@ impl Writer {
             peaks: step.roles.iter().map(|role| role.peak).collect(),
             norms: Some(Text(pack_norms((0..step.tags.len()).map_while(|slot| step.norm(slot))).into())),
             noise: step.calibration.as_ref().map(pack_calibration),
+            shares: if is_check_step && step.detail.is_some() { Vec::new() } else { shares(step) },
         }))?;
         self.held_detail = None;
         match &step.detail {
@@ -144,7 +145,12 @@ impl Writer {
     pub fn final_state(&mut self, state: &Step) -> Result<()> {
         self.push_held_detail()?;
         let fingerprints = state.detail.iter().flatten().map(|own| Text(pack(own).into())).collect();
-        self.push(&Line::Final(FinalLine { step: state.number, tensors: entries(state), fingerprints }))?;
+        self.push(&Line::Final(FinalLine {
+            step: state.number,
+            tensors: entries(state),
+            parts: state.layout.parts.clone(),
+            fingerprints,
+        }))?;
         self.flush()
     }
 
@@ -194,6 +200,7 @@ impl Writer {
         self.push(&Line::Layout(LayoutLine {
             id,
             tensors: entries(step),
+            parts: step.layout.parts.clone(),
             settings: step.layout.settings.clone(),
             metrics: step.layout.metrics.clone(),
         }))?;
@@ -246,4 +253,13 @@ fn entries(step: &Step) -> Vec<TensorEntry> {
         (name, phase, role, microbatch, group, dtype, shape)
     };
     step.layout.slots.iter().cloned().zip(step.shapes.iter().cloned()).map(entry).collect()
+}
+
+fn shares(step: &Step) -> Vec<(usize, String, String)> {
+    let packed = |role: usize| {
+        let needs_f64 = step.layout.roles[role].iter().any(|&slot| step.layout.slots[slot].dtype.needs_f64());
+        let pack = |sum: Fingerprint| pack(&if needs_f64 { sum } else { sum.rounded_to_f32() });
+        step.share(role).map(|share| (role, pack(share.shards), pack(share.whole)))
+    };
+    (0..step.roles.len()).filter(|&role| step.has_shards(role)).filter_map(packed).collect()
 }

@@ -1,13 +1,13 @@
 //! A step that has ended, and how it becomes a record once its fingerprints have arrived.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
 use super::metrics::Metrics;
 use crate::fingerprint::{Fingerprint, Observation, Round};
-use crate::log::{Layout, Microbatch, Number, Phase, RoleSummary, Shape, Slot, Step};
+use crate::log::{Layout, Microbatch, Number, Part, Phase, RoleSummary, Shape, Slot, Step};
 
 /// As many as a log holds at once.
 const RECENT_LAYOUTS: usize = 8;
@@ -72,9 +72,11 @@ impl Completion {
         if self.shapes.iter().map(Vec::as_slice).ne(observations.iter().map(Observation::shape)) {
             self.shapes = Arc::new(observations.iter().map(|seen| seen.shape().to_vec()).collect());
         }
+        let parts =
+            observations.iter().enumerate().filter_map(|(slot, seen)| Some((slot, seen.part()?.clone())));
         let (setting_names, settings) = facts.settings.into_iter().unzip();
         let (metric_names, metrics) = metrics.into_iter().unzip();
-        let layout = self.share_layout(slots, setting_names, metric_names)?;
+        let layout = self.share_layout(slots, parts.collect(), setting_names, metric_names)?;
         Ok(Step {
             added: Vec::new(),
             norms: Vec::new(),
@@ -96,17 +98,18 @@ impl Completion {
     fn share_layout(
         &mut self,
         slots: Arc<Vec<Slot>>,
+        parts: BTreeMap<usize, Part>,
         settings: Vec<String>,
         metrics: Vec<String>,
     ) -> Result<Arc<Layout>> {
         for (known_slots, known) in &mut self.recent_layouts {
             let has_slots = Arc::ptr_eq(known_slots, &slots) || *known_slots == slots;
-            if has_slots && known.settings == settings && known.metrics == metrics {
+            if has_slots && known.settings == settings && known.metrics == metrics && known.parts == parts {
                 *known_slots = slots;
                 return Ok(known.clone());
             }
         }
-        let layout = Arc::new(Layout::new(slots.to_vec(), settings, metrics)?);
+        let layout = Arc::new(Layout::new(slots.to_vec(), settings, metrics)?.with_parts(parts)?);
         self.recent_layouts.push_front((slots, layout.clone()));
         self.recent_layouts.truncate(RECENT_LAYOUTS);
         Ok(layout)
@@ -125,6 +128,8 @@ pub fn with_added_values(closing: &Step, step: &Step) -> Result<Step> {
     }
     slots.extend(step.layout.slots.iter().cloned());
     let layout = Layout::new(slots, step.layout.settings.clone(), step.layout.metrics.clone())?;
+    let shifted = step.layout.parts.iter().map(|(slot, part)| (slot + closing.tags.len(), part.clone()));
+    let layout = layout.with_parts(shifted.collect())?;
     let parts = [closing, step].into_iter();
     let fingerprints =
         parts.flat_map(|part| (0..part.tags.len()).map(|slot| part.own_fingerprint(slot).copied()));

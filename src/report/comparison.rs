@@ -28,6 +28,10 @@ impl Report {
         }
         report.summary.extend(course(comparison));
         report.summary.extend(worth(comparison));
+        report.summary.extend(
+            comparison.has_same_samples.map(|_| "Each step saw the same samples on both sides.".into()),
+        );
+        report.summary.extend(wording::pairing(&comparison.pairing));
         report.trace = comparison.trace.clone();
         report.view = View {
             ranks: comparison.ranks,
@@ -35,6 +39,8 @@ impl Report {
             steps_differing: comparison.steps_differing,
             identical_steps: comparison.identical_steps,
             metrics: comparison.metrics.clone(),
+            pairing: comparison.pairing.clone(),
+            same_samples: comparison.has_same_samples,
             drift: comparison.drift.as_ref().map(Into::into),
             differences: comparison.differences.clone(),
             ..report.view

@@ -10,7 +10,7 @@ use crate::compare::{Drift, Sensitivity};
 use crate::log::import::UNDATED;
 use crate::log::{Number, Phase, Settings, to_settings};
 use crate::verdict::{
-    Cause, CauseKind, Detail, Location, Outcome, Scope, SettingDifference, Size, Verdict, Warnings,
+    Cause, CauseKind, Detail, Location, Outcome, Paired, Scope, SettingDifference, Size, Verdict, Warnings,
 };
 
 const SCHEMA: u32 = 1;
@@ -29,6 +29,8 @@ pub struct View {
     pub tensors_compared: Option<usize>,
     pub tensors: Vec<String>,
     pub metrics: Vec<String>,
+    pub pairing: Vec<Paired>,
+    pub same_samples: Option<bool>,
     pub not_compared: Vec<String>,
     pub first: Option<LocationView>,
     pub cause: Option<CauseView>,
@@ -53,6 +55,7 @@ pub struct LocationView {
     pub phase: Option<Phase>,
     pub group: Option<String>,
     pub tensor: Option<String>,
+    pub tensor_in_run: Option<String>,
     pub element: Option<Vec<u64>>,
     pub bit: Option<u32>,
     pub old: Option<Number>,
@@ -119,6 +122,7 @@ impl From<&Location> for LocationView {
             phase: location.phase,
             group: location.group.clone(),
             tensor: location.tensor.clone(),
+            tensor_in_run: location.in_run.clone(),
             element: location.element.clone(),
             bit: location.bit,
             old: location.old,

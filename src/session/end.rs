@@ -117,6 +117,9 @@ impl Session {
     fn judge(self, failure: Option<Failure>) -> Run {
         let facts = self.facts;
         let comparison = self.comparison.map(|comparison| comparison.finish(failure.clone(), &facts.unseen));
+        let gathered =
+            self.is_gathered.then(|| self.plan.gathering.finish(&self.plan, failure.clone(), &facts.unseen));
+        let comparison = comparison.or(gathered);
         let health = self.monitor.map(|monitor| monitor.finish(failure.clone(), &facts.unseen));
         let judgement = match (comparison, health) {
             (Some(comparison), Some(health)) => Judgement::of_both(comparison, health),

@@ -2,6 +2,7 @@
 
 mod calibration;
 mod end;
+mod gathering;
 mod golden;
 mod plan;
 mod result;
@@ -12,6 +13,7 @@ use anyhow::{Context, Result};
 
 pub use calibration::{Twin, TwinLogs, run_twins};
 pub use end::{End, Length, finish};
+pub use gathering::Gathering;
 pub use golden::Kept;
 pub use plan::Plan;
 pub use result::{Judgement, Run, RunFacts, Timing};
@@ -33,6 +35,8 @@ pub struct Session {
     header: Header,
     writer: Option<Writer>,
     comparison: Option<LiveComparison>,
+    /// Whether the plan's gathering compares it instead, together with the other ranks.
+    is_gathered: bool,
     monitor: Option<Monitor>,
     calibrator: Option<Calibrator>,
     schedule: CheckSchedule,
@@ -71,13 +75,18 @@ impl Session {
 
     /// For a run whose log exists: its steps are pushed first, and [`Session::take_over`] follows.
     pub fn without_log(plan: &Plan, header: &Header, recording: &Recording) -> Result<Self> {
-        let reference =
-            plan.compare.as_ref().map(|set| ranks::open(set, header.rank, header.world_size)).transpose()?;
+        let first = plan.compare.as_deref().map(Reader::open).transpose()?;
+        let is_gathered = first.is_some_and(|first| !header.has_layout_of(first.header(), first.format()));
+        let reference = match &plan.compare {
+            Some(set) if is_gathered => plan.gathering.join(plan, set, header).map(|()| None)?,
+            set => set.as_ref().map(|set| ranks::open(set, header.rank, header.world_size)).transpose()?,
+        };
         Ok(Self {
             plan: plan.clone(),
             header: Header { calibrated: plan.twins.is_some(), ..header.clone() },
             calibrator: plan.twins.as_ref().map(|twins| Calibrator::open(twins, header.rank)).transpose()?,
             writer: None,
+            is_gathered,
             comparison: reference
                 .map(|reference| LiveComparison::new(reference, header, plan.options.clone())),
             monitor: plan.guards.map(|guards| Monitor::new(header, guards, plan.options.trace)),
@@ -125,8 +134,11 @@ impl Session {
             self.facts.losses.get_or_insert([loss.0; 2])[1] = loss.0;
         }
         self.finiteness.add(step);
-        let progress =
-            self.comparison.as_mut().map_or(Progress::Continue, |comparison| comparison.push(step));
+        let progress = match &mut self.comparison {
+            Some(comparison) => comparison.push(step),
+            None if self.is_gathered => self.plan.gathering.push(self.header.rank, step),
+            None => Progress::Continue,
+        };
         let is_check_step = self.schedule.is_check_step(step);
         let calibration =
             self.calibrator.as_mut().map(|twins| twins.measure(step, is_check_step)).transpose()?;
@@ -144,7 +156,9 @@ impl Session {
     pub fn push_final(&mut self, state: Step) -> Result<()> {
         self.writer.as_mut().map(|writer| writer.final_state(&state)).transpose()?;
         if let Some(comparison) = &mut self.comparison {
-            comparison.push_final(state);
+            comparison.push_final(vec![state]);
+        } else if self.is_gathered {
+            self.plan.gathering.push_final(self.header.rank, state);
         }
         Ok(())
     }
@@ -186,7 +200,10 @@ impl Session {
         if let Some(comparison) = self.comparison.as_mut().filter(|_| undone != Some(0))
             && let Some(set) = &self.plan.compare
         {
-            comparison.go_back(Reader::open(&ranks::path(set, self.header.rank))?);
+            comparison.go_back(Reader::open(&ranks::path(set, self.header.rank))?.into());
+        }
+        if let Some(set) = self.plan.compare.as_ref().filter(|_| self.is_gathered && undone != Some(0)) {
+            self.plan.gathering.go_back(self.header.rank, set)?;
         }
         // The gaps may have left the log with those steps.
         let Some(writer) = &mut self.writer else { return Ok(()) };
@@ -204,6 +221,7 @@ impl Session {
         if let Some(comparison) = &mut self.comparison {
             comparison.stop();
         }
+        self.plan.gathering.stop();
     }
 
     /// Says, once, what the recorder could not see.

@@ -22,6 +22,8 @@ pub struct Plan {
     pub guards: Option<Guards>,
     /// The runs whose noise the new log is to keep.
     pub twins: Option<Twins>,
+    /// Where the ranks meet, if the reference is sharded otherwise.
+    pub gathering: std::sync::Arc<super::Gathering>,
 }
 
 /// Why a plan cannot be carried out. Each message names the cause, and then the remedy.

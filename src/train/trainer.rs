@@ -251,6 +251,7 @@ impl Trainer {
             )?;
         }
         let microbatch = Microbatch {
+            inputs: Vec::new(),
             loss: None,
             samples: Some(rows.len() as u64),
             tokens: Some(batch.tokens[rows.clone()].iter().sum()),

@@ -61,6 +61,11 @@ pub enum Cause {
     /// A model that no gradient reaches differs.
     OtherCompanion,
     AfterLastStep,
+    /// A gradient is this many times the reference's, which is the number of all ranks or of a group, or its inverse.
+    FactorOfRanks {
+        factor: f64,
+        is_world_size: bool,
+    },
     /// `splits` are each side's microbatches per step, if they differ.
     Rounding {
         splits: Option<[u32; 2]>,
@@ -136,6 +141,8 @@ pub enum Cause {
 pub enum ReplicaDrift {
     NeverAlike,
     Corruption,
+    /// The optimizers were given other gradients.
+    NotReduced,
     Unknown,
 }
 
@@ -187,13 +194,14 @@ impl Cause {
             | Self::OtherFrozenWeight
             | Self::OtherCompanion
             | Self::AfterLastStep
+            | Self::FactorOfRanks { .. }
             | Self::SmallBeginning(_)
             | Self::OtherLoss
             | Self::OtherMetric
             | Self::OtherCheckpoint
             | Self::BroadSpike
             | Self::UpdateJump
-            | Self::Replicas { drift: ReplicaDrift::Unknown, .. }
+            | Self::Replicas { drift: ReplicaDrift::Unknown | ReplicaDrift::NotReduced, .. }
             | Self::UnexplainedSplit => CauseKind::Unknown,
         }
     }

@@ -30,6 +30,10 @@ pub enum Item {
     AttentionMap,
     /// The other side's graph hides it, and to allow rounding is to allow a compiler.
     Compiled,
+    /// Another layout or other code has no use for it, or bounds its modules otherwise.
+    OfOtherCode,
+    /// The ranks hold terms of it, which are not yet summed.
+    Term,
     /// A frozen weight, or a tensor of a model that no gradient reaches. It is a [`Item::Tensor`] too once it changes.
     Untrained,
     Metric,
@@ -99,6 +103,13 @@ pub enum Gap {
     NoMetricToCheck,
     NoStepToCheck,
     ReplicasOfUnequalLength,
+    /// The ranks' shards do not cover these tensors.
+    ShardsMissing(Names),
+    /// A launcher has seen only some ranks of a run that is sharded otherwise than this reference.
+    NeedsAllRanks {
+        reference: String,
+        log: Option<String>,
+    },
     /// The comparison ended early, because another rank or a health check had its answer.
     StoppedForAnother,
     NoTwoLogsAlike,
@@ -136,6 +147,12 @@ pub enum Gap {
     },
     /// The run has kinds of tensors that the reference's version did not record.
     NewerKinds,
+    /// Across layouts, each rank has its own inputs, activations and losses.
+    PassesOfRanks,
+    /// It is not known of every step that both sides had the same samples.
+    Samples,
+    /// These were compared by what needs no index.
+    OnlyNorms(Names),
     /// Only this side's script ran to its end.
     FinalStateOnlyIn(Side),
     /// The reference's version kept no tensor's norm between check steps.
@@ -182,6 +199,8 @@ impl Gap {
                 Item::Loss => true,
                 Item::AttentionMap
                 | Item::Compiled
+                | Item::OfOtherCode
+                | Item::Term
                 | Item::Untrained
                 | Item::MetricOfOtherTool
                 | Item::MetadataOfOtherFormat => false,
@@ -202,6 +221,8 @@ impl Gap {
             | Self::NoMetricToCheck
             | Self::NoStepToCheck
             | Self::ReplicasOfUnequalLength
+            | Self::ShardsMissing(_)
+            | Self::NeedsAllRanks { .. }
             | Self::StoppedForAnother
             | Self::NoTwoLogsAlike
             | Self::LogsWithoutVerdict { .. }
@@ -215,6 +236,9 @@ impl Gap {
             | Self::Microbatches(_)
             | Self::NewerThanReference { .. }
             | Self::NewerKinds
+            | Self::PassesOfRanks
+            | Self::Samples
+            | Self::OnlyNorms(_)
             | Self::FinalStateOnlyIn(_)
             | Self::NoNorms
             | Self::DriftTooLarge { .. }

@@ -20,6 +20,8 @@ pub struct Location {
     pub group: Option<String>,
     /// This is unknown only when every tensor of a role had already drifted.
     pub tensor: Option<String>,
+    /// The run's name for it, if that is another.
+    pub in_run: Option<String>,
     /// The index of the only element that changed.
     pub element: Option<Vec<u64>>,
     /// The only bit of that element that changed, counting from the least significant.
@@ -55,6 +57,8 @@ pub enum Detail {
     Values(ValueChange),
     /// The batch is split differently, though the accumulated gradients agree in every bit.
     SplitOnly,
+    /// Over all ranks, the step has other samples. These are their counts, if those differ.
+    OtherSamples(Option<[u64; 2]>),
     Metric([Point; 2]),
     NonFiniteValues {
         nan: u64,
@@ -127,6 +131,7 @@ impl Location {
             phase: phase.into(),
             group: None,
             tensor: None,
+            in_run: None,
             element: None,
             bit: None,
             old: None,

@@ -7,6 +7,7 @@ mod coverage;
 mod gap;
 mod location;
 mod outcome;
+mod paired;
 mod steps;
 #[cfg(test)]
 mod tests;
@@ -17,5 +18,6 @@ pub use coverage::Coverage;
 pub use gap::{Gap, Item, Side};
 pub use location::{Detail, Form, Location, Scope, Size, Spike, SpikeSubject, ValueChange};
 pub use outcome::{Evidence, Finding, Observed, Outcome, Question, Verdict};
+pub use paired::Paired;
 pub use steps::{Names, Spans, StepRange};
 pub use warning::{Concern, Warning, Warnings};

@@ -8,6 +8,7 @@ import traceback
 from torch import Tensor, nn
 
 from .. import _format_1
+from .._parts import Box
 from ._framework import Framework
 from .checkpointing import Checkpointing
 from .deepspeed import DeepSpeed
@@ -27,6 +28,14 @@ def in_use() -> list[Framework]:
 
 def is_wrapper(module: nn.Module) -> bool:
     return not _format_1.is_imitated and any(kind.__name__ in _WRAPPERS for kind in type(module).__mro__)
+
+
+def has_boxes() -> bool:
+    return any(type(framework).box is not Framework.box for framework in in_use())
+
+
+def box(parameter: Tensor) -> Box | None:
+    return next(filter(None, (framework.box(parameter) for framework in in_use())), None)
 
 
 def is_warming_up() -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._parts import Box
+
 
 class Framework:
     """Functions are named like `package.module:Class.method`, and wrapped once they are imported."""
@@ -39,6 +41,14 @@ class Framework:
     def values(self, parameter: Tensor) -> Tensor:
         """What this rank holds of a parameter between its uses."""
         return parameter
+
+    def box(self, parameter: Tensor) -> Box | None:
+        """Where those values lie in the whole parameter, if they are only a part."""
+        return None
+
+    def stage(self) -> object:
+        """Which part of a pipeline this rank is, if it is one."""
+        return None
 
     def repeats_loss(self, loss: Tensor) -> bool:
         """Whether backward has already started from the parts of this loss."""

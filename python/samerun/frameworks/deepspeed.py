@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from .._parts import Box, whole
 from ._framework import Framework
 
 
@@ -41,6 +42,13 @@ class DeepSpeed(Framework):
             return parameter
         before = dist.get_rank(marks["ds_process_group"]) * partition.numel()
         return partition.detach()[: max(marks["ds_numel"] - before, 0)]
+
+    def box(self, parameter: Tensor) -> Box | None:
+        marks = vars(parameter)
+        if marks.get("ds_tensor") is None:
+            return None
+        rank, count = dist.get_rank(marks["ds_process_group"]), marks["ds_tensor"].numel()
+        return whole(marks["ds_shape"]).narrowed(rank * count, count)
 
     def shard(self, parameters: list[Tensor]) -> object:
         """Partitions, experts and the layers of a pipeline are a rank's own."""

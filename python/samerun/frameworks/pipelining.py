@@ -16,5 +16,8 @@ class Pipelining(Framework):
     detaches_activations = True
 
     def shard(self, parameters: list[Tensor]) -> object:
+        return self.stage()
+
+    def stage(self) -> object:
         stage = sys.modules[self.module]._PipelineStageBase
         return sorted({each.stage_index for each in gc.get_objects() if stage in type(each).__mro__}) or None

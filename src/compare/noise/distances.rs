@@ -230,7 +230,7 @@ impl Distances {
         let is_gradient = matches!(role, Role::Gradient | Role::ReceivedGradient);
         let source = if is_gradient { self.of(&Role::ActivationGradient) } else { upstream }.latest;
         let source = Some(source)
-            .filter(|&source| source > 0.0 && !routes.has_shifted_rows() && scene.alignment.splits.is_none());
+            .filter(|&source| source > 0.0 && !routes.has_shifted_rows() && !scene.is_forward_unseen());
         // A distance that lies in the norms, or that what feeds the role does not have, may be the fault itself.
         let in_norms = members
             .iter()
@@ -247,7 +247,7 @@ impl Distances {
 
     /// The course of what feeds a role, and by how much the role amplifies it.
     fn upstream(&self, scene: &Scene, routes: &Routes, role: &Role, epsilon: f64) -> (Course, f64) {
-        let is_forward_unseen = scene.alignment.splits.is_some() || routes.has_shifted_rows();
+        let is_forward_unseen = scene.is_forward_unseen() || routes.has_shifted_rows();
         match role {
             Role::Activation | Role::Parameter => (self.of(&Role::Parameter), 1.0),
             Role::Gradient | Role::ReceivedGradient if is_forward_unseen => {
@@ -255,6 +255,9 @@ impl Distances {
                 (Course { latest: weights.latest.max(epsilon), ..weights }, 1.0)
             }
             Role::Gradient if scene.steps[0].find_role(&Role::ActivationGradient).is_some() => {
+                (self.of(&Role::ActivationGradient), 1.0)
+            }
+            Role::ReceivedGradient if scene.steps[0].find_role(&Role::Gradient).is_none() => {
                 (self.of(&Role::ActivationGradient), 1.0)
             }
             Role::ReceivedGradient => (self.of(&Role::Gradient), 1.0),
@@ -269,7 +272,7 @@ impl Distances {
         // A bias that a norm cancels can drift freely, so the gradients tell better how far apart the decisions are.
         let of_gradients = self.of(&Role::ReceivedGradient).recent;
         let of_outputs =
-            if scene.alignment.splits.is_some() { f64::INFINITY } else { self.of(&Role::Activation).latest };
+            if scene.is_forward_unseen() { f64::INFINITY } else { self.of(&Role::Activation).latest };
         let distance = of_outputs.min(of_gradients).max(epsilon / 2.0);
         let has_forward_differed = of_outputs > 0.0;
         let may_flip = scene.setup.has_discrete_choices && has_forward_differed && phase >= Phase::Backward;

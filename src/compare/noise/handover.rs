@@ -49,7 +49,7 @@ impl Handover {
             let name = change.changed.slot.name.as_str();
             let Some((old, new)) = reference.get(name).zip(run.get(name)) else { continue };
             // A limit for each tensor may clip what noise has lifted above the reference, and no more.
-            let clipped = if new.excess < 0.0 && scene.alignment.splits.is_none() {
+            let clipped = if new.excess < 0.0 && !scene.is_forward_unseen() {
                 (new.norm / old.norm).ln().max(0.0)
             } else {
                 0.0

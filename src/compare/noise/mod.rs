@@ -84,6 +84,12 @@ struct Scene<'a> {
     changes: Vec<Change<'a>>,
 }
 
+impl Scene<'_> {
+    fn is_forward_unseen(&self) -> bool {
+        self.alignment.splits.is_some() || self.setup.is_across_layouts
+    }
+}
+
 struct Change<'a> {
     /// Its place among the step's differences.
     index: usize,
@@ -231,17 +237,7 @@ fn key(identity: impl std::hash::Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(identity)
 }
 
-/// The parameter that a gradient or a piece of optimizer state belongs to.
-fn parameter_of(slot: &Slot) -> &str {
-    let owner = match &slot.role {
-        Role::State { state } => slot.name.rsplit_once(&format!(".{state}")).map(|(owner, _)| owner),
-        Role::Gradient | Role::ReceivedGradient => slot.name.strip_suffix(".grad"),
-        _ => None,
-    };
-    owner.unwrap_or(&slot.name)
-}
-
 /// The module that holds a parameter.
-fn module_of(parameter: &str) -> &str {
+pub fn module_of(parameter: &str) -> &str {
     parameter.rsplit_once('.').map_or("", |(module, _)| module)
 }

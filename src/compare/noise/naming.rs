@@ -1,6 +1,6 @@
 //! Picks, once a step has a fault, the earliest tensor that the evidence supports.
 
-use super::{Suspicion, module_of, parameter_of};
+use super::{Suspicion, module_of};
 use crate::compare::differences::Difference;
 use crate::log::{Role, Slot};
 use crate::verdict::Cause;
@@ -52,7 +52,7 @@ pub fn culprit(fault: usize, differences: &[Difference], suspicions: &[Suspicion
         }
         Some((last, proved, _)) => {
             index <= last
-                && (parameter_of(slot) == parameter_of(proved)
+                && (slot.owner() == proved.owner()
                     || (slot.role == proved.role && proved.role == Role::Activation))
         }
         None => is_role_at_fault && slot.role == at_fault.role,

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::distances::RoleNoise;
 use super::gauge::{Lean, Level, Patience, Streak};
 use super::routes::Routes;
-use super::{COARSE, Change, FLOAT32, Scene, Suspicion, TwinNoise, key, parameter_of};
+use super::{COARSE, Change, FLOAT32, Scene, Suspicion, TwinNoise, key};
 use crate::compare::limits::FLOOR;
 use crate::log::Role;
 use crate::verdict::Cause;
@@ -152,7 +152,7 @@ impl Norms {
         );
         match changed.slot.role {
             Role::State { .. } => {
-                fed = fed.max(own_epsilon).max(2.0 * self.gradient_noise(parameter_of(changed.slot)))
+                fed = fed.max(own_epsilon).max(2.0 * self.gradient_noise(changed.slot.owner()))
             }
             // Weights that have drifted can shift an output's mean.
             Role::Activation => fed = fed.max(0.15 * noise.course.latest),
@@ -309,7 +309,7 @@ impl Norms {
                 .changed
                 .norms
                 .map_or(0.0, |[old, new]| (new - old).abs() / old.max(new).max(f64::MIN_POSITIVE));
-            let known = self.gradient_noise.entry(parameter_of(change.changed.slot).into()).or_default();
+            let known = self.gradient_noise.entry(change.changed.slot.owner().into()).or_default();
             *known = (0.98 * *known)
                 .max(now)
                 .max(own.unwrap_or(0.0))

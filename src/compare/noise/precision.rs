@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{COARSE, FLOAT32, module_of, parameter_of};
+use super::{COARSE, FLOAT32, module_of};
 use crate::compare::align::Alignment;
 use crate::compare::differences::Difference;
 use crate::compare::setup::Setup;
@@ -31,8 +31,8 @@ impl Precision {
     ) -> Vec<f64> {
         let lowest =
             [setup.epsilon, alignment.epsilon].into_iter().flatten().reduce(f64::max).unwrap_or(FLOAT32);
-        // Across splits the forward passes differ unseen.
-        if alignment.splits.is_some() {
+        // Across splits and layouts the forward passes differ unseen.
+        if alignment.splits.is_some() || setup.is_across_layouts {
             self.fed = self.fed.max(lowest);
         }
         let wide = if self.fed < lowest && !setup.has_coarse_products {
@@ -45,7 +45,7 @@ impl Precision {
             Role::Parameter | Role::State { .. } => true,
             Role::ReceivedGradient => !setup.is_distributed,
             Role::Activation => wide.contains(slot.name.as_str()),
-            Role::Gradient => wide.contains(module_of(parameter_of(slot))),
+            Role::Gradient => wide.contains(module_of(slot.owner())),
             _ => false,
         };
         let epsilon_of = |difference: &Difference| {

@@ -15,13 +15,14 @@ pub(super) mod decode;
 mod fused;
 pub(super) mod history;
 mod lookahead;
+mod runs;
 mod values;
 mod words;
 
 use fearless_simd::{Level, dispatch, prelude::*};
 
 use super::keys::ROW;
-use super::{Dtype, Fingerprint, Values};
+use super::{Dtype, Fingerprint, Placement, Values};
 use values::VectorSums;
 use words::WordSums;
 
@@ -39,7 +40,39 @@ pub fn fingerprint(level: Level, dtype: Dtype, bytes: &[u8], threads: usize) -> 
         let bytes = &bytes[start..bytes.len().min(start + PART_BYTES)];
         dispatch!(level, simd => in_blocks(simd, suits_fused(simd), dtype, start, bytes))
     };
-    let parts = bytes.len().div_ceil(PART_BYTES);
+    in_parts(bytes.len().div_ceil(PART_BYTES), threads, of_part)
+}
+
+/// `at` counts bytes.
+pub fn of_shard(level: Level, dtype: Dtype, bytes: &[u8], at: Placement, threads: usize) -> Fingerprint {
+    let row_bytes = (ROW * dtype.real().size()).max(words::ROW_BYTES) as u64;
+    // A part begins with a row of the whole tensor or with a run, so that it cuts no word.
+    let edge = |part: usize| match (part * PART_BYTES) as u64 {
+        local if local >= bytes.len() as u64 => bytes.len(),
+        local => (local - (at.index(local) % row_bytes).min(local % at.run)) as usize,
+    };
+    let of_part = |part: usize| {
+        let (start, end) = (edge(part), edge(part + 1));
+        let in_runs = |range| dispatch!(level, simd => runs::in_runs(simd, dtype, bytes, at, range));
+        if at.run != Placement::WHOLE.run {
+            return in_runs(start..end);
+        }
+        let first_row = end.min(start + (at.index(start as u64).wrapping_neg() % row_bytes) as usize);
+        let (index, rows) = (at.index(first_row as u64) as usize, &bytes[first_row..end]);
+        let mut total = dispatch!(level, simd => in_blocks(simd, suits_fused(simd), dtype, index, rows));
+        if start < first_row {
+            total.add(&in_runs(start..first_row));
+        }
+        total
+    };
+    in_parts(bytes.len().div_ceil(PART_BYTES), threads, of_part)
+}
+
+fn in_parts(
+    parts: usize,
+    threads: usize,
+    of_part: impl Fn(usize) -> Fingerprint + Copy + Send + Sync,
+) -> Fingerprint {
     let share = parts.div_ceil(threads.min(parts / PARTS_PER_THREAD).max(1));
     let mut total = Fingerprint::default();
     if share >= parts {
@@ -73,15 +106,14 @@ fn suits_fused<S: Simd>(_: S) -> bool {
     S::u8s::LEN == 64
 }
 
-/// `start` is where in their tensor these bytes lie.
+/// `start` is where in their tensor these bytes lie, which must be the start of a row.
 #[inline(always)]
 fn in_blocks<S: Simd>(simd: S, is_fused: bool, dtype: Dtype, start: usize, bytes: &[u8]) -> Fingerprint {
     let (mut words, mut values) = (WordSums::new(simd, (start / words::ROW_BYTES) as u64), Values::default());
     let mut scratch = None;
     let row_bytes = ROW * dtype.real().size();
     let block_bytes = ROWS_PER_BLOCK * row_bytes;
-    for (index, block) in (start / block_bytes..).zip(bytes.chunks(block_bytes)) {
-        let first_row = index * ROWS_PER_BLOCK;
+    for (first_row, block) in (start / row_bytes..).step_by(ROWS_PER_BLOCK).zip(bytes.chunks(block_bytes)) {
         let mut sums = VectorSums::new(simd);
         let stride = row_bytes.max(words::ROW_BYTES);
         for (index, bytes) in block.chunks(stride).enumerate() {

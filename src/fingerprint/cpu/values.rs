@@ -127,6 +127,24 @@ impl<S: Simd> VectorSums<S> {
         self.end_row(row, sums);
     }
 
+    /// Whole vectors of one row, from its vector `first` on.
+    #[inline(always)]
+    pub fn add_vectors(&mut self, row: u64, first: usize, vectors: &[[f32; BUCKETS]]) {
+        let (key, zero) = (keys::for_row(row), f32x16::splat(self.simd, 0.0));
+        let (mut min, mut max, mut sum, mut squares) = (self.min, self.max, zero, zero);
+        for (index, vector) in (first..).zip(vectors) {
+            let values = f32x16::from_slice(self.simd, vector);
+            let weights = f32x16::from_slice(self.simd, &COLUMN_WEIGHTS.0[index % COLUMN_WEIGHTS.0.len()]);
+            (min, max) = (min.min(values), max.max(values));
+            sum += values;
+            squares = values.mul_add(values, squares);
+            let total = &mut self.sketch[(keys::TURNS[index % BUCKETS] ^ key.turn) % BUCKETS];
+            *total = values.mul_add(weights * key.weight, *total);
+        }
+        (self.min, self.max) = (min, max);
+        self.add_sums(sum, squares);
+    }
+
     #[inline(always)]
     pub fn start_row(&self) -> RowSums<S> {
         let zero = f32x16::splat(self.simd, 0.0);

@@ -78,11 +78,46 @@ impl<S: Simd> WordSums<S> {
             self.add(index, line);
         }
         if !rest.is_empty() {
-            let mut padded = [0; LINE];
-            padded[..rest.len()].copy_from_slice(rest);
-            self.add(lines.len(), &padded);
+            self.add_padded(lines.len(), 0, rest);
         }
         self.end_row(bytes.len().div_ceil(LINE));
+    }
+
+    /// Bytes that begin at this offset of their tensor, and end in the same row. Zeros count for what lies before.
+    #[inline(always)]
+    pub fn add_at(&mut self, offset: u64, bytes: &[u8]) {
+        let line = offset / LINE as u64;
+        // Two runs may share a line, and the sums then go one back.
+        let gap = line.wrapping_sub(self.first_row * (ROW_BYTES / LINE) as u64 + self.lines);
+        let vectors = gap.wrapping_mul((LINE / 8 / S::u64s::LEN) as u64);
+        let ([pairs, odd], [running_pairs, running_odd]) = (self.sums, self.running_sums);
+        self.running_sums = [running_pairs + pairs * vectors, running_odd + odd * vectors];
+        (self.lines, self.rows) = (self.lines.wrapping_add(gap), offset / ROW_BYTES as u64 - self.first_row);
+
+        let (first, skipped) = (line as usize % (ROW_BYTES / LINE), offset as usize % LINE);
+        let (head, rest) = bytes.split_at(((LINE - skipped) % LINE).min(bytes.len()));
+        let (lines, tail) = rest.as_chunks::<LINE>();
+        let mut index = first;
+        if !head.is_empty() {
+            self.add_padded(index, skipped, head);
+            index += 1;
+        }
+        for line in lines {
+            self.add(index, line);
+            index += 1;
+        }
+        if !tail.is_empty() {
+            self.add_padded(index, 0, tail);
+            index += 1;
+        }
+        self.end_row(index - first);
+    }
+
+    #[inline(always)]
+    fn add_padded(&mut self, index: usize, skipped: usize, bytes: &[u8]) {
+        let mut padded = [0; LINE];
+        padded[skipped..][..bytes.len()].copy_from_slice(bytes);
+        self.add(index, &padded);
     }
 
     /// Must see the lines of a row in order.

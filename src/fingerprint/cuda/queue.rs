@@ -109,7 +109,8 @@ impl Queue {
         if self.table.tiles() == 0 && self.device.is_capturing(stream)? {
             return Ok(Reading::InCapture);
         }
-        let (observation, values) = (Observation::awaited(tensor.dtype, tensor.shape), tensor.value_count());
+        let (observation, values) =
+            (Observation::awaited(tensor.dtype, tensor.shape, tensor.part), tensor.value_count());
         if values == 0 {
             observation.settle(Default::default(), Default::default());
             return Ok(Reading::Started(observation));
@@ -122,18 +123,21 @@ impl Queue {
         let has_change = followed
             .is_some_and(|followed| followed.subject == Subject::Gradient || following == Following::Update);
 
-        let pieces = Piece::all_of(&tensor);
-        let last = pieces.len() - 1;
-        for (index, mut piece) in pieces.enumerate() {
-            if self.transfers.is_page_full() {
-                self.send_page()?;
+        let mut spans = table::spans_of(&tensor, dimensions).into_iter().peekable();
+        while let Some(span) = spans.next() {
+            let mut pieces = Piece::of_span(&tensor, &span).peekable();
+            while let Some(mut piece) = pieces.next() {
+                if self.transfers.is_page_full() {
+                    self.send_page()?;
+                }
+                if !self.table.has_room_for(&piece, &span.dimensions) {
+                    self.launch_table()?;
+                }
+                (piece.previous, piece.following) = (previous + 4 * span.values.start, following);
+                let is_last = pieces.peek().is_none() && spans.peek().is_none();
+                self.transfers.expect(&mut piece, has_change, is_last.then(|| observation.clone()));
+                self.table.push(piece, &span.dimensions);
             }
-            if !self.table.has_room_for(&piece, &dimensions) {
-                self.launch_table()?;
-            }
-            (piece.previous, piece.following) = (previous, following);
-            self.transfers.expect(&mut piece, has_change, (index == last).then(|| observation.clone()));
-            self.table.push(piece, &dimensions);
         }
         Ok(Reading::Started(observation))
     }

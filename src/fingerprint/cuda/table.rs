@@ -1,8 +1,10 @@
 //! The kernel's one argument, and how tensors are cut up to fill it. `kernel/table.h` holds the same layouts.
 
+use std::ops::Range;
+
 use super::device::Address;
 use crate::fingerprint::keys::ROW;
-use crate::fingerprint::{LiveTensor, Subject};
+use crate::fingerprint::{LiveTensor, Placement, Subject, element_count};
 
 /// A kernel's arguments may have 4 KiB. As an argument, the table needs no transfer of its own.
 pub const MOST_PIECES: usize = 56;
@@ -16,6 +18,9 @@ const TILES_TO_FILL_A_GPU: u64 = 256;
 const WARPS: u64 = 8;
 /// One block adds up a piece's tiles while the others have left, so a piece must not have too many.
 const MOST_ROWS_PER_PIECE: u64 = 1024 * ROWS_PER_TILE.1;
+
+/// Set in a piece's count of dimensions if two more follow them, which hold its placement.
+const IS_PLACED: u8 = 0x80;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -63,16 +68,51 @@ pub struct Piece {
     dimension_count: u8,
 }
 
+/// Consecutive values of a tensor, with all that a table holds for them beside their pieces.
+pub struct Span {
+    pub values: Range<u64>,
+    pub dimensions: Vec<Dimension>,
+    is_placed: bool,
+}
+
+/// A contiguous shard is cut where it first meets a row of its whole tensor, so that the main loop can take the rest.
+pub fn spans_of(tensor: &LiveTensor, dimensions: Vec<Dimension>) -> Vec<Span> {
+    let (count, size) = (tensor.value_count(), tensor.dtype.real().size());
+    let Some(at) = tensor.part.and_then(|part| part.at) else {
+        return vec![Span { values: 0..count, dimensions, is_placed: false }];
+    };
+    let at = at.in_units(element_count(tensor.shape), tensor.dtype.size() / size);
+    let is_contiguous = dimensions.is_empty() && at.run == Placement::WHOLE.run;
+    let head = if is_contiguous { count.min(at.start.wrapping_neg() % (4 * ROW / size) as u64) } else { 0 };
+    let span = |values: Range<u64>| {
+        // One run that is longer than any tensor counts as whole rows.
+        let [run, stride] = [at.run, at.stride].map(|length| length.min(1 << 62));
+        let placement = [(at.start + values.start, run), (stride, 0)];
+        let placement = placement.map(|(size, stride_in_bytes)| Dimension { size, stride_in_bytes });
+        Span { values, dimensions: [&dimensions[..], &placement].concat(), is_placed: true }
+    };
+    [0..head, head..count].into_iter().filter(|values| !values.is_empty()).map(span).collect()
+}
+
 impl Piece {
+    #[cfg(test)]
     pub fn all_of(tensor: &LiveTensor) -> impl ExactSizeIterator<Item = Self> + use<> {
-        let (value, value_count) = (tensor.dtype.real(), tensor.value_count());
+        Self::of_span(
+            tensor,
+            &Span { values: 0..tensor.value_count(), dimensions: Vec::new(), is_placed: false },
+        )
+    }
+
+    pub fn of_span(tensor: &LiveTensor, span: &Span) -> impl ExactSizeIterator<Item = Self> + use<> {
+        let (value, value_count) = (tensor.dtype.real(), span.values.end - span.values.start);
         let rows = value_count.div_ceil((4 * ROW / value.size()) as u64);
         let rows_per_tile = rows
             .div_ceil(TILES_TO_FILL_A_GPU)
             .next_multiple_of(WARPS)
             .clamp(ROWS_PER_TILE.0, ROWS_PER_TILE.1);
         let whole = Self {
-            tensor: tensor.address as Address,
+            tensor: tensor.address as Address + span.values.start * value.size() as u64,
+            dimension_count: if span.is_placed { IS_PLACED } else { 0 },
             value_count,
             rows_per_tile: rows_per_tile as u8,
             format: value as u8,
@@ -114,7 +154,7 @@ pub fn dimensions_of(tensor: &LiveTensor) -> Option<Vec<Dimension>> {
     if matches!(merged[..], [only] if only.stride_in_bytes == value_size) {
         merged.clear();
     }
-    (merged.len() <= MOST_DIMENSIONS).then_some(merged)
+    (merged.len() + 2 <= MOST_DIMENSIONS).then_some(merged)
 }
 
 #[repr(C)]
@@ -161,7 +201,8 @@ impl Table {
         self.pieces[self.piece_count as usize] = Piece {
             first_tile: self.tile_count as u16,
             first_dimension: first_dimension as u8,
-            dimension_count: dimensions.len() as u8,
+            dimension_count: dimensions.len() as u8 + piece.dimension_count
+                - 2 * (piece.dimension_count / IS_PLACED),
             ..piece
         };
         self.piece_count += 1;
@@ -174,6 +215,9 @@ impl Table {
 
     fn dimensions_in_use(&self) -> usize {
         let last = self.pieces[..self.piece_count as usize].last();
-        last.map_or(0, |last| usize::from(last.first_dimension + last.dimension_count))
+        let end = |last: &Piece| {
+            last.first_dimension + last.dimension_count % IS_PLACED + 2 * (last.dimension_count / IS_PLACED)
+        };
+        last.map_or(0, end).into()
     }
 }

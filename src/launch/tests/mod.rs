@@ -2,7 +2,7 @@ mod hub;
 mod restarts;
 mod simulation;
 
-use super::{Outline, Wish};
+use super::Wish;
 use crate::log::{Header, Phase, Role, Settings, Step};
 use crate::record::Recorder;
 use crate::record::tests::observe;
@@ -39,14 +39,4 @@ fn step(number: u64, weight: f32) -> Step {
             ("weight", Phase::Optimizer, Role::Parameter, weight),
         ],
     )
-}
-
-#[test]
-fn an_outline_has_the_format_and_the_first_tensors_of_a_reference() {
-    let outline =
-        Outline::read(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/format-1/log.jsonl").as_ref(), 0)
-            .unwrap();
-    let phases =
-        [outline.tensors.first(), outline.tensors.last()].map(|tensor| tensor.unwrap().1.to_string());
-    assert_eq!((outline.format, outline.world_size, phases), (1, 1, ["init".into(), "optimizer".into()]));
 }

@@ -34,6 +34,13 @@ pub fn cause(found: &Cause) -> String {
              how it is updated, copied or called."
         }
         Cause::AfterLastStep => "Look at what the script does to its models after its last step.",
+        Cause::FactorOfRanks { factor, is_world_size } => {
+            let ranks = if *is_world_size { "the world size" } else { "the size of a group of ranks" };
+            return match factor {
+                1.0.. => format!("It is {factor:.2} times the reference, which is {ranks}: it is summed where it should be averaged."),
+                _ => format!("It is {factor:.2} times the reference, which is one over {ranks}: it is divided once too often."),
+            };
+        }
         Cause::OneElement => CORRUPTION,
         Cause::OneSmallElement => {
             "One element changed a little. Rounding can do that, and so can corruption: run again to see whether it repeats."
@@ -233,6 +240,11 @@ fn replicas(rank: u32, base: u32, drift: ReplicaDrift) -> String {
             "They were never alike: broadcast the parameters, or seed every rank alike."
         }
         ReplicaDrift::Corruption => "Looks like silent data corruption on one of them.",
+        ReplicaDrift::NotReduced => {
+            return format!(
+                "Ranks {base} and {rank} hold the same parameter, and give it other gradients: it is not reduced over them."
+            );
+        }
         ReplicaDrift::Unknown => {
             "Check that gradients are reduced, and clipped and applied alike on every rank."
         }

@@ -99,6 +99,17 @@ fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
         Gap::ReplicasOfUnequalLength => {
             "the ranks took different numbers of steps, so their parameters cannot be paired to the end".into()
         }
+        Gap::ShardsMissing(own) => {
+            format!("the ranks' shards do not cover {}; check that every rank records them, or leave them out with --ignore", names(own))
+        }
+        Gap::NeedsAllRanks { reference, log } => {
+            let first = if log.is_some() { "put" } else { "record with --generate-log run.jsonl on each node, put" };
+            format!(
+                "the run is sharded otherwise than the reference, and this samerun has seen only some of its ranks; {first} all \
+                 ranks' logs in one folder, and finish with: samerun compare {reference} {} --allow rounding",
+                log.as_deref().unwrap_or("run.jsonl")
+            )
+        }
         Gap::StoppedForAnother => "the comparison was stopped before its end".into(),
         Gap::NoTwoLogsAlike => {
             "nothing was compared: no two logs have the same configuration, environment and rank; run one workload on equal \
@@ -137,6 +148,7 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
     Some(match gap {
         Gap::OnNode { gap, .. } => return left_out(gap, question),
         Gap::StepsOnlyIn { side: own, steps, .. } => format!("{}: only in the {}", spans(steps), side(*own)),
+        Gap::OnlyIn { item: Item::Term, names: own, .. } => format!("{}: not yet summed over the ranks", names(own)),
         Gap::OnlyIn { side: own, item: Item::Compiled, names: lone } => {
             format!("{}: hidden by torch.compile in the {}", names(lone), side(own.other()))
         }
@@ -157,6 +169,9 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::NewerThanReference { step } => {
             format!("step {step}, which holds only values that the script added; a new reference would have them")
         }
+        Gap::PassesOfRanks => "each rank's own activations, losses, added values and gradients before their reduction".into(),
+        Gap::Samples => "whether every step saw the same samples: their inputs are cut or padded otherwise".into(),
+        Gap::OnlyNorms(own) => format!("all but the norms of {}, whose elements' places are not known alike on both sides", names(own)),
         Gap::NewerKinds => {
             "what a new reference would add: frozen weights, models that no gradient reaches, the insides of wrapped \
              optimizers, and the models after the last step".into()

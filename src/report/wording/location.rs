@@ -35,6 +35,14 @@ pub fn location(location: &Location) -> String {
         Detail::Secret => format!("{name} differs, and is not shown since it may be a secret"),
         Detail::Values(change) => values(location, change),
         Detail::SplitOnly => "the batch is split differently, though the accumulated gradients agree".into(),
+        Detail::OtherSamples(None) => {
+            format!("{name}: over all ranks and microbatches, the samples are other ones")
+        }
+        Detail::OtherSamples(Some([old, new])) => {
+            format!(
+                "{name}: over all ranks and microbatches, the reference has {old} samples and the run {new}"
+            )
+        }
         Detail::Metric([old, new]) => {
             let size =
                 location.relative_l2.map(|relative| format!("; relative difference {:.2}", Number(relative)));
@@ -54,6 +62,10 @@ pub fn location(location: &Location) -> String {
         Detail::UpdateJump(factor) => {
             format!("every group's update is at least {:.2} times that of the step before", Number(*factor))
         }
+    };
+    let text = match &location.in_run {
+        Some(own) => format!("{text} (the run calls it {own})"),
+        None => text,
     };
     match &location.node {
         Some(node) => format!("on {node}, {text}"),

@@ -3,12 +3,14 @@
 mod cause;
 mod gap;
 mod location;
+mod pairing;
 
 use serde_json::Value;
 
 pub use cause::cause;
 pub use gap::{Remedies, left_out, obstacle, unread, unseen};
 pub use location::{location, place};
+pub use pairing::pairing;
 
 use crate::log::import::UNDATED;
 use crate::log::{Number, Role};

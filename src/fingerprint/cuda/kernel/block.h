@@ -2,6 +2,8 @@
 #pragma once
 #include "keys.h"
 
+constexpr u32 MOST_ROWS_PER_TILE = 128;
+
 struct Block {
   // Each thread has a column of these two. Registers cannot be indexed by a bucket or a bin.
   float sketches[BUCKETS][THREADS];
@@ -12,6 +14,8 @@ struct Block {
   // Each warp has a record for the main loop and one for the careful loop.
   u64 records[2 * WARPS][FIELDS];
   bool is_last;
+  // For each of the tile's rows that the main loop takes, the row of the whole tensor that it is.
+  u64 whole_rows[MOST_ROWS_PER_TILE];
 };
 
 INLINE u64 identity_of(u32 field) { return field == NEGATED_MIN || field == MAX ? bits_of(-infinity()) : 0; }
@@ -31,6 +35,7 @@ struct Share {
   u32 rows;
 
   INLINE u32 lane() const { return thread % LANES; }
+  INLINE u64 whole_row(u32 index) const { return block.whole_rows[warp + index * WARPS]; }
   INLINE u64 row(u32 index) const { return first_row + index * WARPS; }
 
   // Every lane of the warp must call this, once for each field.

@@ -126,6 +126,16 @@ public:
   }
 };
 
+// A shard's value may lie anywhere in a word of the whole tensor, beside earlier values of its own run.
+INLINE void add_placed(const Table &table, const Share &share, WordSums &words, u64 local, u64 whole, u64 raw) {
+  u32 size = share.piece.value_size, byte = whole * size % 4;
+  u64 before = 0, run = placement_of(table, share.piece).run;
+  ROLLED for (u32 back = 1; back * size <= byte && back <= local % run; back++)
+    before |= Cursor(table, share.piece).next(local - back) << 8 * (byte - back * size);
+  ROLLED for (u32 half = 0; 4 * half < size; half++)
+    words.add_to_word(whole * size / 4 + half, before, u32(raw >> 32 * half << 8 * byte), share.lane());
+}
+
 // Reads all of the rows from `rows_done` on, and the values of the unusual rows before them.
 INLINE void careful_loop(const Table &table, const Share &share, u32 rows_done) {
   const Piece &piece = share.piece;
@@ -151,11 +161,14 @@ INLINE void careful_loop(const Table &table, const Share &share, u32 rows_done) 
         low |= bit < 64 ? raw << bit : 0;
         high |= bit < 64 ? 0 : raw << (bit - 64);
         double value = decode(piece.format, raw);
-        values.add(value, key, first % ROW + offset);
+        u64 whole = placement_of(table, piece).index(first + offset);
+        values.add(value, piece.is_placed ? key_of_row(whole / ROW) : key, whole % ROW);
+        if (is_new && piece.is_placed)
+          add_placed(table, share, words, first + offset, whole, raw);
         if (is_new && piece.following != NOT_FOLLOWED)
           change.add(float(value), piece.previous[first + offset]);
       }
-      if (is_new)
+      if (is_new && !piece.is_placed)
         words.add(vector, {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}}, COLUMNS.digests[first_word / 4]);
     }
     words.end_row(row);

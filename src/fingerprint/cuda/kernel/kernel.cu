@@ -21,17 +21,20 @@ INLINE u32 piece_of_tile(const Table &table, u32 tile) {
 INLINE u32 rows_of_warp(u64 first, u64 end) { return end > first ? u32(end - first + WARPS - 1) / WARPS : 0; }
 
 // The main loop takes the rows before this one.
-INLINE u64 end_of_main_loop(const Piece &piece) {
+INLINE u64 end_of_main_loop(const Piece &piece, const Placement &at) {
   bool is_common = piece.format == FLOAT32 || piece.format == BFLOAT16 || piece.format == FLOAT16;
-  bool has_vectors = piece.dimension_count == 0 && reinterpret_cast<u64>(piece.tensor) % 16 == 0;
-  return is_common && has_vectors ? piece.value_count * piece.value_size / (4 * ROW) : 0;
+  bool has_vectors = piece.dimension_count == 0 && reinterpret_cast<u64>(piece.tensor) % 16 == 0 &&
+                     (piece.following == NOT_FOLLOWED || reinterpret_cast<u64>(piece.previous) % 16 == 0);
+  bool has_whole_rows = (at.start | at.run | at.stride) * piece.value_size % (4 * ROW) == 0;
+  return is_common && has_vectors && has_whole_rows ? piece.value_count * piece.value_size / (4 * ROW) : 0;
 }
 
 // Leaves the sums of each warp in the block's records.
 INLINE void read_tile(const Table &table, const Piece &piece, u32 tile, Block &block) {
   u64 first = piece.first_row + tile * piece.rows_per_tile, end_of_piece = piece.first_row + piece.rows;
   u64 end = first + piece.rows_per_tile < end_of_piece ? first + piece.rows_per_tile : end_of_piece;
-  u64 main_end = end_of_main_loop(piece) < end ? end_of_main_loop(piece) : end;
+  u64 main_end = end_of_main_loop(piece, placement_of(table, piece));
+  main_end = main_end < end ? main_end : end;
   auto share_of = [&](u32 thread, u32 first_record) {
     u32 warp = warp_of(thread);
     u64 *record = block.records[first_record + warp];
@@ -44,6 +47,12 @@ INLINE void read_tile(const Table &table, const Piece &piece, u32 tile, Block &b
     block.unusual_rows[thread] = 0;
     if (thread < WARPS)
       block.has_unusual_rows[thread] = false;
+    if (thread < MOST_ROWS_PER_TILE) {
+      u32 values_per_row = 4 * ROW / piece.value_size;
+      u64 row = first + thread;
+      block.whole_rows[thread] =
+          piece.is_placed ? placement_of(table, piece).index(row * values_per_row) / values_per_row : row;
+    }
     if (thread == STAMPS)
       block.records[0][STAMPS] = piece.stamp;
   });

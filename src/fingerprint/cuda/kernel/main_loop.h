@@ -126,8 +126,9 @@ class MainLoop {
         vectors[vector] = load_words(start + 4 * first_word_of(vector, 0));
       UNROLLED for (u32 vector = 0; vector < VECTORS_PER_LANE; vector++)
         words.add(vector, vectors[vector], keys[vector]);
-      words.end_row(row);
-      if (!values.add<FORMAT>(row, vectors, weights))
+      u64 whole_row = share.whole_row(index);
+      words.end_row(whole_row);
+      if (!values.add<FORMAT>(whole_row, vectors, weights))
         unusual_rows |= 1u << index;
       if (FOLLOWS)
         follow<FORMAT>(row, start);

@@ -16,6 +16,15 @@ struct Dimension {
   u64 stride_in_bytes;
 };
 
+// A shard's values come in runs of `run`, and run k begins at the whole tensor's value `start + k * stride`.
+struct Placement {
+  u64 start, run, stride;
+
+  INLINE u64 index(u64 local) const {
+    return local < run ? start + local : start + local / run * stride + local % run;
+  }
+};
+
 // Consecutive rows of one tensor's words. Each block reads one tile of them.
 struct Piece {
   const u8 *tensor;
@@ -33,7 +42,9 @@ struct Piece {
   Following following;
   // The innermost comes first. A contiguous tensor has none.
   u8 first_dimension;
-  u8 dimension_count;
+  u8 dimension_count : 7;
+  // Whether a `Placement` follows its dimensions, in the room of two more.
+  u8 is_placed : 1;
 };
 
 constexpr u32 MOST_PIECES = 56;
@@ -48,6 +59,11 @@ struct Table {
   Piece pieces[MOST_PIECES];
   Dimension dimensions[MOST_DIMENSIONS];
 };
+
+INLINE Placement placement_of(const Table &table, const Piece &piece) {
+  const Dimension *at = table.dimensions + piece.first_dimension + piece.dimension_count;
+  return piece.is_placed ? Placement{at[0].size, at[0].stride_in_bytes, at[1].size} : Placement{0, 1ull << 62, 1ull << 62};
+}
 
 static_assert(sizeof(Table) == 4056, "table.rs asserts the same size");
 

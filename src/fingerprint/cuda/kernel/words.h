@@ -18,6 +18,15 @@ public:
     }
   }
 
+  // Adds `more` to the word of this index, whose bits so far are `before`. `lane` is the caller's.
+  INLINE void add_to_word(u64 index, u64 before, u64 more, u32 lane) {
+    u32 column = index % ROW;
+    digest += more * COLUMNS.digests[column / 4].at[column % 4] * key_of_row(index / ROW).digest();
+    sum += more;
+    weighted += more * (index + 1 - first_word_of(0, lane));
+    squares += more * (2 * before + more);
+  }
+
   INLINE void end_row(u64 row) {
     digest += row_digest * key_of_row(row).digest();
     weighted += row_sum * (row * ROW);

@@ -2,6 +2,7 @@
 
 mod kernel;
 mod queue;
+mod shards;
 
 use super::emulator::Emulator;
 use super::*;
@@ -17,13 +18,14 @@ struct Owned {
     /// It is aligned for vectors, and the tensor begins `offset` bytes into it.
     memory: Vec<u128>,
     offset: usize,
+    part: Option<Part>,
 }
 
 impl Owned {
     fn new(dtype: Dtype, shape: Vec<u64>, strides: Vec<u64>, offset: usize, bytes: &[u8]) -> Self {
         let mut memory = vec![0; (offset + bytes.len()).div_ceil(16)];
         bytemuck::cast_slice_mut(&mut memory)[offset..][..bytes.len()].copy_from_slice(bytes);
-        Self { dtype, shape, strides, memory, offset }
+        Self { dtype, shape, strides, memory, offset, part: None }
     }
 
     fn contiguous(dtype: Dtype, bytes: &[u8]) -> Self {
@@ -52,7 +54,10 @@ impl Owned {
         // SAFETY: every test keeps its tensors until it has waited for them.
         let live =
             unsafe { LiveTensor::new(self.dtype, &self.shape, Some(&self.strides), address, location) };
-        let Reading::Started(observation) = queue.read(live, followed).unwrap() else { panic!("refused") };
+        let Reading::Started(observation) = queue.read(live.as_part(self.part.as_ref()), followed).unwrap()
+        else {
+            panic!("refused")
+        };
         observation
     }
 

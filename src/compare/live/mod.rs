@@ -1,19 +1,19 @@
 //! Joins the steps of a run, as they come, with those of a reference log.
 
+mod step;
+
 use std::collections::VecDeque;
 
+use super::across::Adapter;
 use super::align::Alignment;
-use super::differences;
 use super::judge::Judge;
 use super::lone::LoneTensors;
 use super::setup::Setup;
 use super::tracer::Tracer;
-use super::{Comparison, Options};
+use super::{Comparison, Logs, Options};
 use crate::failure::Failure;
 use crate::log::{Header, Reader, Step, Unseen};
-use crate::verdict::{Concern, Coverage, Gap, Observed, Outcome, Side, Spans, Warnings};
-
-const RECENT_ALIGNMENTS: usize = 8;
+use crate::verdict::{Coverage, Gap, Observed, Outcome, Side, Spans, Warnings};
 
 /// Whether a comparison wants another step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,9 +28,13 @@ pub enum Progress {
 
 /// A comparison that is under way.
 pub struct LiveComparison {
-    reference: Reader,
+    reference: Logs,
+    /// Each side's, until the first step in common has shown whether it needs an adapter.
+    headers: Option<[Vec<Header>; 2]>,
+    adapter: Option<Adapter>,
+    is_live: bool,
     /// A step of the reference that the run has not reached.
-    ahead: Option<Step>,
+    ahead: Option<Vec<Step>>,
     reference_failure: Option<Failure>,
     options: Options,
     alignments: VecDeque<Alignment>,
@@ -40,7 +44,7 @@ pub struct LiveComparison {
     coverage: Coverage,
     lone: LoneTensors,
     /// The run's models after its last step.
-    final_state: Option<Step>,
+    final_state: Option<Vec<Step>>,
     /// Whether the run has kinds of tensors that the reference's version did not record.
     has_newer_kinds: bool,
     /// Each side's microbatches in the first step that they cut differently.
@@ -61,20 +65,32 @@ pub struct LiveComparison {
 }
 
 /// Compares two logs.
-pub fn compare_logs(reference: Reader, mut run: Reader, options: Options) -> Comparison {
+pub fn compare_logs(reference: Reader, run: Reader, options: Options) -> Comparison {
+    compare_all(reference.into(), run.into(), options, false)
+}
+
+/// With `is_across_layouts`, each side has all its ranks.
+pub(super) fn compare_all(
+    reference: Logs,
+    mut run: Logs,
+    options: Options,
+    is_across_layouts: bool,
+) -> Comparison {
     let needs_metrics = needs_metrics(&options, &reference) || run.format() == 1;
     if !needs_metrics {
         run.skip_metrics();
     }
-    let mut comparison = LiveComparison::reading(reference, run.header(), options, needs_metrics);
+    let mut comparison =
+        LiveComparison::reading(reference, run.headers(), options, needs_metrics, is_across_layouts);
+    comparison.is_live = false;
     let failure = loop {
-        match run.next_step() {
-            Ok(Some(step)) if comparison.push(&step) == Progress::Continue => {}
+        match run.next_steps() {
+            Ok(Some(steps)) if comparison.push_ranks(&steps) == Progress::Continue => {}
             other => break other.err().map(Failure::from),
         }
     };
-    let unseen = run.unseen().to_vec();
-    comparison.final_state = run.final_state().cloned();
+    let unseen = run.unseen();
+    comparison.final_state = run.final_states();
     if comparison.progress == Progress::Diverged && comparison.tracer.is_some() {
         comparison.trace_the_rest(run);
     }
@@ -82,22 +98,36 @@ pub fn compare_logs(reference: Reader, mut run: Reader, options: Options) -> Com
 }
 
 /// Between check steps, the metrics are all the norms that a log of format 1 has.
-fn needs_metrics(options: &Options, reference: &Reader) -> bool {
+fn needs_metrics(options: &Options, reference: &Logs) -> bool {
     options.trace || reference.format() == 1
 }
 
 impl LiveComparison {
     /// Starts a comparison with a run that has this header.
     pub fn new(reference: Reader, run: &Header, options: Options) -> Self {
+        let reference = reference.into();
         let needs_metrics = needs_metrics(&options, &reference);
-        Self::reading(reference, run, options, needs_metrics)
+        Self::reading(reference, vec![run.clone()], options, needs_metrics, false)
     }
 
-    fn reading(mut reference: Reader, run: &Header, options: Options, needs_metrics: bool) -> Self {
+    /// The same for a run that is sharded otherwise, with the headers of all its ranks.
+    pub fn across_layouts(reference: Logs, run: Vec<Header>, options: Options) -> Self {
+        let needs_metrics = needs_metrics(&options, &reference);
+        Self::reading(reference, run, options, needs_metrics, true)
+    }
+
+    fn reading(
+        mut reference: Logs,
+        headers: Vec<Header>,
+        options: Options,
+        needs_metrics: bool,
+        is_across_layouts: bool,
+    ) -> Self {
         if !needs_metrics {
             reference.skip_metrics();
         }
-        let setup = Setup::new(reference.header(), run);
+        let run = &headers[0].clone();
+        let setup = Setup::new(reference.header(), run, is_across_layouts);
         Self {
             judge_before_range: Some(Judge::new(setup.clone(), options.tolerance)),
             judge: Judge::new(setup, options.tolerance),
@@ -106,6 +136,9 @@ impl LiveComparison {
             lone: LoneTensors::new(options.allow_rounding, [reference.header().compiled, run.compiled]),
             final_state: None,
             has_newer_kinds: false,
+            headers: Some([reference.headers(), headers]),
+            adapter: None,
+            is_live: true,
             reference,
             ahead: None,
             reference_failure: None,
@@ -127,14 +160,19 @@ impl LiveComparison {
 
     /// Takes the run's next step.
     pub fn push(&mut self, run: &Step) -> Progress {
-        let steps = self.options.steps;
+        self.push_ranks(std::slice::from_ref(run))
+    }
+
+    /// The same with the step of each rank.
+    pub fn push_ranks(&mut self, ranks: &[Step]) -> Progress {
+        let (steps, run) = (self.options.steps, &ranks[0]);
         if self.progress != Progress::Continue {
             return self.progress;
         }
         if steps.last.is_none_or(|last| run.number <= last) {
             self.skip_reference_before(run.number);
-            match self.ahead.take_if(|reference| reference.number == run.number) {
-                Some(reference) => self.compare(&reference, run),
+            match self.ahead.take_if(|reference| reference[0].number == run.number) {
+                Some(reference) => self.compare_ranks(&reference, ranks),
                 None if self.is_repeat(run.number) => {}
                 None => self.take_lone_step(run),
             }
@@ -152,12 +190,12 @@ impl LiveComparison {
     }
 
     /// Takes the run's models as they are after its last step.
-    pub fn push_final(&mut self, state: Step) {
+    pub fn push_final(&mut self, state: Vec<Step>) {
         self.final_state = Some(state);
     }
 
     /// Prepares for a restart that repeats steps. `reference` is the same log, opened again. Findings stay.
-    pub fn go_back(&mut self, mut reference: Reader) {
+    pub fn go_back(&mut self, mut reference: Logs) {
         if !needs_metrics(&self.options, &reference) {
             reference.skip_metrics();
         }
@@ -183,7 +221,7 @@ impl LiveComparison {
         let reached_the_end = steps.last.is_some() && steps.last == self.coverage.last_step();
         // Steps that a restart undid and did not take again are missing from the run.
         self.furthest_step = self.latest_step;
-        if !was_stopped && !reached_the_end {
+        if !was_stopped && !reached_the_end && self.reference_failure.is_none() {
             self.skip_reference_before(steps.last.map_or(u64::MAX, |last| last.saturating_add(1)));
         }
         let is_to_the_end = !was_stopped && steps.last.is_none() && !self.options.only_parameters;
@@ -201,7 +239,8 @@ impl LiveComparison {
             }
         }
 
-        let mut gaps = Vec::from_iter(self.splits.map(Gap::Microbatches));
+        let (pairing, mut gaps, has_same_samples) = self.adapter.map(Adapter::finish).unwrap_or_default();
+        gaps.extend(self.splits.map(Gap::Microbatches));
         if !self.splits_without_gradients.is_empty() {
             evidence.gaps.insert(0, Gap::SplitWithoutGradients(self.splits_without_gradients));
         }
@@ -228,6 +267,8 @@ impl LiveComparison {
             steps_differing: self.steps_differing,
             identical_steps: self.identical_steps.filter(|&[_, last]| has_result || last == 0),
             metrics: Vec::new(),
+            pairing,
+            has_same_samples,
             drift,
             differences: self.judge.setup.differences,
             warnings: self.warnings,
@@ -237,8 +278,10 @@ impl LiveComparison {
 
     /// Returns the side that alone has one. The other was then stopped, or has another length, which is a gap itself.
     fn compare_final_states(&mut self) -> Option<Side> {
-        match (self.reference.final_state().cloned(), self.final_state.take()) {
-            (Some(reference), Some(run)) if reference.number == run.number => self.compare(&reference, &run),
+        match (self.reference.final_states(), self.final_state.take()) {
+            (Some(reference), Some(run)) if reference[0].number == run[0].number => {
+                self.compare_ranks(&reference, &run)
+            }
             (None, Some(_)) if self.reference.format() == 1 => self.has_newer_kinds = true,
             (None, Some(_)) => return Some(Side::Run),
             (Some(_), None) => return Some(Side::Reference),
@@ -268,123 +311,17 @@ impl LiveComparison {
 
     /// Reads on until `ahead` holds step `number` or a later one, or the reference ends.
     fn skip_reference_before(&mut self, number: u64) {
-        while self.ahead.as_ref().is_none_or(|step| step.number < number) {
-            if let Some(skipped) = self.ahead.take() {
+        while self.ahead.as_ref().is_none_or(|step| step[0].number < number) {
+            if let Some([skipped, ..]) = self.ahead.take().as_deref() {
                 if self.options.steps.contains(skipped.number) && !self.is_repeat(skipped.number) {
                     self.coverage.add_lone_step(Side::Reference, skipped.number);
                 }
             }
-            match self.reference.next_step() {
+            match self.reference.next_steps() {
                 Ok(Some(step)) => self.ahead = Some(step),
                 Ok(None) => return,
                 Err(error) => return self.reference_failure = Some(error.into()),
             }
-        }
-    }
-
-    /// Draws the steps after the divergence, which change no finding.
-    fn trace_the_rest(&mut self, mut run: Reader) {
-        let steps = self.options.steps;
-        let mut reference = None::<Step>;
-        while let Some(run) = run.next_step().ok().flatten().filter(|run| steps.contains(run.number)) {
-            while reference.as_ref().is_none_or(|reference| reference.number < run.number) {
-                let Ok(next @ Some(_)) = self.reference.next_step() else { return };
-                reference = next;
-            }
-            if let Some(reference) = reference.as_ref().filter(|reference| reference.number == run.number) {
-                let (known, _) = self.align(reference, &run);
-                let differences = differences::list(&self.alignments[known], reference, &run);
-                if let Some(tracer) = &mut self.tracer {
-                    tracer.step(reference, &run, &differences, false);
-                }
-            }
-        }
-    }
-
-    /// The index of these steps' alignment, and whether it is new.
-    fn align(&mut self, reference: &Step, run: &Step) -> (usize, bool) {
-        let only_parameters = self.options.only_parameters;
-        let is_split = !only_parameters && reference.is_split_unlike(run);
-        let is_theirs = |alignment: &Alignment| alignment.is_for(&reference.layout, &run.layout, is_split);
-        if let Some(known) = self.alignments.iter().position(is_theirs) {
-            return (known, false);
-        }
-        let mut alignment = Alignment::new(&reference.layout, &run.layout, is_split);
-        if only_parameters {
-            alignment.keep_only_parameters();
-        }
-        self.has_newer_kinds |= self.reference.format() == 1
-            && self.reference.header().source == "record"
-            && alignment.leave_out_newer();
-        alignment.leave_out(|name| self.coverage.ignores(name));
-        self.lone.set_unseen_apart(&mut alignment, [reference, run]);
-        self.alignments.push_front(alignment);
-        self.alignments.truncate(RECENT_ALIGNMENTS);
-        (0, true)
-    }
-
-    fn compare(&mut self, reference: &Step, run: &Step) {
-        let is_in_range = self.options.steps.contains(run.number);
-        if !is_in_range && self.judge_before_range.is_none() {
-            return;
-        }
-        if is_in_range && let Some(earlier) = self.judge_before_range.take() {
-            self.alignments.clear();
-            if earlier.divergence.is_none() {
-                self.judge.go_on_from(earlier);
-            }
-        }
-        let (known, is_new) = self.align(reference, run);
-        let alignment = &self.alignments[known];
-        let differences = differences::list(alignment, reference, run);
-        if let Some(earlier) = &mut self.judge_before_range {
-            return earlier.step(alignment, [reference, run], &differences);
-        }
-        self.judge.step(alignment, [reference, run], &differences);
-
-        if is_new {
-            self.lone.add(&mut self.coverage, &self.judge.noise, alignment, [reference, run]);
-        }
-        self.lone.follow(&mut self.coverage, alignment, reference);
-        if run.is_final() {
-            return;
-        }
-        self.splits = self.splits.or(alignment.splits);
-        if alignment.splits.is_some() && !alignment.has_result {
-            self.splits_without_gradients.add(run.number);
-        }
-        if self.is_repeat(run.number) {
-            if !differences.is_empty() {
-                self.steps_differing = self.steps_differing.max(1);
-                let agreed_until =
-                    |[first, last]: [u64; 2]| Some([first, last.min(run.number.checked_sub(1)?)]);
-                self.identical_steps =
-                    self.identical_steps.and_then(agreed_until).filter(|[first, last]| first <= last);
-            }
-            return;
-        }
-        // The initial state alone says nothing about training, unless it is all that the user asked for.
-        let counts = run.number > 0 || self.options.steps.last == Some(0);
-        self.coverage.add_step(run.number, alignment.has_result && counts);
-
-        if let Some(tracer) = &mut self.tracer {
-            let is_onset =
-                self.judge.divergence.as_ref().is_some_and(|first| first.location.step == run.number);
-            tracer.step(reference, run, &differences, is_onset);
-            if !differences.is_empty()
-                && self.options.tolerance.is_none()
-                && (is_onset || self.judge.divergence.is_none())
-            {
-                tracer.band(run.number, self.judge.noise.gradient_limit());
-            }
-        }
-        if [reference, run].iter().all(|step| step.loss.is_some_and(|loss| !loss.0.is_finite())) {
-            self.warnings.add(run.number, Concern::NonFiniteOnBothSides { metric: None });
-        }
-        self.steps_compared += u64::from(run.number > 0);
-        self.steps_differing += u64::from(!differences.is_empty() || alignment.splits.is_some());
-        if self.steps_differing == 0 {
-            self.identical_steps.get_or_insert([run.number; 2])[1] = run.number;
         }
     }
 }

@@ -1,0 +1,163 @@
+//! Pairs the inputs and the modules' outputs of a port, whose modules have other names and other bounds.
+
+use std::collections::{HashMap, HashSet};
+
+use super::flat::{Flat, Tensor};
+use super::pairing::Pairing;
+use crate::compare::limits;
+use crate::compare::noise::module_of;
+use crate::fingerprint::Distance;
+use crate::log::Role;
+use crate::pattern::Rename;
+
+/// Outputs that are further apart than this may be two things, rather than one with a fault.
+const FAR: f64 = 0.05;
+/// A fault shows in the gradients by at least this share of its size.
+const TRACE: f64 = 0.05;
+
+/// For each side's role and name, the reference's name.
+#[derive(Default)]
+pub struct Passes([HashMap<(Role, String), String>; 2]);
+
+impl Passes {
+    /// Takes the first step. `gradients` is the relative distance between its gradients.
+    pub fn new(
+        step: [&Flat; 2],
+        pairing: &Pairing,
+        renames: &[Rename],
+        gradients: f64,
+        epsilon: f64,
+    ) -> Self {
+        let mut passes = Self::default();
+        let of_role = |role: Role| {
+            step.map(|side| {
+                side.tensors
+                    .iter()
+                    .filter(|tensor| tensor.slot.role == role && tensor.slot.microbatch == Some(0))
+                    .collect::<Vec<_>>()
+            })
+        };
+        passes.pair_inputs(of_role(Role::Input));
+
+        let is_agreeing = |distance: f64| distance <= limits::at_onset(epsilon) / 4.0;
+        let is_explained = |distance: f64| is_agreeing(distance) || TRACE * distance <= gradients;
+        let [old, new] = of_role(Role::Activation);
+        let by_name: HashMap<_, _> = new.iter().map(|tensor| (tensor.slot.name.as_str(), *tensor)).collect();
+        let modules = modules(pairing);
+        for own in &old {
+            let name = &own.slot.name;
+            let (module, call) = name.split_at(name.find('#').unwrap_or(name.len()));
+            let renamed = modules.get(module).map(|module| format!("{module}{call}"));
+            let renamed = renamed.or_else(|| renames.iter().find_map(|rename| rename.apply(name)));
+            if let Some(other) = renamed.and_then(|name| by_name.get(name.as_str()))
+                && distance(own, other).is_some_and(|distance| distance <= FAR || is_explained(distance))
+            {
+                passes.pair(own, other);
+            }
+        }
+
+        // A module without parameters is known by its output, and by the paired module before it.
+        let [old_stretches, mut new_stretches] =
+            [0, 1].map(|side| passes.stretches(side, [&old, &new][side]));
+        for (before, stretch) in old_stretches {
+            let Some(others) = new_stretches.get_mut(&before) else { continue };
+            for own in stretch {
+                let distances = (0..)
+                    .zip(others.iter())
+                    .filter_map(|(index, other)| Some((index, distance(own, other)?)));
+                if let Some((index, distance)) = distances.min_by(|a, b| a.1.total_cmp(&b.1))
+                    && distance <= FAR
+                    && is_explained(distance)
+                {
+                    passes.pair(own, others.remove(index));
+                }
+            }
+        }
+
+        let [old, new] = of_role(Role::ActivationGradient).map(|side| {
+            side.into_iter()
+                .filter_map(|tensor| Some((tensor.slot.name.strip_suffix(".grad")?, tensor)))
+                .collect::<HashMap<_, _>>()
+        });
+        for (name, other) in new {
+            let own = passes.name(1, &Role::Activation, name).and_then(|name| old.get(name));
+            if let Some(own) = own.filter(|own| distance(own, other).is_some_and(is_explained)) {
+                passes.pair(own, other);
+            }
+        }
+        passes
+    }
+
+    pub fn name(&self, side: usize, role: &Role, name: &str) -> Option<&str> {
+        self.0[side].get(&(role.clone(), name.into())).map(String::as_str)
+    }
+
+    /// The run's name for one of the reference's.
+    pub fn in_run(&self, name: &str) -> Option<&str> {
+        self.0[1].iter().find(|(_, own)| *own == name).map(|((_, name), _)| name.as_str())
+    }
+
+    fn pair(&mut self, own: &Tensor, other: &Tensor) {
+        for (names, Tensor { slot, .. }) in self.0.iter_mut().zip([own, other]) {
+            names.insert((slot.role.clone(), slot.name.clone()), own.slot.name.clone());
+        }
+    }
+
+    /// By their bits, and else by their names. The first of each side is the data, whatever it holds.
+    fn pair_inputs(&mut self, [old, new]: [Vec<&Tensor>; 2]) {
+        let tests: [&dyn Fn(usize, usize) -> bool; 3] = [
+            &|own, other| old[own].tag == new[other].tag,
+            &|own, other| old[own].slot.name == new[other].slot.name,
+            &|own, other| own + other == 0 && old[own].slot.dtype == new[other].slot.dtype,
+        ];
+        let mut paired = [HashSet::new(), HashSet::new()];
+        for fits in tests {
+            for own in 0..old.len() {
+                let mut free =
+                    (0..new.len()).filter(|other| !paired[0].contains(&own) && !paired[1].contains(other));
+                if let Some(other) =
+                    free.find(|&other| old[own].count() == new[other].count() && fits(own, other))
+                {
+                    self.pair(old[own], new[other]);
+                    paired[0].insert(own);
+                    paired[1].insert(other);
+                }
+            }
+        }
+    }
+
+    /// The outputs without a partner, by the last one before them that has one.
+    fn stretches<'a>(&self, side: usize, outputs: &[&'a Tensor]) -> HashMap<String, Vec<&'a Tensor>> {
+        let (mut stretches, mut before) = (HashMap::<_, Vec<_>>::new(), "");
+        for &output in outputs {
+            match self.name(side, &Role::Activation, &output.slot.name) {
+                Some(name) => before = name,
+                None => stretches.entry(before.to_owned()).or_default().push(output),
+            }
+        }
+        stretches
+    }
+}
+
+/// The run's module for each of the reference's whose parameters it has one to one.
+fn modules(pairing: &Pairing) -> HashMap<&str, &str> {
+    let single = pairing.pairs.iter().filter_map(|pair| match (&pair.reference[..], &pair.run[..]) {
+        ([old], [new]) => Some((module_of(old), module_of(new).trim_end_matches("[T]"))),
+        _ => None,
+    });
+    single.collect()
+}
+
+/// `None` if the two cannot be one tensor.
+pub fn distance(own: &Tensor, other: &Tensor) -> Option<f64> {
+    let [old, new] = [own.norm?, other.norm?];
+    let in_norm = (new - old).abs() / old.max(f64::MIN_POSITIVE);
+    let distance = match own.own.zip(other.own).filter(|_| own.is_keyed && other.is_keyed) {
+        _ if own.tag == other.tag => 0.0,
+        Some((old, new)) => Distance::between(&old.values, &new.values).relative(),
+        None => in_norm,
+    };
+    // The same values in another order, as with the batch in the second dimension.
+    let is_reordered = distance > 0.5 && in_norm < 1e-4;
+    (own.count() == other.count() && !is_reordered).then_some(distance)
+}

@@ -1,0 +1,105 @@
+//! Pairs hyperparameters by the parameters that they govern, and not by the position of their group.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::pairing::Pairing;
+use super::ranks::without_rank;
+use crate::log::{Header, Step};
+
+/// These belong to a whole optimizer.
+const OF_NO_GROUP: [&str; 3] = ["loss_scale", "skipped_for_overflow", "wrapper."];
+const ONLY_GROUP: &str = "*";
+
+/// For each pair of groups that share a parameter: each side's rank, and the form of its settings' names.
+#[derive(Default)]
+pub struct Governors(BTreeSet<[(String, usize); 2]>);
+
+impl Governors {
+    pub fn new(headers: &[Vec<Header>; 2], pairing: &Pairing) -> Self {
+        let groups = headers.each_ref().map(|ranks| {
+            let mut groups = HashMap::new();
+            for (rank, header) in ranks.iter().enumerate() {
+                for group in &header.parameter_groups {
+                    for name in &group.parameters {
+                        groups.entry(name.as_str()).or_insert((group.settings.clone(), rank));
+                    }
+                }
+            }
+            groups
+        });
+        let governors = |side: usize, names: &[String]| -> Vec<(String, usize)> {
+            if groups[side].is_empty() {
+                return vec![(ONLY_GROUP.into(), 0)];
+            }
+            names
+                .iter()
+                .filter_map(|name| groups[side].get(uncut(&without_rank(name)).as_str()).cloned())
+                .collect()
+        };
+        let mut pairs = BTreeSet::new();
+        for pair in &pairing.pairs {
+            for old in governors(0, &pair.reference) {
+                pairs.extend(governors(1, &pair.run).into_iter().map(|new| [old.clone(), new]));
+            }
+        }
+        Self(pairs)
+    }
+
+    /// Each side's hyperparameters, under the reference's names.
+    pub fn settings(&self, steps: [&[Step]; 2]) -> [Vec<(String, String)>; 2] {
+        let all = |side: usize, rank: usize| {
+            steps[side]
+                .get(rank)
+                .into_iter()
+                .flat_map(|step| step.layout.settings.iter().cloned().zip(step.settings.iter().cloned()))
+        };
+        let is_of_group = |name: &str| !OF_NO_GROUP.iter().any(|own| name.contains(own));
+        let governed = |side: usize, (form, rank): &(String, usize)| -> Vec<_> {
+            let (before, after) = form.split_once('*').unwrap_or_default();
+            let bare = |name: &str| {
+                Some(name.strip_prefix(before)?.strip_suffix(after)?.to_owned())
+                    .filter(|bare| !bare.contains(['.', '[']))
+            };
+            all(side, *rank)
+                .filter(|(name, _)| is_of_group(name))
+                .filter_map(|(name, value)| Some((bare(&name)?, value)))
+                .collect()
+        };
+        // Another optimizer may have its turn, whose groups the header does not list.
+        let is_listed = |side: usize| {
+            let listed: usize = self
+                .0
+                .iter()
+                .map(|pair| &pair[side])
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .map(|own| governed(side, own).len())
+                .sum();
+            listed >= all(side, 0).filter(|(name, _)| is_of_group(name)).count()
+        };
+        if !is_listed(0) || !is_listed(1) {
+            return [0, 1].map(|side| all(side, 0).collect());
+        }
+        let mut settings =
+            [0, 1].map(|side| all(side, 0).filter(|(name, _)| !is_of_group(name)).collect::<Vec<_>>());
+        let mut repeats = HashMap::<&str, usize>::new();
+        for pair in &self.0 {
+            let repeat = repeats.entry(&pair[0].0).or_default();
+            let name = |bare: &str| pair[0].0.replacen('*', bare, 1) + &"'".repeat(*repeat);
+            for (side, settings) in settings.iter_mut().enumerate() {
+                settings.extend(
+                    governed(side, &pair[side]).into_iter().map(|(bare, value)| (name(&bare), value)),
+                );
+            }
+            *repeat += 1;
+        }
+        settings
+    }
+}
+
+/// `qkv.weight` for `qkv[0:16].weight`, which is how a recorder names what it has cut for a reference.
+fn uncut(name: &str) -> String {
+    name.split_once('[')
+        .zip(name.rsplit_once("]."))
+        .map_or(name.into(), |((module, _), (_, leaf))| format!("{module}.{leaf}"))
+}

@@ -1,0 +1,189 @@
+//! Compares one step that both sides have.
+
+use super::{LiveComparison, Progress};
+use crate::compare::across::Adapter;
+use crate::compare::align::Alignment;
+use crate::compare::{Logs, differences};
+use crate::log::Step;
+use crate::verdict::Concern;
+
+const RECENT_ALIGNMENTS: usize = 8;
+
+impl LiveComparison {
+    /// Takes each side's ranks.
+    pub(super) fn compare_ranks(&mut self, reference: &[Step], run: &[Step]) {
+        if let Err(error) = self.adapt_and_compare(reference, run) {
+            (self.reference_failure, self.progress) = (Some(error.into()), Progress::Exhausted);
+        }
+    }
+
+    fn adapt_and_compare(&mut self, reference: &[Step], run: &[Step]) -> anyhow::Result<()> {
+        if let Some(headers) = self.headers.take() {
+            let is_across_layouts = self.judge.setup.is_across_layouts;
+            self.adapter =
+                Adapter::new(&headers, [reference, run], &self.options, is_across_layouts, self.is_live)?;
+        }
+        let Some(adapter) = &mut self.adapter else {
+            let relinked =
+                (self.reference.format() == 1).then(|| with_keys_of(&reference[0], &run[0])).flatten();
+            self.compare(&reference[0], relinked.as_ref().unwrap_or(&run[0]));
+            return Ok(());
+        };
+        let adapted = adapter.adapt([reference, run], &mut self.coverage)?;
+        let was_sound = self.judge.divergence.is_none();
+        self.compare(&adapted.steps[0], &adapted.steps[1]);
+        if was_sound && self.options.steps.contains(run[0].number) {
+            if let Some((finding, adapter)) = self.judge.divergence.as_mut().zip(self.adapter.as_ref()) {
+                adapter.explain(finding, &adapted, run);
+            }
+            if adapted.fault.is_some() {
+                self.judge.divergence = adapted.fault;
+                self.mark_differing(run[0].number);
+            }
+        }
+        Ok(())
+    }
+
+    fn mark_differing(&mut self, step: u64) {
+        self.steps_differing = self.steps_differing.max(1);
+        let agreed_until = |[first, last]: [u64; 2]| Some([first, last.min(step.checked_sub(1)?)]);
+        self.identical_steps =
+            self.identical_steps.and_then(agreed_until).filter(|[first, last]| first <= last);
+    }
+
+    /// Draws the steps after the divergence, which change no finding.
+    pub(super) fn trace_the_rest(&mut self, mut run: Logs) {
+        let steps = self.options.steps;
+        let mut reference = None::<Vec<Step>>;
+        while let Some(run) = run.next_steps().ok().flatten().filter(|run| steps.contains(run[0].number)) {
+            while reference.as_ref().is_none_or(|reference| reference[0].number < run[0].number) {
+                let Ok(next @ Some(_)) = self.reference.next_steps() else { return };
+                reference = next;
+            }
+            if let Some(reference) =
+                reference.as_ref().filter(|reference| reference[0].number == run[0].number)
+            {
+                let adapted = self
+                    .adapter
+                    .as_mut()
+                    .and_then(|adapter| adapter.adapt([reference, &run], &mut self.coverage).ok());
+                let [reference, run] =
+                    adapted.as_ref().map_or([&reference[0], &run[0]], |adapted| adapted.steps.each_ref());
+                let (known, _) = self.align(reference, run);
+                let differences = differences::list(&self.alignments[known], reference, run);
+                if let Some(tracer) = &mut self.tracer {
+                    tracer.step(reference, run, &differences, false);
+                }
+            }
+        }
+    }
+
+    /// The index of these steps' alignment, and whether it is new.
+    fn align(&mut self, reference: &Step, run: &Step) -> (usize, bool) {
+        let only_parameters = self.options.only_parameters;
+        let is_split = !only_parameters && reference.is_split_unlike(run);
+        let is_theirs = |alignment: &Alignment| alignment.is_for(&reference.layout, &run.layout, is_split);
+        if let Some(known) = self.alignments.iter().position(is_theirs) {
+            return (known, false);
+        }
+        let mut alignment = Alignment::new(&reference.layout, &run.layout, is_split);
+        if only_parameters {
+            alignment.keep_only_parameters();
+        }
+        self.has_newer_kinds |= self.reference.format() == 1
+            && self.reference.header().source == "record"
+            && alignment.leave_out_newer();
+        alignment.leave_out(|name| self.coverage.ignores(name));
+        self.lone.set_unseen_apart(&mut alignment, [reference, run]);
+        self.alignments.push_front(alignment);
+        self.alignments.truncate(RECENT_ALIGNMENTS);
+        (0, true)
+    }
+
+    fn compare(&mut self, reference: &Step, run: &Step) {
+        let is_in_range = self.options.steps.contains(run.number);
+        if !is_in_range && self.judge_before_range.is_none() {
+            return;
+        }
+        if is_in_range && let Some(earlier) = self.judge_before_range.take() {
+            self.alignments.clear();
+            if earlier.divergence.is_none() {
+                self.judge.go_on_from(earlier);
+            }
+        }
+        let (known, is_new) = self.align(reference, run);
+        let alignment = &self.alignments[known];
+        let differences = differences::list(alignment, reference, run);
+        if let Some(earlier) = &mut self.judge_before_range {
+            return earlier.step(alignment, [reference, run], &differences);
+        }
+        self.judge.step(alignment, [reference, run], &differences);
+
+        if is_new {
+            self.lone.add(&mut self.coverage, &self.judge.noise, alignment, [reference, run]);
+        }
+        self.lone.follow(&mut self.coverage, alignment, reference);
+        if run.is_final() {
+            return;
+        }
+        self.splits = self.splits.or(alignment.splits);
+        if alignment.splits.is_some() && !alignment.has_result {
+            self.splits_without_gradients.add(run.number);
+        }
+        if self.is_repeat(run.number) {
+            if !differences.is_empty() {
+                self.mark_differing(run.number);
+            }
+            return;
+        }
+        // The initial state alone says nothing about training, unless it is all that the user asked for.
+        let counts = run.number > 0 || self.options.steps.last == Some(0);
+        self.coverage.add_step(run.number, alignment.has_result && counts);
+
+        if let Some(tracer) = &mut self.tracer {
+            let is_onset =
+                self.judge.divergence.as_ref().is_some_and(|first| first.location.step == run.number);
+            tracer.step(reference, run, &differences, is_onset);
+            if !differences.is_empty()
+                && self.options.tolerance.is_none()
+                && (is_onset || self.judge.divergence.is_none())
+            {
+                tracer.band(run.number, self.judge.noise.gradient_limit());
+            }
+        }
+        if [reference, run].iter().all(|step| step.loss.is_some_and(|loss| !loss.0.is_finite())) {
+            self.warnings.add(run.number, Concern::NonFiniteOnBothSides { metric: None });
+        }
+        self.steps_compared += u64::from(run.number > 0);
+        self.steps_differing += u64::from(!differences.is_empty() || alignment.splits.is_some());
+        if self.steps_differing == 0 {
+            self.identical_steps.get_or_insert([run.number; 2])[1] = run.number;
+        }
+    }
+}
+
+/// Format 1 keyed a shard by its own indices. Where the sums that need no index agree, the run takes its keys.
+fn with_keys_of(reference: &Step, run: &Step) -> Option<Step> {
+    let mut run = Some(run).filter(|run| !run.layout.parts.is_empty())?.clone();
+    let slots: std::collections::HashMap<_, _> =
+        reference.layout.slots.iter().map(|slot| slot.identity()).zip(0..).collect();
+    for (role, members) in run.layout.clone().roles.iter().enumerate() {
+        let partners: Option<Vec<usize>> =
+            members.iter().map(|&slot| slots.get(&run.layout.slots[slot].identity()).copied()).collect();
+        let Some(partners) = partners.filter(|_| run.has_shards(role)) else { continue };
+        let (old, new) = (
+            reference.roles[reference.layout.role_of[partners[0]]].fingerprint,
+            &mut run.roles[role].fingerprint,
+        );
+        if (old.bits.sum, old.bits.squares) == (new.bits.sum, new.bits.squares) {
+            *new = old;
+            for (&slot, partner) in members.iter().zip(partners) {
+                run.tags[slot] = reference.tags[partner];
+                if let Some((new, old)) = run.detail.as_mut().zip(reference.detail.as_ref()) {
+                    new[slot] = old[partner];
+                }
+            }
+        }
+    }
+    Some(run)
+}
