@@ -20,7 +20,7 @@ import samerun
 from rounding_workloads import CHANGES, PRECISIONS, Now, Run, build, train
 
 # The limits were tuned on seeds below this.
-FIRST_SEED = 100
+FIRST_SEED = 200
 OPTIMIZERS = ("adam", "sgd")
 # A small fault may take a few steps to prove, and is then dated back.
 STEPS_AFTER_ONSET = 5

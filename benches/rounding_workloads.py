@@ -184,7 +184,7 @@ def convolutional() -> nn.Module:
 def build(now: Now) -> nn.Module:
     if now.run.model == "cnn":
         layout = torch.channels_last if now.has("kernel") else torch.contiguous_format
-        model: nn.Module = convolutional().to(memory_format=layout)  # type: ignore[call-overload]
+        model: nn.Module = convolutional().to(memory_format=layout)
     else:
         model = Pretrained(now) if now.run.model == "pretrained" else Language(now)
     return model.bfloat16() if now.run.precision == "bfloat16" else model

@@ -76,7 +76,8 @@ class FirstStep:
             )
         stepped = stepped or [each for model in self._models.trained for each in model.parameters()]
         roots = [root for model in self._models.trained if (root := model.root()) is not None]
-        process = _environment.describe(stepped, roots, sink, updates) | {
+        described = _environment.describe(stepped, roots, sink, updates)
+        process: dict[str, Any] = described | {
             "parameter_groups": groups,
             "optimizer_steps": self._optimizers.steps_before,
             "arithmetic": self.arithmetic.describe(stepped),

@@ -69,7 +69,7 @@ def of_dtensor(tensor: Any) -> Box | None:
 
 @functools.lru_cache(maxsize=64)
 def _repeats_another(mesh: Any) -> bool:
-    """Whether this is a slice of a larger mesh, and not its first. Other stages of a pipeline repeat nothing."""
+    """Whether this is a later slice of a larger mesh. A pipeline's other stages repeat nothing."""
     root = mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else mesh
     own = torch.isin(root.mesh, mesh.mesh).nonzero()
     names = root.mesh_dim_names or [""] * root.ndim

@@ -199,9 +199,8 @@ class Tracker(Guarded):
         self._commit(self.passes.reached(), losses)
         if (by_hand := self.weights.by_hand) is not None:
             given = {id(weight): gradient for weight, gradient in returned or ()}
-            self.receive(
-                by_hand, gradients=returned and [given.get(id(each)) for each in self.weights.optimized]
-            )
+            in_order = [given.get(id(each)) for each in self.weights.optimized] if returned else None
+            self.receive(by_hand, gradients=in_order)
             self._updates.finish(self._updates.of(by_hand, self.gradients.waiting))
             # The script updates its weights next, so the step stays open until it begins another.
             self._updates.has_turn_ended = True

@@ -115,12 +115,9 @@ def _name_of_item(holder: str, key: str | float) -> str:
 def _attributes(value: object) -> list[tuple[Any, Any]]:
     """A proxy may compute its `__dict__`."""
     bases = [vars(base) for base in type(value).__mro__]
-    held = next((base["__dict__"] for base in bases if "__dict__" in base), None)
-    items = (
-        list(held.__get__(value).items())
-        if type(held) in (GetSetDescriptorType, MemberDescriptorType)
-        else []
-    )  # type: ignore[union-attr]
+    held: Any = next((base["__dict__"] for base in bases if "__dict__" in base), None)
+    is_stored = type(held) in (GetSetDescriptorType, MemberDescriptorType)
+    items = list(held.__get__(value).items()) if is_stored else []
     for key, slot in (each for base in bases if "__slots__" in base for each in base.items()):
         if type(slot) is MemberDescriptorType:
             with suppress(AttributeError):

@@ -72,5 +72,5 @@ def _pairs(owner: Any) -> Iterable[tuple[Tensor, Tensor | None]]:
     ):
         if masters in held:
             return zip(held[masters], held[flats], strict=False)
-    groups = zip(held.get("fp32_groups", ()), held.get("fp16_groups", ()), strict=False)
-    return [pair for group in groups for pair in zip(*group, strict=False)]
+    unfused = zip(held.get("fp32_groups", ()), held.get("fp16_groups", ()), strict=False)
+    return [pair for group in unfused for pair in zip(*group, strict=False)]

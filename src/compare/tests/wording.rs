@@ -164,7 +164,7 @@ fn settings_that_differ_are_listed_once_and_by_their_paths() {
     let mut run =
         header(serde_json::json!({"threads": 2, "model": {"width": 8, "name": "b"}, "new": true}), 2);
     run.producer = "other".into();
-    let setup = setup::Setup::new(&reference, &run);
+    let setup = setup::Setup::new(&reference, &run, false);
     let listed = setup.differences.iter().map(|found| {
         (format!("{} {} → {}", found.name, found.reference, found.run).replace('"', ""), is_inert(found))
     });
@@ -184,7 +184,9 @@ fn settings_that_differ_are_listed_once_and_by_their_paths() {
         source: "record".into(),
         ..reference.clone()
     };
-    for setup in [setup::Setup::new(&reference, &unsure), setup::Setup::new(&unsure, &reference)] {
+    for setup in
+        [setup::Setup::new(&reference, &unsure, false), setup::Setup::new(&unsure, &reference, false)]
+    {
         assert!(
             setup.has_discrete_choices
                 && setup.programs_match
