@@ -45,6 +45,8 @@ pub struct Setup {
     pub trusts_twins: bool,
     /// The ε of the lowest compute dtype that either header declares.
     pub epsilon: Option<f64>,
+    /// Each may hold a key's bias, whose gradient is pure noise that its norm does not show.
+    pub fused_biases: Vec<String>,
 }
 
 impl Setup {
@@ -83,6 +85,7 @@ impl Setup {
         let epsilon = epsilons.into_iter().flatten().reduce(f64::max);
         Self {
             is_across_layouts,
+            fused_biases: Vec::new(),
             has_routers: reference.has_routers || run.has_routers,
             is_distributed: reference.world_size.max(run.world_size) > 1,
             has_coarse_products: [reference, run].into_iter().any(has_coarse_products),

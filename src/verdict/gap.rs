@@ -153,6 +153,8 @@ pub enum Gap {
     Samples,
     /// These were compared by what needs no index.
     OnlyNorms(Names),
+    /// These differ between the ranks, as they may, and the first rank's were compared.
+    UnlikeOnRanks(Names),
     /// Only this side's script ran to its end.
     FinalStateOnlyIn(Side),
     /// The reference's version kept no tensor's norm between check steps.
@@ -239,6 +241,7 @@ impl Gap {
             | Self::PassesOfRanks
             | Self::Samples
             | Self::OnlyNorms(_)
+            | Self::UnlikeOnRanks(_)
             | Self::FinalStateOnlyIn(_)
             | Self::NoNorms
             | Self::DriftTooLarge { .. }

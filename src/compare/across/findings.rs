@@ -36,6 +36,20 @@ pub fn of_replicas(steps: &[Step], holders: &[Holder], expected: Option<u32>) ->
     Finding { cause: Cause::Replicas { rank: location.rank, base: base.0 as u32, drift }, location }
 }
 
+/// The first rank may load other weights at the end, to save them. A weight that another rank changes is at fault.
+pub fn after_last_step(finals: &[Step], latest: &[Step], holders: &[Holder]) -> Option<Finding> {
+    let tag = |&(rank, index): &Holder| finals[rank].tags[index];
+    let has_changed = |holder: &&Holder| {
+        let (slot, before) = (&finals[holder.0].layout.slots[holder.1], latest.get(holder.0));
+        let mut earlier = before.into_iter().flat_map(|step| step.layout.slots.iter().zip(&step.tags));
+        (slot.phase, &slot.role) == (Phase::Final, &Role::Parameter)
+            && earlier
+                .any(|(own, old)| (&own.role, &own.name) == (&slot.role, &slot.name) && *old != tag(holder))
+    };
+    let odd = holders.iter().filter(|holder| tag(holder) != tag(&holders[0])).find(has_changed)?;
+    Some(of_replicas(finals, &[holders[0], *odd], Some(tag(&holders[0]))))
+}
+
 pub fn of_samples(step: u64, sameness: &Sameness) -> Option<Finding> {
     let (input, counts) = match sameness {
         Sameness::Other(input) => (input, None),

@@ -24,7 +24,7 @@ use crate::verdict::{Coverage, Finding, Gap, Item, Names, Paired, Side};
 use flat::{Flat, Tensor};
 use pairing::Pairing;
 use passes::Passes;
-use ranks::{Ranks, without_rank};
+use ranks::{Ranks, rank_in, without_rank};
 use samples::Sameness;
 use settings::Governors;
 use steps::{Builder, Pair};
@@ -44,6 +44,12 @@ pub struct Adapter {
     lone_buffers: HashMap<String, Option<u32>>,
     by_norms: Names,
     uncovered: Names,
+    /// What differs between the run's ranks, and was compared on the first.
+    unlike: Names,
+    /// The run's ranks in the step before.
+    latest: Vec<Step>,
+    /// Whether an earlier step had another count of samples, and passed all the same.
+    had_other_count: bool,
     /// Whether some steps were known to have the same samples, and whether some were not.
     samples: [bool; 2],
 }
@@ -92,6 +98,9 @@ impl Adapter {
             lone_buffers: HashMap::new(),
             by_norms: Names::default(),
             uncovered: Names::default(),
+            unlike: Names::default(),
+            latest: Vec::new(),
+            had_other_count: false,
             samples: [false; 2],
         };
         let mut initial = [0, 1].map(|side| match &adapter.ranks {
@@ -158,6 +167,11 @@ impl Adapter {
                         .and_then(|tensor| tensor.tag);
                     fault = Some(findings::of_replicas(steps[1], holders, expected));
                 }
+                for holders in &merged[1].unlike_others {
+                    self.unlike.add(&name_of(1, holders));
+                    fault = fault.or_else(|| findings::after_last_step(steps[1], &self.latest, holders));
+                }
+                self.latest = steps[1].into();
                 let [terms, uncovered] = [
                     |side: &ranks::Merged| side.terms.clone(),
                     |side: &ranks::Merged| side.uncovered.clone(),
@@ -178,6 +192,9 @@ impl Adapter {
                     self.samples[usize::from(sameness != Sameness::Same)] = true;
                     explanation = findings::of_samples(number, &sameness)
                         .filter(|found| !found.location.tensor.iter().any(|name| coverage.ignores(name)));
+                    let has_other_count = matches!(sameness, Sameness::OtherCount(..));
+                    explanation.take_if(|_| has_other_count && self.had_other_count);
+                    self.had_other_count |= has_other_count;
                     // Another count may be that of a batch which is not in the first dimension.
                     fault = explanation.clone().filter(|_| matches!(sameness, Sameness::Other(_))).or(fault);
                 }
@@ -262,6 +279,11 @@ impl Adapter {
                 let own = Tensor {
                     slot: Slot { name: name.clone(), ..slot.clone() },
                     is_keyed: tensor.is_keyed && (is_keyed || is_counter),
+                    shape: if is_keyed || slot.role != Role::Gradient {
+                        tensor.shape.clone()
+                    } else {
+                        vec![tensor.count()]
+                    },
                     ..tensor.clone()
                 };
                 let place = *places
@@ -309,6 +331,16 @@ impl Adapter {
         !is_spare
     }
 
+    /// The biases that one side has in parts, whose elements' places are not known.
+    pub fn fused_biases(&self) -> impl Iterator<Item = String> {
+        let fused = self
+            .pairing
+            .pairs
+            .iter()
+            .filter(|pair| !pair.has_indices && pair.reference.len() != pair.run.len());
+        fused.map(Paired::name).filter(|name| name.ends_with("bias"))
+    }
+
     /// Adds what the judge of these `adapted` steps could not know.
     pub fn explain(&self, finding: &mut Finding, adapted: &Adapted, run: &[Step]) {
         if let Some(explanation) = &adapted.explanation {
@@ -324,10 +356,12 @@ impl Adapter {
                 .or_else(|| self.passes.as_ref()?.in_run(&slot.name).map(String::from))
                 .unwrap_or(slot.name.clone());
             if self.ranks.is_some() {
-                let variant = name.split_once('@').and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
+                let variant = rank_in(&name).map(|rank| rank as u32);
                 location.rank = variant.or_else(|| findings::rank_of(location, &name, run)).unwrap_or(0);
             }
             location.in_run = Some(name).filter(|name| *name != slot.name);
+        } else if let Some(rank) = location.tensor.as_deref().and_then(rank_in) {
+            location.rank = rank as u32;
         }
         let world_sizes = self.headers.each_ref().map(Vec::len);
         if let Some(cause) = findings::factor_of_ranks(location, &adapted.steps, world_sizes) {
@@ -341,6 +375,7 @@ impl Adapter {
         gaps.extend((!self.uncovered.first.is_empty()).then_some(Gap::ShardsMissing(self.uncovered)));
         gaps.extend(self.builder.without_size.map(|(step, tensor)| Gap::Unsized { step, tensor }));
         gaps.extend(self.ranks.is_some().then_some(Gap::PassesOfRanks));
+        gaps.extend((!self.unlike.first.is_empty()).then_some(Gap::UnlikeOnRanks(self.unlike)));
         gaps.extend(self.samples[1].then_some(Gap::Samples));
         gaps.extend((!self.by_norms.first.is_empty()).then_some(Gap::OnlyNorms(self.by_norms)));
         let pairs = self.pairing.pairs.into_iter().filter(|pair| !pair.is_plain()).collect();

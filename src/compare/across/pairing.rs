@@ -69,6 +69,7 @@ impl Pairing {
         search.by_digest(false);
         search.by_values();
         search.by_siblings();
+        search.by_constant_shards();
         search.by_digest(true);
         search.by_name();
         search.by_shape();
@@ -254,6 +255,16 @@ impl<'a> Search<'a> {
             if old.has_values_of(&new) {
                 // Zeros have one digest in any order, so the weight must tell whether the parts are placed.
                 self.pair_as(sides, old.tag == new.tag && (is_single || weight.is_keyed));
+            }
+        }
+    }
+
+    /// Shards of zeros have nothing but their name to go by.
+    fn by_constant_shards(&mut self) {
+        for sides in self.classes(|_, tensor| tensor.is_constant().then(|| without_rank(&tensor.slot.name))) {
+            let is_cut = sides.iter().any(|side| side.len() > 1);
+            if is_cut && self.sum(0, &sides[0]).has_values_of(&self.sum(1, &sides[1])) {
+                self.pair_as(sides, false);
             }
         }
     }

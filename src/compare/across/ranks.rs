@@ -15,6 +15,8 @@ pub type Holder = (usize, usize);
 pub struct Ranks {
     /// By name, and then by rank: the first rank that holds the same tensor.
     variants: HashMap<String, HashMap<usize, usize>>,
+    /// By name: that of the weight on an earlier stage to which it is tied.
+    ties: HashMap<String, String>,
 }
 
 #[derive(Default)]
@@ -22,6 +24,8 @@ pub struct Merged {
     pub flat: Flat,
     /// The holders of the first tensor whose replicas differ.
     pub unlike_replicas: Option<Vec<Holder>>,
+    /// The holders of the buffers, companions and final weights that differ, as a healthy run's may.
+    pub unlike_others: Vec<Vec<Holder>>,
     pub uncovered: Vec<String>,
     /// Terms of a sum over ranks, whose norm is not known.
     pub terms: Vec<String>,
@@ -34,6 +38,11 @@ pub fn without_rank(name: &str) -> String {
             .trim_start_matches('.')
             .into()
     })
+}
+
+/// The rank in a name like `layer@1.weight`.
+pub fn rank_in(name: &str) -> Option<usize> {
+    name.split_once('@')?.1.split('.').next()?.parse().ok()
 }
 
 /// `layer@1.weight`
@@ -64,23 +73,53 @@ impl Ranks {
         }
         variants.retain(|_, firsts| firsts.values().min() != firsts.values().max());
 
-        // The shards of a bias of zeros start alike, and are cut as their weight is.
-        for step in other {
-            for (slot, shape) in step.layout.slots.iter().zip(step.shapes.iter()) {
-                constants.remove(&(slot.name.as_str(), element_count(shape)));
-            }
-        }
+        let [own, others] = [steps, other].map(initial_weights);
         let of_modules: HashMap<_, _> = variants
             .iter()
             .filter(|(name, _)| name.ends_with("weight"))
             .map(|(name, firsts)| (module_of(name).to_owned(), firsts.clone()))
             .collect();
-        for (name, _) in constants {
-            if let Some(firsts) = of_modules.get(module_of(name)) {
+        let holders = |name: &str| own.iter().filter(|weight| weight.slot.name == name).collect::<Vec<_>>();
+        let each_alone =
+            |name: &str| holders(name).iter().map(|own| (own.rank as usize, own.rank as usize)).collect();
+        for &(name, count) in &constants {
+            // Shards of zeros start alike. A bias is cut as its weight is.
+            let whole = others.iter().find(|weight| weight.slot.name == name).map(Tensor::count);
+            if let Some(firsts) = of_modules.get(module_of(name)).filter(|_| whole != Some(count)) {
                 variants.insert(name.into(), firsts.clone());
+            } else if whole.is_some_and(|whole| whole > count && whole == count * holders(name).len() as u64)
+            {
+                variants.insert(name.into(), each_alone(name));
             }
         }
-        Self { variants }
+        // The stages of a pipeline that is cut by hand may call their norms alike. The other side then has more.
+        let mut distinct = HashMap::<_, [HashSet<_>; 2]>::new();
+        for (side, weights) in [&own, &others].into_iter().enumerate() {
+            for Tensor { slot, tag, rank, .. } in weights {
+                let variant = variants
+                    .get(&slot.name)
+                    .filter(|_| side == 0)
+                    .and_then(|firsts| firsts.get(&(*rank as usize)));
+                distinct.entry(*tag).or_default()[side].insert((&slot.name, variant.copied()));
+            }
+        }
+        let counts = |weight: &Tensor| distinct[&weight.tag].each_ref().map(HashSet::len);
+        let (mut ties, mut firsts) = (HashMap::new(), HashMap::new());
+        for weight in &own {
+            let (name, [here, there]) = (&weight.slot.name, counts(weight));
+            let first: &Tensor = firsts.entry(weight.tag).or_insert(weight);
+            if !weight.is_constant() && there == 1 && first.rank != weight.rank && first.slot.name != *name {
+                ties.insert(name.clone(), first.slot.name.clone());
+            } else if weight.is_constant()
+                && here < there
+                && !of_modules.is_empty()
+                && holders(name).len() > 1
+            {
+                variants.entry(name.clone()).or_insert_with(|| each_alone(name));
+            }
+        }
+        ties.retain(|name, first| !variants.contains_key(name) && !variants.contains_key(first));
+        Self { variants, ties }
     }
 
     /// The tensors of passes are left out, since each rank has other samples.
@@ -93,7 +132,9 @@ impl Ranks {
                 slots.filter(|(_, slot)| slot.microbatch.is_none() && slot.role != Role::Custom)
             {
                 let variant = self.variants.get(slot.owner()).and_then(|firsts| firsts.get(&rank)).copied();
-                let place = *places.entry((slot.identity(), variant)).or_insert(held.len());
+                let owner = self.ties.get(slot.owner()).map_or(slot.owner(), String::as_str);
+                let identity = (slot.phase, &slot.role, owner, &slot.name[slot.owner().len()..]);
+                let place = *places.entry((identity, variant)).or_insert(held.len());
                 if place == held.len() {
                     held.push((variant, Vec::new()));
                 }
@@ -113,11 +154,10 @@ impl Ranks {
             let must_agree =
                 slot.phase != Phase::Final && !matches!(slot.role, Role::Buffer | Role::Companion { .. });
             let tag = |&(rank, index): &Holder| steps[rank].tags[index];
-            let unlike = copies
-                .iter()
-                .find(|copies| must_agree && copies.iter().any(|each| tag(each) != tag(&copies[0])));
-            if merged.unlike_replicas.is_none() {
-                merged.unlike_replicas = unlike.filter(|_| !is_ignored(&slot.name)).cloned();
+            let unlike = copies.iter().find(|copies| copies.iter().any(|each| tag(each) != tag(&copies[0])));
+            match unlike.filter(|_| !is_ignored(&slot.name)).cloned() {
+                Some(unlike) if must_agree => _ = merged.unlike_replicas.get_or_insert(unlike),
+                unlike => merged.unlike_others.extend(unlike),
             }
 
             let firsts: Vec<_> = copies.iter().map(|copies| copies[0]).collect();
@@ -160,6 +200,19 @@ impl Ranks {
         (merged.flat.sums, merged.flat.non_finite) = (sums.finish(steps), count_non_finite(steps));
         merged
     }
+}
+
+/// The parameters of step 0 that are no shards.
+fn initial_weights(steps: &[Step]) -> Vec<Tensor> {
+    let ranks = (0..).zip(steps).filter(|(_, step)| step.number == 0);
+    let slots = ranks.flat_map(|(rank, step)| (0..step.tags.len()).map(move |slot| (rank, step, slot)));
+    let is_whole = |step: &Step, slot| {
+        !step.layout.parts.contains_key(&slot) && step.layout.slots[slot].role == Role::Parameter
+    };
+    slots
+        .filter(|(_, step, slot)| is_whole(step, *slot))
+        .map(|(rank, step, slot)| Tensor::of(step, slot, rank))
+        .collect()
 }
 
 /// For each distinct part of a tensor that is not empty, its holders.

@@ -3,11 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::pairing::Pairing;
-use super::ranks::without_rank;
+use super::ranks::{rank_in, without_rank};
 use crate::log::{Header, Step};
 
 /// These belong to a whole optimizer.
-const OF_NO_GROUP: [&str; 3] = ["loss_scale", "skipped_for_overflow", "wrapper."];
+const OF_NO_GROUP: [&str; 3] = ["loss_scale", "skipped_for_overflow", WRAPPER];
+const WRAPPER: &str = "wrapper.";
 const ONLY_GROUP: &str = "*";
 
 /// For each pair of groups that share a parameter: each side's rank, and the form of its settings' names.
@@ -17,11 +18,14 @@ pub struct Governors(BTreeSet<[(String, usize); 2]>);
 impl Governors {
     pub fn new(headers: &[Vec<Header>; 2], pairing: &Pairing) -> Self {
         let groups = headers.each_ref().map(|ranks| {
-            let mut groups = HashMap::new();
+            let mut groups = HashMap::<_, Vec<_>>::new();
             for (rank, header) in ranks.iter().enumerate() {
                 for group in &header.parameter_groups {
                     for name in &group.parameters {
-                        groups.entry(name.as_str()).or_insert((group.settings.clone(), rank));
+                        let holders = groups.entry(name.as_str()).or_default();
+                        if holders.iter().all(|(_, known)| *known != rank) {
+                            holders.push((group.settings.clone(), rank));
+                        }
                     }
                 }
             }
@@ -33,12 +37,20 @@ impl Governors {
             }
             names
                 .iter()
-                .filter_map(|name| groups[side].get(uncut(&without_rank(name)).as_str()).cloned())
+                .filter_map(|name| {
+                    Some((rank_in(name), groups[side].get(uncut(&without_rank(name)).as_str())?))
+                })
+                .flat_map(|(own, holders)| {
+                    holders.iter().filter(move |(_, rank)| own.is_none_or(|own| own == *rank))
+                })
+                .cloned()
                 .collect()
         };
         let mut pairs = BTreeSet::new();
         for pair in &pairing.pairs {
-            for old in governors(0, &pair.reference) {
+            // Each rank of the run updates its own shard, and the reference's first holder speaks for its others.
+            let old = governors(0, &pair.reference);
+            for old in old.iter().filter(|(_, rank)| *rank == old[0].1) {
                 pairs.extend(governors(1, &pair.run).into_iter().map(|new| [old.clone(), new]));
             }
         }
@@ -71,6 +83,7 @@ impl Governors {
                 .0
                 .iter()
                 .map(|pair| &pair[side])
+                .filter(|(_, rank)| *rank == 0)
                 .collect::<BTreeSet<_>>()
                 .into_iter()
                 .map(|own| governed(side, own).len())
@@ -80,12 +93,16 @@ impl Governors {
         if !is_listed(0) || !is_listed(1) {
             return [0, 1].map(|side| all(side, 0).collect());
         }
+        // What a wrapper hands on to its optimizer is compared there.
+        let are_both_wrapped = (0..2).all(|side| all(side, 0).any(|(name, _)| name.contains(WRAPPER)));
+        let is_kept = |name: &str| !is_of_group(name) && (are_both_wrapped || !name.contains(WRAPPER));
         let mut settings =
-            [0, 1].map(|side| all(side, 0).filter(|(name, _)| !is_of_group(name)).collect::<Vec<_>>());
-        let mut repeats = HashMap::<&str, usize>::new();
+            [0, 1].map(|side| all(side, 0).filter(|(name, _)| is_kept(name)).collect::<Vec<_>>());
+        let mut repeats = HashMap::<(&str, usize), usize>::new();
         for pair in &self.0 {
-            let repeat = repeats.entry(&pair[0].0).or_default();
-            let name = |bare: &str| pair[0].0.replacen('*', bare, 1) + &"'".repeat(*repeat);
+            let repeat = repeats.entry((&pair[0].0, pair[1].1)).or_default();
+            let rank = if pair[1].1 > 0 { format!("@{}", pair[1].1) } else { String::new() };
+            let name = |bare: &str| pair[0].0.replacen('*', bare, 1) + &"'".repeat(*repeat) + &rank;
             for (side, settings) in settings.iter_mut().enumerate() {
                 settings.extend(
                     governed(side, &pair[side]).into_iter().map(|(bare, value)| (name(&bare), value)),

@@ -30,6 +30,9 @@ impl LiveComparison {
             return Ok(());
         };
         let adapted = adapter.adapt([reference, run], &mut self.coverage)?;
+        if run[0].number <= 1 {
+            self.judge.setup.fused_biases = adapter.fused_biases().collect();
+        }
         let was_sound = self.judge.divergence.is_none();
         self.compare(&adapted.steps[0], &adapted.steps[1]);
         if was_sound && self.options.steps.contains(run[0].number) {

@@ -172,6 +172,7 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::PassesOfRanks => "each rank's own activations, losses, added values and gradients before their reduction".into(),
         Gap::Samples => "whether every step saw the same samples: their inputs are cut or padded otherwise".into(),
         Gap::OnlyNorms(own) => format!("all but the norms of {}, whose elements' places are not known alike on both sides", names(own)),
+        Gap::UnlikeOnRanks(own) => format!("{} on all but the first rank, from whose they differ", names(own)),
         Gap::NewerKinds => {
             "what a new reference would add: frozen weights, models that no gradient reaches, the insides of wrapped \
              optimizers, and the models after the last step".into()

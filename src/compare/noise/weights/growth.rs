@@ -87,8 +87,9 @@ impl Growth {
         let is_telling = change.count >= FEW_VALUES && change.changed.slot.dtype.epsilon() < Some(COARSE);
         let Some(distance_at_check) = feed.distance_at_check.filter(|_| is_telling) else { return };
 
-        // A flipped ReLU can wake a unit on one side, which then takes whole steps.
-        let has_flipped = scene.setup.has_discrete_choices && distance > COARSE;
+        // A flipped ReLU can wake a unit on one side, which then takes whole steps. So does noise under Adam.
+        let has_flipped = (scene.setup.has_discrete_choices && distance > COARSE)
+            || scene.setup.fused_biases.contains(&change.changed.slot.name);
         let noise = self.turning * (distance / distance_at_check).max(1.0)
             + distance * update.size * change.count.sqrt()
             + own_noise * (growth.abs() + update.size)

@@ -34,7 +34,8 @@ fn assert_shards_add_up(dtype: Dtype, whole: [u64; 2], edges: [Vec<u64>; 2], byt
         cuts_a_word |= (at.start | at.run | at.stride) as usize * size % 4 != 0;
 
         let on_cpu = Fingerprint::of_shard(dtype, &own, at, 1);
-        assert_eq!(on_cpu, Fingerprint::of_shard(dtype, &own, at, 2));
+        // A sum may be NaN, which equals nothing.
+        assert_eq!(format!("{on_cpu:?}"), format!("{:?}", Fingerprint::of_shard(dtype, &own, at, 2)));
         let part = Part { whole: whole.into(), at: Some(at), is_copy: false, is_term: false };
         let in_kernel = Owned { part: Some(part), ..Owned::contiguous(dtype, &own) }.read(&mut queue, None);
         let in_kernel = in_kernel.outcome().unwrap().fingerprint;
