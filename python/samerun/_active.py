@@ -10,6 +10,7 @@ from . import _cuda_graphs, _gaps
 
 if TYPE_CHECKING:
     from ._native import PlannedPass
+    from ._outputs import Unread
     from ._passes import Pass
     from ._tracker import Tracker
 
@@ -20,7 +21,7 @@ class _Thread(threading.local):
     in_module = False
     current: Pass | None = None
     """It is None during evaluation."""
-    planned: PlannedPass | None = None
+    planned: PlannedPass | Unread | None = None
     steps = 0
     stepping: tuple[int, ...] = ()
     """The ids of the optimizers whose `step` is running, the outermost first. One that raised may linger."""

@@ -79,24 +79,44 @@ def record(
     allow_drift: bool = False,
     step_on: StepOn | None = None,
     rename: Mapping[str, str] | None = None,
+    guard: bool = False,
+    audit_every: int | None = None,
+    light: bool = False,
+    every: int | None = None,
+    window: tuple[int, int] | None = None,
 ) -> Iterator[Recording]:
     """Records the training inside the block. The arguments are the flags of `samerun record`.
 
     Raises `CheckFailed` unless the result is a pass, even if the block ends with `sys.exit(0)`.
     A divergence ends the block at its step. A failure of samerun lets it run to its end.
+    `window` holds the first and the last step to record.
     """
-    if generate_log is None and compare_log is None:
-        raise ValueError("give generate_log, compare_log or both")
+    if generate_log is None and compare_log is None and not guard:
+        raise ValueError("give generate_log, compare_log or both, or guard=True")
+    if audit_every is not None and (audit_every < 0 or not guard):
+        raise ValueError("audit_every needs guard=True, and must be at least 0")
+    if (every is not None and every < 1) or (window is not None and not 0 <= window[0] <= window[1]):
+        raise ValueError("every must be at least 1, and a window must be like (100, 120)")
     renames = list((rename or {}).items())
     options = _comparing(allow_rounding, steps, ignore, keep_going, allow_drift=allow_drift, rename=renames)
-    if compare_log is None and (allow_rounding or allow_drift or steps or ignore or keep_going):
+    if compare_log is None and (
+        allow_rounding or allow_drift or steps or ignore or (keep_going and not guard)
+    ):
         _warn("allow_rounding, allow_drift, steps, ignore and keep_going have no effect without compare_log")
     if compare_log is None and rename:
         _warn("rename has no effect without compare_log")
     if generate_log is None and (force or check_frequency):
         _warn("force and check_frequency have no effect without generate_log")
-    sink, from_reference = _native.Sink.local(generate_log, force, compare_log, options)
+    sink, from_reference = _native.Sink.local(generate_log, force, compare_log, options, guard=guard)
     config = _config(from_reference, check_frequency, groups, health, step_on)
+    if guard:
+        config["guard"] = {"audit_every": _native.AUDIT_EVERY if audit_every is None else audit_every}
+    first, last = window or (None, None)
+    asked = {"light": light or None, "every": every, "first": first, "last": last}
+    if sampling := config.get("sampling", {}) | {
+        key: value for key, value in asked.items() if value is not None
+    }:
+        config["sampling"] = sampling
     if compare_log is not None and config.get("step_on") != json.loads(from_reference).get("step_on"):
         raise ValueError(
             "the reference counts its steps otherwise; leave out step_on, or make a new reference"

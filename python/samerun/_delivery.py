@@ -15,6 +15,7 @@ class Delivery:
     def __init__(self, sink: Sink, recorder: Recorder, gaps: Gaps) -> None:
         self._sink, self._recorder, self._gaps = sink, recorder, gaps
         self._outbox = Outbox(recorder, sink)
+        self._resumed_from: int | None = None
         self.count = 0
         """Which step of this process is in progress, or 0 until the first has ended."""
 
@@ -24,9 +25,11 @@ class Delivery:
         self.put(LateFacts())
 
     def number(self) -> int:
-        """The number in the log of the step in progress. It waits for the steps before."""
-        self._outbox.deliver(must_wait=True)
-        return self._sink.resumed_from() + self.count
+        """The number in the log of the step in progress. The first call waits for step 0."""
+        if self._resumed_from is None:
+            self._outbox.deliver(must_wait=True)
+            self._resumed_from = self._sink.resumed_from()
+        return self._resumed_from + self.count
 
     def put(self, facts: LateFacts, milliseconds: float | None = None) -> None:
         """Ends the step in the recorder."""

@@ -35,7 +35,7 @@ def drawn_from(before: States) -> Iterator[tuple[str, torch.Tensor]]:
 
     One that a forward pass does not draw from cannot change it, and is often not even seeded.
     """
-    after = snapshot()
+    after = snapshot() if before else {}
     for name, state in before.items():
         now = after.get(name)
         if isinstance(state, torch.Tensor):

@@ -25,16 +25,19 @@ from . import (
 from ._active import thread
 from ._patches import Patches
 from ._tracker import Tracker
+from .guard import _checkpoint_hooks
 
 _installed: Patches | None = None
 
 
-def install() -> None:
+def install(is_guarded: bool) -> None:
     global _installed
     _installed = Patches()
     _module_hooks.install(_installed, _wrap_frameworks)
     _backward_hooks.install(_installed, _wrap_frameworks)
     _optimizer_hooks.install(_installed)
+    if is_guarded:
+        _checkpoint_hooks.install(_installed)
 
 
 @_compiled.run_eagerly
@@ -61,7 +64,7 @@ def tracking(inner: Tracker, is_format_1: bool) -> Iterator[None]:
     if outer is not None:
         outer.gaps.note(_gaps.NESTED_RECORDING)
     if not was_installed:
-        install()
+        install(inner.watch is not None)
     for each in gc.get_objects():
         if issubclass(type(each), Optimizer) and inner.step_on == "optimizer":
             inner.optimizers.add(each)

@@ -30,7 +30,7 @@ def attach(invitation_json: str) -> None:
     if strict := invitation["config"]["determinism"]:
         _strict.start(strict["seed"], strict["threads"])
     process = _Process(invitation_json)
-    _hooks.install()
+    _hooks.install("guard" in invitation["config"])
     # A forked child has steps of its own or none, and must not speak on its parent's connection.
     os.register_at_fork(after_in_child=process.begin_in_child)
     atexit.register(process.end)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from . import _optimizers
 from ._cuts import Readable
+from ._depth import FULL
 from ._native import Observation, Places, Recorder
 
 _MOST_PLANS = 256
@@ -54,6 +55,7 @@ class Lists:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self.depth = FULL
         self._taken: set[tuple[str, str]] = set()
         self._early: list[tuple[Places, list[Observation | None]]] = []
 
@@ -72,6 +74,9 @@ class Lists:
 
     def results(self, results: list[Result]) -> None:
         """Each parameter's state, and then the parameter."""
+        if not self.depth.is_full:
+            named = [(each.name, each.parameter) for each in results if each.parameter is not None]
+            return self.of_role("optimizer", "parameter", named)
         tensors: list[Readable] = []
         for _, _, state, parameter in results:
             tensors += state
@@ -81,7 +86,7 @@ class Lists:
         self._recorder.record(self._distinct(_plan_of_update(outline)), tensors)
 
     def of_role(self, phase: str, role: str, named: Sequence[tuple[str, Readable]]) -> None:
-        if named:
+        if named and self.depth.reads(role):
             plan = _plan_of_role(phase, role, "", tuple(name for name, _ in named))
             self._recorder.record(self._distinct(plan), [each for _, each in named])
 

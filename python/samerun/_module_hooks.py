@@ -48,7 +48,7 @@ def _unplanned_output(module: nn.Module, output: object) -> None:
         if "_is_replica" in module.__dict__:
             active.gaps.note(_gaps.REPLICA_ACTIVATIONS)
         else:
-            active.guard(active.output, thread.current, module, output)
+            active.guard(active.outputs.take, thread.current, module, output)
 
 
 def _call(active: Tracker, original: Function, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -60,7 +60,7 @@ def _call(active: Tracker, original: Function, module: nn.Module, args: Any, kwa
         current = thread.current
         output = _run(active, original, module, args, kwargs)
         if current is not None or active.passes.is_within_backward():
-            active.guard(active.output, current, module, output)
+            active.guard(active.outputs.take, current, module, output)
         return output
     if get_worker_info() is not None or are_pretend((*args, *kwargs.values())) or is_captured(active):
         return original(module, *args, **kwargs)

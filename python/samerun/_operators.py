@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import json
 import linecache
-import os
-import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -17,11 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ._native import Observation
+from ._source import describe, users_line
 from ._tensors import Unreadable, on_host, read_on_host
 
-_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen")
 # Their results are whatever the memory held.
-_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_")
+UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_")
 # They overwrite their first argument without reading it.
 _OVERWRITING = ("copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "random_", "exponential_")
 _COPYING = ("clone", "_unsafe_view", "lift_fresh_copy")
@@ -57,7 +54,7 @@ class Tracer(TorchDispatchMode):
         result = operator(*args, **kwargs)
         # In-place operators over lists return nothing.
         outputs = tree_leaves(args[0] if result is None and name.endswith("_") else result)
-        if name not in _UNINITIALISED:
+        if name not in UNINITIALISED:
             call = self._call(f"{operator.namespace}.{name}", inputs, self._values(outputs))
             call["arguments"] = repr(
                 [each for each in given if isinstance(each, int | float | str | torch.dtype)]
@@ -102,11 +99,5 @@ class Tracer(TorchDispatchMode):
 
 
 def _source() -> Place:
-    """The user's innermost line. The one that merely called `backward` is none."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-        file, line = frame.f_code.co_filename, frame.f_lineno
-        if not file.startswith(_NOT_THE_USERS):
-            return {"source": f"{file}:{line}", "code": linecache.getline(file, line).strip()}
-        frame = frame.f_back
-    return {}
+    line = users_line()
+    return {} if line is None else {"source": describe(line), "code": linecache.getline(*line).strip()}

@@ -25,6 +25,7 @@ def install(patches: Patches) -> None:
     patches.wrap(Optimizer, "__init__", _wrap_init)
     patches.wrap(torch.amp.GradScaler, "scale", wrap_scale)
     patches.wrap(torch.amp.GradScaler, "step", _wrap_scaler_step)
+    patches.wrap_if_imported("torch.nn.utils.clip_grad:_get_total_norm", _wrap_total_norm)
     patches.wrap(torch.cuda.CUDAGraph, "capture_end", _wrap_capture_end)
     patches.wrap(torch.cuda.CUDAGraph, "replay", _wrap_replay)
     patches.enter_context(register_optimizer_step_pre_hook(_compiled.run_eagerly(_before_step)))
@@ -123,6 +124,31 @@ def wrap_framework_step(framework: Framework, original: Function) -> Function:
         return result
 
     return step
+
+
+def _wrap_total_norm(original: Function) -> Function:
+    """`clip_grad_norm_` calls this, however the script has imported it."""
+
+    def total_norm(*args: Any, **kwargs: Any) -> Any:
+        norm = original(*args, **kwargs)
+        if not torch.compiler.is_compiling() and _active.tracker is not None:
+            _see_clipping(_active.tracker, norm)
+        return norm
+
+    return total_norm
+
+
+@_compiled.run_eagerly
+def _see_clipping(active: Tracker, norm: torch.Tensor) -> None:
+    if not (_compiled.is_tracing() or are_pretend([norm]) or is_captured(active)):
+        active.guard(_note_clipping, active, norm)
+
+
+def _note_clipping(active: Tracker, norm: torch.Tensor) -> None:
+    """Of several calls in a step, the largest counts."""
+    if active.passes.depth.reads("gradient") and (later := read_later(active.recorder, norm)):
+        earlier = active.facts.metrics.get("grad_norm_before_clipping", later)
+        active.facts.metrics["grad_norm_before_clipping"] = lambda: max(earlier(), later())
 
 
 def wrap_scale(original: Function) -> Function:

@@ -31,6 +31,8 @@ class Facts(NamedTuple):
     settings: list[tuple[str, str]]
     microbatches: list[Microbatch]
     metrics: list[tuple[str, float]]
+    guarded: str | None
+    """What a guard has computed twice, as JSON."""
 
 
 @dataclass
@@ -40,12 +42,14 @@ class LateFacts:
     settings: Callable[[], Mapping[str, str]] = dict
     microbatches: list[Callable[[], Microbatch]] = field(default_factory=list)
     metrics: dict[str, Callable[[], float]] = field(default_factory=dict)
+    guarded: Callable[[], str | None] | None = None
 
     def resolve(self) -> Facts:
         return Facts(
             list(self.settings().items()),
             [microbatch() for microbatch in self.microbatches],
             [(name, metric()) for name, metric in self.metrics.items()],
+            None if self.guarded is None else self.guarded(),
         )
 
 

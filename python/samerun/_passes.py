@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from . import _generators, frameworks
 from ._containers import Note, walk
+from ._depth import FULL, Depth
 from ._models import Model, innermost
 from ._native import Entry, Observation, Recorder, Rows, Tape
 from ._numbers import Later, read_later
@@ -56,6 +57,7 @@ class Passes:
         self._recorder, self._note = recorder, note
         self.observe = recorder.observe
         self.tape = Tape(recorder)
+        self.depth = FULL
         self.count = 0
         """The microbatches of this step so far."""
         self.in_backward = False
@@ -71,12 +73,18 @@ class Passes:
         self._without_graph = CallsWithoutGraph(recorder)
         self._computed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
+    def read_to(self, depth: Depth) -> None:
+        self.depth = depth
+        self.tape.skip_gradients(not depth.reads("gradient"))
+
     def begin_forward(
         self, module: nn.Module, model: Model | None, args: Sequence[object], kwargs: dict[str, object]
     ) -> Pass:
-        current = Pass(_generators.snapshot(), model)
+        current = Pass(_generators.snapshot() if self.depth.is_full else {}, model)
         given = list(_inputs(module, args, kwargs, self._note))
         current.continues_graph = any(tensor.grad_fn is not None for _, tensor in given)
+        if not self.depth.reads("input"):
+            return current
         inputs = [
             (name, tensor)
             for name, tensor in given
@@ -90,8 +98,9 @@ class Passes:
                 current.entries.append(Entry(name, "forward", "activation", seen))
             elif seen:
                 current.entries.append(Entry(name, "data", "input", seen))
-                self._count_tokens(current.counts, name, tensor)
-                self._read_samples(current, name, tensor)
+                if self.depth.is_full:
+                    self._count_tokens(current.counts, name, tensor)
+                    self._read_samples(current, name, tensor)
         current.input_count = len(current.entries)
         return current
 
@@ -198,6 +207,7 @@ class Passes:
         runs = [(reached.serial, reached.entries) for reached in fresh]
         runs += [(at, [entry]) for at, _, entry in self._added]
         entries = [entry for _, run in sorted(runs, key=lambda run: run[0]) for entry in run]
+        losses = losses if self.depth.reads("loss") else ()
         # Only backward has waited for the stream that made the loss, so it is not read any sooner.
         entries += [Entry("loss", "loss", "loss", seen) for loss in losses if (seen := self.observe(loss))]
         self.tape.commit(entries, self._added_in_backward, self.count, parameter_name)

@@ -23,7 +23,7 @@ class Report:
 
     @property
     def verdict(self) -> str | None:
-        """`identical`, `rounding`, `within-tolerance`, `diverged` or `incomplete`; None with no reference."""
+        """Such as `identical`, `diverged` or `healthy`. It is None for a run that was only recorded."""
         verdict: str | None = self.data["verdict"]
         return verdict
 

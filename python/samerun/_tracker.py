@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _format_1, _gaps, _health, _optimizers
+from . import _depth, _format_1, _gaps, _health, _optimizers
 from ._cuda_graphs import CapturedStep, CapturedSteps
 from ._cuts import Cuts
 from ._delivery import Delivery
@@ -25,11 +25,12 @@ from ._first_step import FirstStep
 from ._gradients import ParameterGradients
 from ._guard import Guarded
 from ._lists import Lists
-from ._models import Models, has_parameters, is_compiled, wrapped
+from ._models import Models, has_parameters
 from ._names import ParameterNames
 from ._native import Error, PlannedPass, Sink
 from ._numbers import Later, number_later
 from ._outbox import LateFacts
+from ._outputs import Outputs, Unread
 from ._passes import Pass, Passes
 from ._probes import Probes
 from ._settings import Settings
@@ -38,6 +39,7 @@ from ._untrained import Untrained
 from ._updates import Updates
 from ._weights import Weights
 from .frameworks._framework import Framework
+from .guard._watch import Watch
 
 
 class Tracker(Guarded):
@@ -55,6 +57,7 @@ class Tracker(Guarded):
         self.models = Models(self.recorder.suggest_group)
         self.optimizers = _optimizers.Optimizers()
         self.passes = Passes(self.recorder, self.gaps.note)
+        self.outputs = Outputs(self.models, self.passes, self.gaps.note)
         self.gradients = ParameterGradients(self.passes.tape)
         self._cuts = Cuts(self.recorder, sink)
         self.untrained = Untrained(self.models, self.recorder, self._cuts)
@@ -69,7 +72,11 @@ class Tracker(Guarded):
         )
         self._delivery = Delivery(sink, self.recorder, self.gaps)
         self._rates = _health.Rates(self.recorder)
+        guard = config.get("guard")
+        self.watch = None if guard is None else Watch(guard["audit_every"], self.recorder, self.models)
         self._begin_step()
+        if self.watch is not None:
+            self.watch.begin_step(config["first_step"] or 1)
 
     def _begin_step(self) -> None:
         self.recorder.use_threads(torch.get_num_threads())
@@ -78,7 +85,7 @@ class Tracker(Guarded):
         self._updates = Updates(
             self.models, self._names, self._stand_ins, self._lists, self._cuts, self.gaps.note
         )
-        self._facts = LateFacts(self._settings.resolve)
+        self.facts = LateFacts(self._settings.resolve)
         self._has_untrained = self._has_received = False
         self._trainer: threading.Thread | None = None
         """The thread that has run this step's backward passes."""
@@ -86,6 +93,11 @@ class Tracker(Guarded):
     def _abandon_step(self) -> None:
         self._delivery.discard()
         self.passes.abandon_backward()
+        self._enter(None)
+
+    def _enter(self, phase: str | None) -> None:
+        if self.watch is not None:
+            self.watch.enter(phase)
 
     def forget(self, tensors: Sequence[Tensor]) -> None:
         """Drops the weak references to these, which would keep torch from swapping them."""
@@ -103,6 +115,7 @@ class Tracker(Guarded):
         with torch._C.DisableTorchFunction():
             self.gradients.release()
         self.untrained.companions.averages.release()
+        self._enter(None)
         self._delivery.discard()
         self.recorder.close()
 
@@ -117,40 +130,23 @@ class Tracker(Guarded):
         is_trainer = self._trainer in (None, threading.current_thread())
         if self._updates.has_turn_ended and is_trainer and has_parameters(module):
             self._end_step()
+        self._enter("forward")
         model = self.models.call(module, self.optimizers.parameter_ids)
         current = self.passes.begin_forward(module, model, args, kwargs)
         if self.first is not None:
             self.first.begin_forward(current, module)
         return current
 
-    def planned(self, current: Pass | None) -> PlannedPass | None:
+    def planned(self, current: Pass | None) -> PlannedPass | Unread | None:
         """The quick way for this pass's outputs, unless something has to see each call of a module."""
         if current is None or self.first is not None or self.probes is not None:
             return None
-        return PlannedPass(self.passes.tape, self.models.plan, current, self._fail)
-
-    def output(self, current: Pass | None, module: nn.Module, output: object) -> None:
-        """`current` is None for a module that backward recomputes."""
-        compiled = is_compiled(module)
-        inner = wrapped(module) if module._modules else None
-        if compiled:
-            self.gaps.note(_gaps.COMPILED_ACTIVATIONS)
-            if self.first is not None:
-                self.first.traits["compiled"] = True
-        if (inner is None or compiled) and (
-            found := self.models.find(module) or (inner and self.models.find(inner))
-        ):
-            if current is None:
-                self.passes.recomputed(found[0], output)
-            else:
-                self.passes.output(current, *found, output)
-                if inner is None and not compiled:
-                    self.models.plan.add(module, found[0] or "output", found[1])
+        return self.outputs.planned(current, self._fail)
 
     def end_call(self, current: Pass | None, module: nn.Module, inputs: object, output: object) -> None:
         """An outermost module has returned. `current` is None during evaluation."""
         if current is not None:
-            self.output(current, module, output)
+            self.outputs.take(current, module, output)
             self.passes.end_forward(current, output)
         if has_parameters(module):
             self.passes.mark_computed(output, inputs)
@@ -162,7 +158,7 @@ class Tracker(Guarded):
             self._end_step()
 
     def add(self, parts: list[tuple[str, Tensor | None]], current: Pass | None) -> None:
-        for name, tensor in parts:
+        for name, tensor in parts if self.passes.depth.reads("custom") else ():
             if tensor is None:
                 self.gaps.note(_gaps.added_non_number(name))
             elif not self.passes.is_recomputed(name) and (seen := self.recorder.observe(tensor)):
@@ -179,6 +175,7 @@ class Tracker(Guarded):
         if self._updates.has_turn_ended:
             self._end_step()
         self._trainer = this_thread
+        self._enter("optimizer")
         self.gradients.begin_backward(self.weights.begin_backward(losses, self.step_on == "backward"))
         if self.first is not None:
             self.first.begin_backward(losses)
@@ -225,10 +222,10 @@ class Tracker(Guarded):
         self._record_untrained()
         probed = {} if self.probes is None else self.probes.loss
         scale = self.loss_scale or self._settings.scale_of_framework
-        self._facts.microbatches.append(self.passes.commit(passes, losses, scale, probed, self._names.of))
+        self.facts.microbatches.append(self.passes.commit(passes, losses, scale, probed, self._names.of))
 
     def _record_untrained(self) -> None:
-        if not self._has_untrained:
+        if not self._has_untrained and self.passes.depth.is_full:
             self._has_untrained = True
             optimized = [each for listed in self.optimizers.each_parameter_list() for each in listed]
             self.untrained.record(self._lists, optimized, self._stand_ins.orphans, self.first is not None)
@@ -243,6 +240,7 @@ class Tracker(Guarded):
         self.optimizers.add_stepping(optimizer)
         if not is_inner and not self._is_early() and self._updates.has_stepped(optimizer):
             self._end_step()
+        self._enter("optimizer")
         self._updates.begin(optimizer)
 
     def receive(
@@ -256,7 +254,7 @@ class Tracker(Guarded):
             return
         self._settings.read(optimizer, self.loss_scale, is_skipped, is_early)
         if not self._has_received and self.config["health"]:
-            self._facts.metrics["lr_rise_is_scheduled"] = self._rates.is_scheduled_rise(optimizer)
+            self.facts.metrics["lr_rise_is_scheduled"] = self._rates.is_scheduled_rise(optimizer)
         if not self._has_received and not is_early:
             self._record_untrained()
             self.passes.commit_added()
@@ -329,6 +327,7 @@ class Tracker(Guarded):
     def _flush(self) -> None:
         if self._updates.has_turn_ended:
             self._end_step()
+        self._enter(None)
         if self.first is not None:
             return
         if self.passes.count > 0:
@@ -338,7 +337,7 @@ class Tracker(Guarded):
         if self.passes.has_added():
             # The user asked for these to be compared, so they get a closing step of their own.
             self.passes.commit_added()
-            self._delivery.put(self._facts)
+            self._delivery.put(self.facts)
             self._begin_step()
         if self.untrained.record_final():
             self._delivery.put_final()
@@ -370,6 +369,7 @@ class Tracker(Guarded):
         milliseconds = round((time.perf_counter() - self._started) * 1e3, 3)
         if (first := self.first) is not None:
             # The sink opens only now, when all that the header needs is known.
+            first.traits["compiled"] |= self.outputs.has_compiled
             groups = self._settings.groups(self._updates.governed())
             process = first.end(self._updates, self._stand_ins.orphans, groups, self._sink)
             self.first = None
@@ -378,7 +378,9 @@ class Tracker(Guarded):
             self.probes.end_step(self._delivery.number())
         self.untrained.watch()
         # The next step begins first. Otherwise a signal handler that exits would end this one twice.
-        facts = self._facts
+        facts = self.facts
+        if self.watch is not None:
+            facts.guarded = self.watch.end_step()
         for part in (self.models, self.passes, self._names, self.gradients, self._stand_ins, self.weights):
             part.end_step()
         self._begin_step()
@@ -387,3 +389,9 @@ class Tracker(Guarded):
             self._halt()
         if self.probes is not None:
             self.probes.begin_step(self._delivery.number())
+        if self.watch is not None or "sampling" in self.config:
+            number = self._delivery.number()
+            self._lists.depth = depth = _depth.of_step(self.config, number, self._sink.takes_steps())
+            self.passes.read_to(depth)
+            if self.watch is not None:
+                self.watch.begin_step(number)

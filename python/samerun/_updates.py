@@ -104,6 +104,8 @@ class Updates:
     def record_gradients(self, update: Update, gradients: list[Tensor | None] | None, is_early: bool) -> None:
         """`gradients` replace those that the parameters hold, as a CUDA graph's do."""
         update.is_received = True
+        if not self._lists.depth.reads("received_gradient"):
+            return
         held = gradients or map(_optimizers.gradient, update.parameters)
         unread = zip(update.names, update.parameters, held, strict=False)
         named = {
@@ -135,7 +137,7 @@ class Updates:
     def record_results(self) -> list[Update]:
         """A wrapper and its optimizers share their parameters, and often their state."""
         ended, self.in_turn, self._read = self.in_turn, [], set()
-        if ended:
+        if ended and self._lists.depth.reads("parameter"):
             self._lists.results(list(_results(ended, self._cuts)))
         self.done += ended
         return ended

@@ -81,6 +81,9 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    #[pymodule_export]
+    const AUDIT_EVERY: u64 = samerun::launch::Guard::AUDIT_EVERY;
+
     #[pyfunction]
     fn run_cli(py: Python, arguments: Vec<OsString>) -> u8 {
         py.detach(|| samerun::run_cli(arguments))

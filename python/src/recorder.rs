@@ -169,7 +169,7 @@ impl Recorder {
     pub fn complete(&self, step: &EndedStep, facts: LateFacts) -> Result<Step> {
         let mut step =
             locked(&step.0).take().context("internal error, please report it: a step ended twice")?;
-        step.facts = facts.into();
+        step.facts = facts.try_into()?;
         locked(&self.inner).complete(step)
     }
 }
@@ -307,6 +307,8 @@ pub struct LateFacts {
     settings: Vec<(String, String)>,
     microbatches: Vec<LateMicrobatch>,
     metrics: Vec<(String, f64)>,
+    /// As JSON.
+    guarded: Option<String>,
 }
 
 #[derive(FromPyObject)]
@@ -319,8 +321,12 @@ struct LateMicrobatch {
     inputs: Vec<(String, Shape, u64)>,
 }
 
-impl From<LateFacts> for Facts {
-    fn from(LateFacts { settings, microbatches, metrics }: LateFacts) -> Self {
+impl TryFrom<LateFacts> for Facts {
+    type Error = serde_json::Error;
+
+    fn try_from(
+        LateFacts { settings, microbatches, metrics, guarded }: LateFacts,
+    ) -> Result<Self, Self::Error> {
         let convert = |LateMicrobatch { loss, samples, tokens, loss_tokens, weight, inputs }| Microbatch {
             inputs: inputs.into_iter().map(|(input, shape, sum)| Samples { input, shape, sum }).collect(),
             loss: loss.map(Number),
@@ -329,11 +335,12 @@ impl From<LateFacts> for Facts {
             loss_tokens,
             weight: weight.map(Number),
         };
-        Self {
+        Ok(Self {
             settings,
             microbatches: microbatches.into_iter().map(convert).collect(),
             metrics,
             gradient_scale: None,
-        }
+            guarded: guarded.as_deref().map(serde_json::from_str).transpose()?,
+        })
     }
 }

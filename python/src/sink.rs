@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use pyo3::prelude::*;
+use samerun::health::Guards;
 use samerun::launch::link::Invitation;
 use samerun::launch::{Config, Outline};
 use samerun::log::{Reader, Step, Unseen};
+use samerun::report::Report;
 use samerun::session::Plan;
 
 use crate::recorder::{EndedStep, LateFacts, Recorder};
@@ -50,20 +52,25 @@ impl Sink {
 
     /// Keeps the steps in this process. Also returns the settings to start from, which are the reference's.
     #[staticmethod]
-    #[pyo3(signature = (generate, force, compare, options, twins=None))]
+    #[pyo3(signature = (generate, force, compare, options, twins=None, guard=false))]
     fn local(
         generate: Option<PathBuf>,
         force: bool,
         compare: Option<PathBuf>,
         options: &str,
         twins: Option<&Twins>,
+        guard: bool,
     ) -> PyResult<(Self, String)> {
+        let options = Comparing::parse(options).map_err(to_python)?;
         let plan = Plan {
             generate,
             force,
             compare: compare.clone(),
             twins: twins.map(|twins| twins.0.twins.clone()),
-            options: Comparing::parse(options).map_err(to_python)?,
+            guards: guard.then_some(Guards::DEFAULT),
+            announce: (guard && options.keep_going)
+                .then_some(|fault| eprintln!("samerun: {}", Report::notice(fault))),
+            options,
             ..Plan::default()
         };
         let config = || Ok(serde_json::to_string(&Config::from_reference(plan.check()?.as_ref())?)?);
@@ -74,7 +81,18 @@ impl Sink {
     /// The [`Outline`] of the reference as JSON, unless there is none or the run's own log is kept.
     fn outline(&self) -> PyResult<Option<String>> {
         let outline = |set: &PathBuf| Ok(serde_json::to_string(&Outline::read(set)?)?);
-        self.reference.as_ref().filter(|_| !self.keeps_log).map(outline).transpose().map_err(to_python)
+        let is_light = |set: &PathBuf| Reader::open(set).is_ok_and(|log| log.header().sampling().light);
+        self.reference
+            .as_ref()
+            .filter(|set| !self.keeps_log && !is_light(set))
+            .map(outline)
+            .transpose()
+            .map_err(to_python)
+    }
+
+    /// Whether a log or a comparison takes the steps, and not only a guard.
+    fn takes_steps(&self) -> bool {
+        self.keeps_log || self.reference.is_some()
     }
 
     fn reference_format(&self) -> Option<u64> {

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
@@ -23,6 +24,8 @@ pub struct Tape {
     /// Attaching runs Python code, which is several times as fast in one loop as between two operators.
     unattached: Mutex<Vec<(Py<PyAny>, OutputHook)>>,
     backward: Mutex<Option<Backward>>,
+    /// Whether this step only notes which parameters have a gradient.
+    skips_gradients: AtomicBool,
 }
 
 /// The last output that was read. A container usually returns its last child's, which need not be read again.
@@ -94,7 +97,9 @@ impl Tape {
 
     pub fn parameter_gradient(&self, parameter: &Bound<PyAny>) -> PyResult<()> {
         let gradient = memory::gradient_of(parameter)?;
-        if !gradient.is_none() {
+        if !gradient.is_none() && self.skips_gradients.load(Ordering::Relaxed) {
+            self.add_gradient(parameter, None);
+        } else if !gradient.is_none() {
             self.add_gradient(parameter, self.recorder.get().observe_one(&gradient)?);
         }
         Ok(())
@@ -168,7 +173,13 @@ impl Tape {
 impl Tape {
     #[new]
     fn new(recorder: Py<Recorder>) -> Self {
-        Self { recorder, latest: Mutex::default(), unattached: Mutex::default(), backward: Mutex::default() }
+        Self {
+            recorder,
+            latest: Mutex::default(),
+            unattached: Mutex::default(),
+            backward: Mutex::default(),
+            skips_gradients: false.into(),
+        }
     }
 
     fn output<'py>(
@@ -208,6 +219,10 @@ impl Tape {
         let _abandoned = locked(&self.backward).replace(backward);
     }
 
+    fn skip_gradients(&self, skips: bool) {
+        self.skips_gradients.store(skips, Ordering::Relaxed);
+    }
+
     /// Drops the weak reference to the latest output.
     fn forget_output(&self) {
         let _latest = locked(&self.latest).take();
@@ -223,7 +238,10 @@ impl Tape {
         parameters: Vec<Bound<PyAny>>,
         gradients: Vec<Bound<PyAny>>,
     ) -> PyResult<()> {
-        let observations = self.recorder.get().observe_unmeasured(&gradients)?;
+        let observations = match self.skips_gradients.load(Ordering::Relaxed) {
+            true => vec![None; gradients.len()],
+            false => self.recorder.get().observe_unmeasured(&gradients)?,
+        };
         parameters.iter().zip(observations).for_each(|(parameter, seen)| self.add_gradient(parameter, seen));
         Ok(())
     }

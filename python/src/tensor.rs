@@ -53,6 +53,10 @@ impl Observation {
         self.0.same_bits(&other.0).map_err(to_python)
     }
 
+    fn distance(&self, other: &Self) -> PyResult<f64> {
+        self.0.distance(&other.0).map_err(to_python)
+    }
+
     fn norm(&self) -> PyResult<f64> {
         self.0.norm().map_err(to_python)
     }

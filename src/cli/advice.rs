@@ -4,13 +4,15 @@ use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
+use clap::ValueEnum;
+
 use crate::compare::{Comparison, is_inert};
-use crate::launch::Config;
+use crate::launch::{Config, StepOn, Strict};
 use crate::log::Reader;
 use crate::report::{NextCommand, Purpose};
 use crate::secret::mask;
 use crate::session::{Judgement, Run};
-use crate::verdict::{CauseKind, Finding, Verdict};
+use crate::verdict::{Cause, CauseKind, Finding, Gap, Outcome, Verdict};
 
 /// What is needed to spell out a command.
 pub struct Advisor<'a> {
@@ -34,6 +36,9 @@ impl Advisor<'_> {
 
     pub fn after_comparison(&self, comparison: &Comparison, reference: &Path) -> Option<NextCommand> {
         let outcome = &comparison.outcome;
+        if let Some(next) = self.in_full(outcome, reference) {
+            return Some(next);
+        }
         let Finding { location: first, cause } = outcome.finding().filter(|_| outcome.failed())?;
         let is_rounding = outcome.is(Verdict::Rounding);
         let (purpose, command) = match cause.kind() {
@@ -70,6 +75,41 @@ impl Advisor<'_> {
         Some(NextCommand { purpose, command })
     }
 
+    /// After a difference between logs that are light or leave out steps.
+    fn in_full(&self, outcome: &Outcome, reference: &Path) -> Option<NextCommand> {
+        let gaps = &outcome.evidence().gaps;
+        gaps.iter().find(|gap| matches!(gap, Gap::Sampled(_)))?;
+        let (first, last) = match (outcome.finding(), gaps.first()) {
+            (Some(Finding { location, cause: Cause::NotRecorded { first_left_out: Some(first) } }), _) => {
+                (*first, location.step)
+            }
+            (Some(Finding { location, .. }), _) if location.tensor.is_none() => {
+                (location.step.saturating_sub(1), location.step)
+            }
+            (None, Some(Gap::TooThinToSize { step })) => (1, *step),
+            _ => return None,
+        };
+        let config = config_of(reference)?;
+        let end = format!("--num-steps {}", last.max(1));
+        if config.sampling.is_full() {
+            return Some(NextCommand {
+                purpose: Purpose::CompareInFull,
+                command: self.rerun_with(reference, &format!(" --steps ..{last}")),
+            });
+        }
+        let strict = config.determinism.map(|Strict { seed, threads }| {
+            format!(" --enable-determinism --seed {seed} --threads {threads}")
+        });
+        let step_on = config.step_on.to_possible_value().filter(|_| config.step_on != StepOn::Optimizer);
+        let step_on = step_on.map(|value| format!(" --step-on {}", value.get_name()));
+        let flags: String = strict.into_iter().chain(step_on).collect();
+        let command = format!(
+            "samerun record --generate-log full.jsonl --steps {first}..{last} {end}{flags}{}",
+            self.script()
+        );
+        Some(NextCommand { purpose: Purpose::RecordInFull, command })
+    }
+
     fn rerun(&self, reference: &Path) -> String {
         self.rerun_with(reference, "")
     }
@@ -103,8 +143,11 @@ impl Advisor<'_> {
 
 /// Whether `record` made the log, and left the seeds to the script.
 fn is_unseeded(log: &Path) -> bool {
-    let config = || Reader::open(log)?.header().config_of::<Config>("record");
-    log.is_file() && config().is_ok_and(|config| config.determinism.is_none())
+    config_of(log).is_some_and(|config| config.determinism.is_none())
+}
+
+fn config_of(log: &Path) -> Option<Config> {
+    Reader::open(Some(log).filter(|log| log.is_file())?).ok()?.header().config_of("record").ok()
 }
 
 /// Quotes the words for the shell. Reports get published, so a wrapped command that may hold a secret is left out.

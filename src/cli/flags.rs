@@ -26,18 +26,18 @@ pub struct ComparisonFlags {
     /// Let this kind of difference pass
     #[arg(long, value_name = "WHAT")]
     allow: Vec<Allowance>,
-    /// Compare only these steps, both ends included
+    /// Compare only these steps, both ends included; with nothing to compare, record keeps only these
     #[arg(long, value_name = "A..B")]
-    steps: Option<StepRange>,
+    pub steps: Option<StepRange>,
     /// Leave out the tensors and hyperparameters under this name; * stands for any text
     #[arg(long, value_name = "PATTERN")]
     ignore: Vec<Pattern>,
     /// Pair the tensors under the reference's name OLD with those under NEW; * carries over
     #[arg(long, value_name = "OLD=NEW")]
     rename: Vec<Rename>,
-    /// Go on to the end after a divergence
+    /// Go on to the end after a divergence, or a fault under --guard
     #[arg(long)]
-    keep_going: bool,
+    pub keep_going: bool,
     /// Pass values that are within this share of the reference's
     #[arg(long, value_name = "R", value_parser = not_negative, conflicts_with = "allow")]
     rtol: Option<f64>,
@@ -104,7 +104,7 @@ pub struct LogFlags {
     #[command(flatten)]
     pub comparison: ComparisonFlags,
     #[command(flatten)]
-    guards: Guards,
+    pub guards: Guards,
 }
 
 impl LogFlags {

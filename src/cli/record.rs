@@ -8,13 +8,14 @@ use anyhow::{Result, ensure};
 use super::advice::Advisor;
 use super::flags::{LogFlags, at_least_one};
 use super::{say, unused};
-use crate::launch::{self, Config, Probing, StepOn, Strict};
+use crate::launch::{self, Config, Guard, Probing, StepOn, Strict};
 use crate::report::Report;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   samerun record --generate-log ref.jsonl -- python train.py
   samerun record --compare-log ref.jsonl -- python train.py
+  samerun record --guard -- python train.py
   samerun record --generate-log ddp.jsonl --num-steps 50 -- torchrun --nproc-per-node 2 train.py")]
 pub struct Arguments {
     /// Stop the script after this many steps
@@ -41,6 +42,18 @@ pub struct Arguments {
     /// Record every metric that samerun check uses, which takes a float32 copy of parameters and gradients
     #[arg(long)]
     health: bool,
+    /// Watch for silent corruption, with no reference, by computing a part of the work twice
+    #[arg(long)]
+    guard: bool,
+    /// Run each operator of every N-th step twice; 0 for never [default: 250]
+    #[arg(long, value_name = "N", requires = "guard")]
+    audit_every: Option<u64>,
+    /// Keep only a few sums a step, which tell the step of a difference but not its tensor
+    #[arg(long, conflicts_with = "calibrate")]
+    light: bool,
+    /// Record only every N-th step
+    #[arg(long, value_name = "N", value_parser = at_least_one::<NonZeroU64>, conflicts_with = "calibrate")]
+    every: Option<NonZeroU64>,
     /// The command that trains
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -48,7 +61,11 @@ pub struct Arguments {
     logs: LogFlags,
 }
 
-pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
+pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
+    let LogFlags { compare_log, generate_log, comparison, .. } = &mut arguments.logs;
+    let window = comparison.steps.take_if(|_| compare_log.is_none() && generate_log.is_some());
+    let outlasts_faults = arguments.guard && comparison.keep_going;
+    comparison.keep_going &= !arguments.guard || compare_log.is_some();
     let logs = &arguments.logs;
     let mut plan = logs.plan()?;
     let mut config = Config::from_reference(plan.check_reference()?.as_ref())?;
@@ -60,6 +77,21 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     config.step_on = arguments.step_on.unwrap_or(config.step_on);
     config.health = arguments.health || logs.check_health;
     config.first_step = arguments.first_step;
+    let sampling = &mut config.sampling;
+    sampling.light |= arguments.light;
+    sampling.every = arguments.every.or(sampling.every).filter(|every| every.get() > 1);
+    if let Some(window) = window {
+        (sampling.first, sampling.last) = (window.first, window.last);
+    }
+    ensure!(
+        !logs.calibrate || sampling.is_full(),
+        "--calibrate follows the noise of every tensor from step to step, so it needs a full log; use --num-steps for a short one"
+    );
+    if arguments.guard {
+        config.guard = Some(Guard { audit_every: arguments.audit_every.unwrap_or(Guard::AUDIT_EVERY) });
+        plan.guards = Some(logs.guards);
+        plan.announce = outlasts_faults.then_some(|fault| say(&Report::notice(fault)));
+    }
     if arguments.no_determinism {
         config.determinism = None;
     } else if arguments.enable_determinism {
@@ -70,7 +102,10 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
         });
     }
     logs.override_recording(&mut config.recording);
-    unused::warn_before_run(typed, logs, &[]);
+    unused::warn_before_run(typed, logs, if arguments.guard { &unused::GUARD_FLAGS } else { &[] });
+    if plan.generate.is_none() && plan.compare.is_none() {
+        unused::warn_of_unused(typed, &["--light", "--every"], "without --generate-log or --compare-log");
+    }
 
     let twins =
         logs.calibrate.then(|| launch::record_twins(&arguments.command, &config, &plan, &say)).transpose()?;

@@ -18,9 +18,9 @@ pub fn warn_of_unused(typed: &[OsString], flags: &[&str], circumstance: &str) {
     }
 }
 
-/// `also_used` are flags about logs for which the command has another use.
+/// `also_used` are flags for which the command has another use.
 pub fn warn_before_run(typed: &[OsString], logs: &LogFlags, also_used: &[&str]) {
-    if !logs.check_health {
+    if !logs.check_health && !also_used.contains(&GUARD_FLAGS[0]) {
         warn_of_unused(typed, &GUARD_FLAGS, "without --check-health");
     }
     if logs.generate_log.is_none() {

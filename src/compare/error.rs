@@ -36,4 +36,8 @@ pub enum CompareError {
         "the reference's replicas of {tensor} differ at step {step}, so it is faulty itself; see samerun check"
     )]
     FaultyReference { tensor: String, step: u64 },
+    #[error(
+        "a light log has no single tensors, so it compares only with a run of its own layout; record both without --light"
+    )]
+    LightAcrossLayouts,
 }

@@ -26,6 +26,7 @@ pub(crate) mod tests;
 mod tracer;
 mod twins;
 
+pub(crate) use across::of_replicas;
 pub use checkpoints::{CheckpointComparison, compare_checkpoints};
 pub use error::CompareError;
 pub use files::compare_files;

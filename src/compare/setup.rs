@@ -7,7 +7,9 @@ use crate::log::{Header, Settings};
 use crate::verdict::SettingDifference;
 
 /// These change what is recorded, or on which of several equal devices, but never the arithmetic.
-const INERT_CONFIG: [&str; 10] = [
+const INERT_CONFIG: [&str; 12] = [
+    "guard",
+    "sampling",
     "health",
     "shuffled_data",
     "num_warmup",

@@ -99,6 +99,15 @@ impl Observation {
         Ok(self.outcome()?.fingerprint.same_bits(&other.outcome()?.fingerprint))
     }
 
+    /// An estimate of the relative L2 distance of the `other` from this one.
+    pub fn distance(&self, other: &Self) -> Result<f64> {
+        Ok(super::Distance::between(
+            &self.outcome()?.fingerprint.values,
+            &other.outcome()?.fingerprint.values,
+        )
+        .relative())
+    }
+
     /// The value of a tensor that has just one. So a loss leaves its GPU with the step's other results.
     pub fn number(&self) -> Result<f64> {
         let dtype = self.dtype();

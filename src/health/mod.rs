@@ -1,10 +1,13 @@
 //! One run and no reference: when did it go wrong, and where? `docs/check.md` gives the rules.
 
+mod activations;
 mod checkpoint;
+mod guard;
 mod loss;
 mod non_finite;
 mod range;
 mod ranks;
+mod replicas;
 mod result;
 mod scalars;
 mod spikes;
@@ -14,15 +17,18 @@ mod updates;
 use std::collections::HashMap;
 
 pub use checkpoint::{CheckpointCheck, check_checkpoint};
+pub use guard::Tally;
 pub use non_finite::Origins;
 pub use range::{Misfit, NumberFormat, RangeCheck, check_range};
 pub use ranks::{check_replicas, check_set};
+pub use replicas::Replicas;
 pub use result::Check;
 pub use scalars::check_nodes;
 
 use crate::failure::Failure;
-use crate::log::{Header, Phase, Reader, Role, Step, Unseen};
+use crate::log::{Header, Phase, Reader, Role, Sampling, Step, Unseen};
 use crate::verdict::{Concern, Finding, Gap, Outcome, Warnings};
+use activations::ActivationWatch;
 use loss::LossWatch;
 use spikes::SpikeWatch;
 use tracer::Tracer;
@@ -36,17 +42,21 @@ const WARM_UP: u64 = 20;
 #[command(next_help_heading = "Health")]
 pub struct Guards {
     /// Warn of a gradient norm above this
-    #[arg(long, value_name = "NORM", default_value_t = 100.0, value_parser = limit)]
+    #[arg(long, value_name = "NORM", default_value_t = Guards::DEFAULT.max_grad_norm, value_parser = limit)]
     pub max_grad_norm: f64,
     /// Warn of a loss above this that is also a jump
-    #[arg(long, value_name = "LOSS", default_value_t = 10.0, value_parser = limit)]
+    #[arg(long, value_name = "LOSS", default_value_t = Guards::DEFAULT.max_loss, value_parser = limit)]
     pub max_loss: f64,
     /// A jump is this many times the mean of the last five losses
-    #[arg(long, value_name = "FACTOR", default_value_t = 4.0, value_parser = limit)]
+    #[arg(long, value_name = "FACTOR", default_value_t = Guards::DEFAULT.loss_jump, value_parser = limit)]
     pub loss_jump: f64,
     /// The data is shuffled, so a lasting shift of the loss is a fault and not just a warning
     #[arg(long)]
     pub shuffled: bool,
+}
+
+impl Guards {
+    pub const DEFAULT: Self = Self { max_grad_norm: 100.0, max_loss: 10.0, loss_jump: 4.0, shuffled: false };
 }
 
 /// A limit of NaN would switch its guard off without a word.
@@ -59,6 +69,11 @@ pub struct Monitor {
     guards: Guards,
     rank: u32,
     world_size: u32,
+    host: Option<String>,
+    /// What a log that is read lacks.
+    sampling: Sampling,
+    /// It is there in a live run under `--guard`.
+    pub tally: Option<Tally>,
     origins: Origins,
     /// Optimizers that take turns each have their own course, which is kept under their first parameter.
     courses: HashMap<String, Course>,
@@ -75,6 +90,7 @@ pub struct Monitor {
 #[derive(Default)]
 struct Course {
     steps: u64,
+    activations: ActivationWatch,
     spikes: SpikeWatch,
     updates: UpdateWatch,
     loss: LossWatch,
@@ -83,6 +99,7 @@ struct Course {
 /// Checks a log as far as its first fault. With `trace`, it keeps what the HTML page draws.
 pub fn check_log(mut log: Reader, guards: Guards, trace: bool) -> Check {
     let mut monitor = Monitor::new(log.header(), guards, trace);
+    (monitor.sampling, monitor.tally) = (log.header().sampling(), None);
     let failure = loop {
         match log.next_step() {
             Ok(Some(step)) if monitor.push(&step) => {}
@@ -106,6 +123,9 @@ impl Monitor {
             guards,
             rank: header.rank,
             world_size: header.world_size,
+            host: header.host.clone(),
+            sampling: Sampling::default(),
+            tally: header.config.contains_key("guard").then(Tally::default),
             origins: Origins::default(),
             courses: HashMap::new(),
             first_step: None,
@@ -123,8 +143,10 @@ impl Monitor {
     pub fn push(&mut self, step: &Step) -> bool {
         if self.fault.is_some() {
             return false;
+        } else if step.is_left_out() && step.guarded.is_none() {
+            return true;
         }
-        let first_step = *self.first_step.get_or_insert(step.number);
+        self.first_step.get_or_insert(step.number);
         let is_repeat = Some(step.number) <= self.furthest_step;
         // A restart sets the loss and the updates back, which is no leap.
         if Some(step.number) <= self.last_healthy_step {
@@ -132,7 +154,10 @@ impl Monitor {
         }
         self.furthest_step = self.furthest_step.max(Some(step.number));
         self.steps += u64::from(step.number > 0 && !is_repeat);
-        let fault = self.find_fault(step);
+        let twice = step.guarded.as_ref().and_then(|guarded| {
+            self.tally.as_mut().unwrap_or(&mut Tally::default()).push(step.number, guarded)
+        });
+        let fault = twice.or_else(|| self.find_fault(step));
         if let Some(tracer) = self.tracer.as_mut().filter(|_| !is_repeat || fault.is_some()) {
             tracer.step(step, fault.as_ref().is_some_and(|fault| fault.location.step == step.number));
         }
@@ -140,10 +165,22 @@ impl Monitor {
             self.last_healthy_step = Some(step.number);
             return true;
         };
-        self.last_healthy_step = fault.location.step.checked_sub(1).filter(|&before| before >= first_step);
         fault.location.rank = self.rank;
-        self.fault = Some(fault);
+        self.fail(fault);
         false
+    }
+
+    /// Takes a fault, which may be another rank's, unless it has an earlier one.
+    pub fn fail(&mut self, fault: Finding) {
+        if self.fault.is_none() {
+            let before = fault.location.step.checked_sub(1).filter(|&before| Some(before) >= self.first_step);
+            self.last_healthy_step = before.min(self.last_healthy_step.or(before));
+            self.fault = Some(fault);
+        }
+    }
+
+    pub fn fault(&self) -> Option<&Finding> {
+        self.fault.as_ref()
     }
 
     fn find_fault(&mut self, step: &Step) -> Option<Finding> {
@@ -171,12 +208,16 @@ impl Monitor {
         let course = self.courses.entry(key.into()).or_default();
         course.steps += 1;
         let (is_armed, warnings) = (course.steps > WARM_UP, &mut self.warnings);
+        if let Some(fault) = course.activations.push(step, is_armed) {
+            return Some(fault);
+        }
         let spike = course.spikes.push(step, is_armed, warnings);
         let update = course.updates.push(step, is_armed);
         let shift = step.loss.and_then(|loss| course.loss.push(step.number, loss.0, &self.guards, warnings));
         // A learning rate that leaps also lifts the parameters' peak.
-        let is_gradient =
-            |fault: &Finding| fault.location.tensor.as_ref().is_none_or(|name| name.ends_with(".grad"));
+        let is_gradient = |fault: &Finding| {
+            fault.location.tensor.as_ref().is_none_or(|name| name.ends_with(".grad") || name == "gradients")
+        };
         match spike {
             Some(spike) if is_gradient(&spike) => Some(spike),
             spike => non_finite.or(update).or(spike).or(shift),
@@ -189,12 +230,16 @@ impl Monitor {
         let mut evidence = result::evidence(self.steps, self.fault, failure);
         evidence.gaps.extend(self.lacks_updates.then_some(Gap::SizeOfUpdates));
         evidence.gaps.extend((self.steps > 0 && evidence.failure.is_none()).then_some(Gap::WarmUp(WARM_UP)));
+        evidence.gaps.extend(self.tally.iter().flat_map(Tally::gaps));
+        evidence.gaps.extend((!self.sampling.is_full()).then_some(Gap::Sampled(self.sampling)));
         evidence.gaps.extend(unseen.iter().cloned().map(Gap::Unseen));
         Check {
             ranks: Some(self.world_size),
             steps_checked: self.steps,
             last_healthy_step: self.last_healthy_step,
             warnings: self.warnings,
+            guard: self.tally,
+            host: self.host,
             trace,
             ..Check::new(Outcome::of(evidence))
         }

@@ -1,14 +1,12 @@
 //! `check` of a distributed run: each rank by itself, and then the replicas against each other.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Check, Guards, check_log};
-use crate::compare::{Comparison, Options, compare_logs};
-use crate::log::{Header, Reader, UnseenKind, ranks};
-use crate::verdict::{Cause, CauseKind, Finding, Gap, Location, Observed, Question, ReplicaDrift};
+use super::{Check, Guards, Replicas, check_log, result};
+use crate::log::{Header, Reader, Step, UnseenKind, ranks};
+use crate::verdict::{Gap, Outcome};
 
 /// `first` is the open log at `set`. Only that of rank 0 stands for all ranks.
 pub fn check_set(set: &Path, first: Reader, guards: Guards, is_traced: bool) -> Result<Check> {
@@ -33,65 +31,43 @@ pub fn check_set(set: &Path, first: Reader, guards: Guards, is_traced: bool) -> 
 
 /// Looks for replicas whose parameters have drifted apart. `None` if there are no replicas.
 pub fn check_replicas(set: &Path, world_size: u32) -> Result<Option<Check>> {
-    let open = |rank| ranks::open(set, rank, world_size);
-    let mut replicas: BTreeMap<Option<String>, Vec<u32>> = BTreeMap::new();
-    for rank in 0..world_size {
-        replicas.entry(open(rank)?.header().shard.clone()).or_default().push(rank);
+    let mut logs =
+        (0..world_size).map(|rank| ranks::open(set, rank, world_size)).collect::<Result<Vec<_>>>()?;
+    logs.iter_mut().for_each(Reader::skip_metrics);
+    let headers: Vec<_> = logs.iter().map(|log| log.header().clone()).collect();
+    let mut ahead: Vec<Option<Step>> = vec![None; logs.len()];
+    let (mut replicas, mut fault, mut failure) = (Replicas::default(), None, None);
+    let (mut last_alike, mut is_uneven) = (None, false);
+    while fault.is_none() && failure.is_none() {
+        for (log, next) in logs.iter_mut().zip(&mut ahead).filter(|(_, next)| next.is_none()) {
+            *next = log.next_step().map_err(|error| failure = Some(error.into())).ok().flatten();
+        }
+        let Some(number) = ahead.iter().flatten().map(|step| step.number).min() else { break };
+        let due = headers
+            .iter()
+            .zip(&mut ahead)
+            .filter_map(|(header, next)| Some((header, next.take_if(|step| step.number == number)?)));
+        let (present, steps): (Vec<_>, Vec<_>) = due.unzip();
+        // What a script adds after its last step, it may add on one rank only.
+        is_uneven |=
+            failure.is_none() && present.len() < headers.len() && !steps.iter().all(Step::is_closing);
+        fault = replicas.push(&present, &steps);
+        if fault.is_none() && !steps[0].is_left_out() {
+            last_alike = Some(number);
+        }
     }
-    replicas.retain(|_, ranks| ranks.len() > 1);
-
-    let options = Options { only_parameters: true, ..Options::default() };
-    let against =
-        |base: u32, rank: u32| Ok(as_replicas(compare_logs(open(base)?, open(rank)?, options.clone()), base));
-    let moment = |check: &Check| check.outcome.location().map(Location::moment);
-    let mut all = Vec::new();
-    for ranks in replicas.values() {
-        let mut found = ranks[1..].iter().map(|&rank| against(ranks[0], rank)).collect::<Result<Vec<_>>>()?;
-        // If all others part from the first rank at once, and not from each other, it is the odd one.
-        let first = moment(&found[0]);
-        let all_part_at_once =
-            found.len() > 1 && first.is_some() && found.iter().all(|check| moment(check) == first);
-        if all_part_at_once && moment(&against(ranks[1], ranks[2])?) != first {
-            found.insert(0, against(ranks[1], ranks[0])?);
-        }
-        all.extend(found);
+    if replicas.steps_compared == 0 {
+        return Ok(None);
     }
-    Ok((!all.is_empty()).then(|| Check::merge(all)))
-}
-
-/// Replicas share their arithmetic, so even a difference of rounding is a fault.
-fn as_replicas(comparison: Comparison, base: u32) -> Check {
-    let is_corruption =
-        comparison.outcome.finding().is_some_and(|found| found.cause.kind() == CauseKind::Corruption);
-    let fault = comparison.first_difference().cloned().map(|location| {
-        let drift = match location.step {
-            0 => ReplicaDrift::NeverAlike,
-            _ if is_corruption => ReplicaDrift::Corruption,
-            _ => ReplicaDrift::Unknown,
-        };
-        Finding { cause: Cause::Replicas { rank: location.rank, base, drift }, location }
-    });
-    let mut outcome = comparison.outcome;
-    outcome.revise(|evidence| {
-        evidence.question = Question::IsHealthy;
-        if let Some(fault) = fault {
-            evidence.observed = Observed::Fault(fault);
-        }
-        if evidence.gaps.contains(&Gap::Unseen(UnseenKind::WorldSizeChanged.into())) {
-            evidence.gaps.retain(|gap| !matches!(gap, Gap::StepsOnlyIn { .. }));
-        }
-        // Each rank's own check lists what its recorder could not see.
-        evidence.gaps.retain(Gap::withholds_pass);
-        for gap in &mut evidence.gaps {
-            if matches!(gap, Gap::StepsOnlyIn { .. }) {
-                *gap = Gap::ReplicasOfUnequalLength;
-            }
-        }
-    });
-    Check {
-        ranks: comparison.ranks,
-        steps_checked: comparison.steps_compared,
-        last_healthy_step: comparison.identical_steps.map(|[_, last]| last),
-        ..Check::new(outcome)
-    }
+    let is_elastic = logs.iter().any(|log| log.unseen().contains(&UnseenKind::WorldSizeChanged.into()));
+    let last_healthy_step =
+        last_alike.filter(|&step| fault.as_ref().is_none_or(|fault| step < fault.location.step));
+    let mut evidence = result::evidence(replicas.steps_compared, fault, failure);
+    evidence.gaps.extend((is_uneven && !is_elastic).then_some(Gap::ReplicasOfUnequalLength));
+    Ok(Some(Check {
+        ranks: Some(world_size),
+        steps_checked: replicas.steps_compared,
+        last_healthy_step,
+        ..Check::new(Outcome::of(evidence))
+    }))
 }

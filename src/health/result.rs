@@ -17,6 +17,10 @@ pub struct Check {
     /// The metrics that were checked, in a log of another tool.
     pub metrics: Vec<String>,
     pub warnings: Warnings,
+    /// What was computed twice, under `--guard`.
+    pub guard: Option<super::Tally>,
+    /// The machine of the rank that has the fault.
+    pub host: Option<String>,
     /// What the HTML page draws.
     pub trace: Option<Box<Trace>>,
 }
@@ -31,6 +35,8 @@ impl Check {
             last_healthy_step: None,
             metrics: Vec::new(),
             warnings: Warnings::default(),
+            guard: None,
+            host: None,
             trace: None,
         }
     }

@@ -81,7 +81,23 @@ impl SpikeWatch {
                 ))
             })
             .collect();
-        in_roles.into_iter().flatten().chain(in_groups).next()
+        // A norm that has overflowed makes clipping zero all gradients, and then nothing else shows it.
+        let unclipped =
+            step.metric("grad_norm_before_clipping").filter(|norm| !norm.is_nan()).and_then(|norm| {
+                let detail = judge(SpikeSubject::NormBeforeClipping, norm.min(f32::MAX.into()), false)?;
+                let received = step.find_role(&Role::ReceivedGradient).map(|role| &step.roles[role]);
+                Some(match received.filter(|role| role.fingerprint.norm() > 0.0) {
+                    Some(role) => {
+                        let is_lone = role.fingerprint.values.max_abs() > LONE * role.fingerprint.norm();
+                        fault(
+                            Location::of_slot(step.number, 0, &step.layout.slots[role.peak], detail),
+                            is_lone,
+                        )
+                    }
+                    None => fault(Location::new(step.number, 0, Phase::Optimizer, detail), false),
+                })
+            });
+        in_roles.into_iter().flatten().chain(in_groups).chain(unclipped).next()
     }
 }
 

@@ -133,6 +133,7 @@ impl Server {
         let local_ranks =
             topology::local_ranks(world_size, hello.local_world_size, |name| std::env::var(name).ok());
         self.plan.gathering.expect(local_ranks);
+        self.plan.replicas.expect(local_ranks.min(world_size));
         self.tell(Message::Joined { process, rank, world_size, local_ranks });
         let Ok(Answer::Admitted(log)) = answers.recv() else { return Ok(Departure::Died) };
         *locked(&self.trainer) = Some(hello.pid);

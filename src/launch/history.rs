@@ -64,7 +64,7 @@ impl History {
     }
 
     fn weights_of(&self, step: &Step) -> Option<Weights> {
-        let role = step.find_role(&Role::Parameter)?;
+        let role = step.find_role(&Role::Parameter).filter(|_| step.sums.is_none())?;
         let names = step.layout.roles[role].iter().map(|&slot| &step.layout.slots[slot].name);
         let mut lists = self.recent.iter().rev().take(RECENT_LISTS).map(|(weights, _)| &weights.names);
         let shared = lists.find(|known| known.iter().eq(names.clone())).cloned();

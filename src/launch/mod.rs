@@ -37,7 +37,7 @@ pub use messages::{Hello, Welcome, Wish};
 pub use outline::Outline;
 pub use rank_log::{Arrival, RankLog};
 
-use crate::log::{Header, ranks};
+use crate::log::{Header, Sampling, ranks};
 use crate::record::Recording;
 use crate::session::{Plan, Run, Twin, TwinLogs, run_twins};
 use exchange::Server;
@@ -58,9 +58,27 @@ pub struct Config {
     /// What ends a step.
     #[serde(default, skip_serializing_if = "StepOn::is_default")]
     pub step_on: StepOn,
+    /// Which steps are recorded, and how much of each.
+    #[serde(default, skip_serializing_if = "Sampling::is_full")]
+    pub sampling: Sampling,
+    /// The settings of `--guard`, if it is on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guard: Option<Guard>,
     /// What is kept.
     #[serde(flatten)]
     pub recording: Recording,
+}
+
+/// What is computed twice.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Guard {
+    /// The multiples of this are audited, and with 0 no step is.
+    pub audit_every: u64,
+}
+
+impl Guard {
+    /// It keeps audits below 1% of a job's time.
+    pub const AUDIT_EVERY: u64 = 250;
 }
 
 /// What ends a step.
@@ -125,7 +143,8 @@ impl Default for Strict {
 impl Config {
     /// The reference's settings, or the defaults.
     pub fn from_reference(reference: Option<&Header>) -> Result<Self> {
-        reference.map_or(Ok(Self::default()), |header| header.config_of("record"))
+        let config = reference.map_or(Ok(Self::default()), |header| header.config_of("record"))?;
+        Ok(Self { guard: None, ..config })
     }
 }
 
@@ -144,7 +163,7 @@ pub fn record_twins(
     requeue::check(plan, &requeue::job_of(command))?;
     run_twins(None, progress, &mut |log, twin| {
         let num_steps = if twin.is_some() { config.num_steps } else { Some(NonZeroU64::MIN) };
-        let config = Config { num_steps, health: false, ..config.clone() };
+        let config = Config { num_steps, health: false, guard: None, ..config.clone() };
         let plan = Plan { generate: Some(log.into()), ..Plan::default() };
         let run = record(command, &config, &Probing { twin, ..Probing::default() }, &plan)?;
         run.judgement

@@ -116,7 +116,7 @@ impl RankLog {
         } else if arrival.header.world_size != world_size {
             self.session.gap(&UnseenKind::WorldSizeChanged.into())?;
         }
-        if step > last {
+        if step > last && !self.config.sampling.skips_steps() {
             self.session.gap(&UnseenKind::StepsBeforeResume.into())?;
         }
         let is_doubtful = step == 0 && self.has_unknown_weights(arrival);

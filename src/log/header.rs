@@ -85,6 +85,11 @@ impl Header {
             && (self.world_size == 1 || reference_format == 1 || self.layout == reference.layout)
     }
 
+    /// Which steps the log has, and how much of each.
+    pub fn sampling(&self) -> super::Sampling {
+        self.config.get("sampling").and_then(|own| Deserialize::deserialize(own).ok()).unwrap_or_default()
+    }
+
     /// The settings of the run, if the command `source` made it.
     pub fn config_of<Config: DeserializeOwned>(&self, source: &str) -> Result<Config> {
         ensure!(

@@ -172,6 +172,12 @@ impl Decoder {
             Line::Detail(line) => return self.add_detail(&line).map(Some),
             Line::Added(line) => self.add_added(&line)?,
             Line::Final(line) => self.final_state = Some(final_state(line)?),
+            Line::Sums(sums) if sums.is_final => self.final_state = Some(sums.into_step()?),
+            Line::Sums(sums) => {
+                ensure!(self.last_number < Some(sums.step), "step {} is out of order", sums.step);
+                self.last_number = Some(sums.step);
+                return Ok(self.held.replace(sums.into_step()?));
+            }
             Line::Gap(unseen) if self.unseen.len() < MOST_GAPS && !self.unseen.contains(&unseen) => {
                 self.unseen.push(unseen)
             }
@@ -257,6 +263,8 @@ impl Decoder {
             detail: None,
             added: Vec::new(),
             milliseconds: line.ms,
+            guarded: line.guard,
+            sums: None,
         };
         self.last_number = Some(step.number);
         Ok(step)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Calibration, Layout, Number, Phase, Role, Shape};
+use super::{Calibration, Guarded, Layout, Number, Phase, Role, Shape, Sums};
 use crate::fingerprint::Fingerprint;
 use crate::fingerprint::keys::mix;
 
@@ -39,6 +39,10 @@ pub struct Step {
     pub added: Vec<Fingerprint>,
     /// How long the step took. Never compared.
     pub milliseconds: Option<f32>,
+    /// It is there under `--guard`, if anything was computed twice.
+    pub guarded: Option<Box<Guarded>>,
+    /// It is there if the step is one of a light log, or was left out on purpose.
+    pub sums: Option<Box<Sums>>,
 }
 
 /// All tensors of one role together.
@@ -187,6 +191,8 @@ impl Step {
             detail: Some(fingerprints),
             added: Vec::new(),
             milliseconds: None,
+            guarded: None,
+            sums: None,
             layout: Arc::new(layout),
         }
     }
@@ -194,6 +200,11 @@ impl Step {
     /// Whether it is the models' state after the last step. It has the next number, and counts as no step.
     pub fn is_final(&self) -> bool {
         self.layout.slots.first().is_some_and(|slot| slot.phase == Phase::Final)
+    }
+
+    /// Whether it stands for a step that was left out on purpose.
+    pub fn is_left_out(&self) -> bool {
+        self.sums.as_ref().is_some_and(|sums| sums.sums.is_empty())
     }
 
     /// Whether the two cut their batch into other microbatches.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attempt, Ending, Header, Microbatch, Number, Part, Phase, Role, Shape, Unseen};
+use super::{Attempt, Ending, Guarded, Header, Microbatch, Number, Part, Phase, Role, Shape, Sums, Unseen};
 use crate::fingerprint::Dtype;
 
 /// How many layouts a log may hold at once, so that alternating steps need not repeat their names.
@@ -23,6 +23,7 @@ pub struct HeaderLine<'a> {
 
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "lowercase")]
+#[expect(clippy::large_enum_variant, reason = "one line exists at a time, and most are steps")]
 pub enum Line<'a> {
     Layout(LayoutLine),
     Shapes(ShapesLine),
@@ -31,6 +32,7 @@ pub enum Line<'a> {
     /// The fingerprints of the values that the script added, on a step that has no detail.
     Added(DetailLine<'a>),
     Final(FinalLine<'a>),
+    Sums(Sums),
     Gap(Unseen),
     Attempt(Attempt),
     End(Ending),
@@ -49,6 +51,7 @@ impl<'a> Line<'a> {
             b"detail" => Self::Detail(serde_json::from_str(text)?),
             b"added" => Self::Added(serde_json::from_str(text)?),
             b"final" => Self::Final(serde_json::from_str(text)?),
+            b"sums" => Self::Sums(serde_json::from_str(text)?),
             b"gap" => Self::Gap(serde_json::from_str(text)?),
             b"note" => Self::Gap(Unseen::from_format_1(&serde_json::from_str::<NoteLine>(text)?.text)),
             b"attempt" => Self::Attempt(serde_json::from_str(text)?),
@@ -100,6 +103,8 @@ pub struct StepLine<'a> {
     /// The index and the two sums of each role that has shards.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shares: Vec<(usize, String, String)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guard: Option<Box<Guarded>>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use super::seal::Chain;
 use super::wire::{
     DetailLine, FinalLine, HeaderLine, LAYOUT_IDS, LayoutLine, Line, ShapesLine, StepLine, TensorEntry, Text,
 };
-use super::{Attempt, Ending, FORMAT_VERSION, Header, Layout, Shape, Slot, Step, Unseen};
+use super::{Attempt, Ending, FORMAT_VERSION, Header, Layout, Shape, Slot, Step, Sums, Unseen};
 use crate::fingerprint::Fingerprint;
 
 /// Writes one log.
@@ -29,6 +29,8 @@ pub struct Writer {
     /// The newest step's fingerprints, if unwritten: it may turn out to be the last.
     held_detail: Option<(u64, Vec<Fingerprint>)>,
     last_step: Option<u64>,
+    /// The newest step, if it was left out. Only the last such is written, to tell how long the run was.
+    left_out: Option<u64>,
     /// After a failed write the file may end in half a line, and nothing more may follow.
     broken: bool,
 }
@@ -61,6 +63,7 @@ impl Writer {
             layouts_written: 0,
             held_detail: None,
             last_step: None,
+            left_out: None,
             broken: false,
         }
     }
@@ -95,6 +98,7 @@ impl Writer {
         self.destination.truncate(length)?;
         (self.chain, self.last_step, self.layouts_written) = (chain, last_step, 0);
         self.held_detail.take_if(|(step, _)| Some(*step) > last_step);
+        self.left_out = None;
         self.known.clear();
         Ok(())
     }
@@ -114,6 +118,13 @@ impl Writer {
             return Ok(());
         }
         self.last_step = Some(step.number);
+        self.left_out = (step.is_left_out() && step.guarded.is_none()).then_some(step.number);
+        if self.left_out.is_some() {
+            return Ok(());
+        } else if let Some(sums) = &step.sums {
+            self.push_held_detail()?;
+            return self.push(&Line::Sums((**sums).clone())).and_then(|()| self.flush());
+        }
         let layout = self.introduce(step)?;
         self.push(&Line::Step(StepLine {
             step: step.number,
@@ -129,6 +140,7 @@ impl Writer {
             norms: Some(Text(pack_norms((0..step.tags.len()).map_while(|slot| step.norm(slot))).into())),
             noise: step.calibration.as_ref().map(pack_calibration),
             shares: if is_check_step && step.detail.is_some() { Vec::new() } else { shares(step) },
+            guard: step.guarded.clone(),
         }))?;
         self.held_detail = None;
         match &step.detail {
@@ -143,7 +155,10 @@ impl Writer {
 
     /// Appends the models' state after the last step. A further step would outdate it.
     pub fn final_state(&mut self, state: &Step) -> Result<()> {
-        self.push_held_detail()?;
+        self.push_last_step()?;
+        if let Some(sums) = &state.sums {
+            return self.push(&Line::Sums((**sums).clone())).and_then(|()| self.flush());
+        }
         let fingerprints = state.detail.iter().flatten().map(|own| Text(pack(own).into())).collect();
         self.push(&Line::Final(FinalLine {
             step: state.number,
@@ -168,7 +183,7 @@ impl Writer {
 
     /// Ends the log. Its file stays locked until the writer is dropped.
     pub fn finish(&mut self, ending: &Ending) -> Result<()> {
-        self.push_held_detail()?;
+        self.push_last_step()?;
         self.push(&Line::End(ending.clone()))?;
         self.flush()?;
         self.destination.sync()
@@ -216,6 +231,11 @@ impl Writer {
             }
             _ => Ok(()),
         }
+    }
+
+    fn push_last_step(&mut self) -> Result<()> {
+        self.push_held_detail()?;
+        self.left_out.take().map_or(Ok(()), |step| self.push(&Line::Sums(Sums { step, ..Sums::default() })))
     }
 
     fn push_held_detail(&mut self) -> Result<()> {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::metrics::Metrics;
 use crate::fingerprint::{Fingerprint, Observation, Round};
-use crate::log::{Layout, Microbatch, Number, Part, Phase, RoleSummary, Shape, Slot, Step};
+use crate::log::{Guarded, Layout, Microbatch, Number, Part, Phase, RoleSummary, Shape, Slot, Step};
 
 /// As many as a log holds at once.
 const RECENT_LAYOUTS: usize = 8;
@@ -22,6 +22,7 @@ pub struct Facts {
     pub metrics: Vec<(String, f64)>,
     /// What the gradients behind the metrics still carry of a loss scale.
     pub gradient_scale: Option<f64>,
+    pub guarded: Option<Box<Guarded>>,
 }
 
 pub struct EndedStep {
@@ -91,6 +92,8 @@ impl Completion {
             microbatches: facts.microbatches,
             detail: Some(fingerprints),
             milliseconds: None,
+            guarded: facts.guarded,
+            sums: None,
             layout,
         })
     }

@@ -1,9 +1,10 @@
 //! The report on a run that was checked alone.
 
-use super::wording::{Remedies, listing, place, steps};
+use super::wording::{self, Remedies, listing, place, steps};
 use super::{Report, View, indented, shortened};
-use crate::health::{Check, Misfit, RangeCheck};
+use crate::health::{Check, Misfit, RangeCheck, Tally};
 use crate::log::Number;
+use crate::verdict::Finding;
 
 impl Report {
     pub fn of_check(check: &Check) -> Self {
@@ -16,6 +17,18 @@ impl Report {
                 (0, metrics) => format!(": no fault in {metrics}"),
                 (count, metrics) => format!(": no fault over {} in {metrics}", steps(count)),
             };
+        }
+        if let Some(first) = &mut report.view.first {
+            first.host.clone_from(&check.host);
+            if let Some(host) = check.host.as_ref().filter(|_| check.guard.is_some()) {
+                let device = first.device.as_ref().map(|device| format!(", device {device}"));
+                report.summary.push(format!("It ran on the host {host}{}.", device.unwrap_or_default()));
+            }
+        }
+        if let Some(tally) = &check.guard {
+            report.summary.extend(check.outcome.passed().then(|| share_checked(tally, check.steps_checked)));
+            report.view.guard = serde_json::json!(tally);
+            report.view.guard["audited_share"] = tally.audited_share(check.steps_checked).into();
         }
         if let Some(step) = check.last_healthy_step.filter(|_| !check.outcome.passed()) {
             report.summary.push(format!("The last healthy step is {step}."));
@@ -31,6 +44,14 @@ impl Report {
         report.add_warnings(&check.warnings);
         report.add_context();
         report
+    }
+
+    /// One line on a fault of a run that goes on.
+    pub fn notice(fault: &Finding) -> String {
+        let (place, what) = (place(&fault.location, Some(2)), wording::location(&fault.location));
+        super::escape::lines_to_text([format!("FAULTY at {place}: {what}. The job goes on.")])
+            .trim_end()
+            .into()
     }
 
     pub fn of_range(range: &RangeCheck) -> Self {
@@ -61,4 +82,19 @@ impl Report {
         }
         report
     }
+}
+
+fn share_checked(tally: &Tally, all_steps: u64) -> String {
+    let share = wording::percent(tally.audited_share(all_steps));
+    let parts = [
+        (tally.audited_steps, format!("{} operators ({share} of all)", tally.audited_operators)),
+        (tally.recomputed_steps, format!("{} recomputed tensors", tally.recomputed_tensors)),
+        (tally.replica_steps, "the replicas' parameters".into()),
+    ];
+    let listed = parts
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, what)| format!("{what} in {}", steps(*count)));
+    let no_audit = if tally.audited_steps == 0 { " No step was audited." } else { "" };
+    format!("Held to a second computation: {}.{no_audit}", listed.collect::<Vec<_>>().join("; "))
 }

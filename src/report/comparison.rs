@@ -4,7 +4,7 @@ use super::wording::{self, Remedies, listing, place, steps};
 use super::{Report, View};
 use crate::compare::{Comparison, Sensitivity};
 use crate::log::Number;
-use crate::verdict::Verdict;
+use crate::verdict::{Gap, Verdict};
 
 impl Report {
     pub fn of_comparison(comparison: &Comparison) -> Self {
@@ -25,6 +25,12 @@ impl Report {
                     .summary
                     .extend(agreeing.map(|steps| format!("As far as they were compared, {steps}.")));
             }
+        }
+        let skips_steps = |gap: &Gap| matches!(gap, Gap::Sampled(own) if own.skips_steps());
+        if comparison.outcome.passed() && comparison.outcome.evidence().gaps.iter().any(skips_steps) {
+            report
+                .summary
+                .push(format!("Of those, both sides have recorded {}.", steps(comparison.steps_compared)));
         }
         report.summary.extend(course(comparison));
         report.summary.extend(worth(comparison));

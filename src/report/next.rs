@@ -15,6 +15,8 @@ pub enum Purpose {
     AcceptRounding,
     Seed,
     NameTheTensor,
+    RecordInFull,
+    CompareInFull,
     UseReferenceSettings,
     Repeat,
     ShowReferenceStep,
@@ -29,6 +31,10 @@ impl Report {
             Purpose::AcceptRounding => "if the change is intended, accept rounding",
             Purpose::Seed => "if the script sets no seed, make a reference with one",
             Purpose::NameTheTensor => "make a reference that can name the tensor, and check against that",
+            Purpose::RecordInFull => {
+                "record the suspect steps in full where the reference was made, and check against that"
+            }
+            Purpose::CompareInFull => "check the suspect steps in full",
             Purpose::UseReferenceSettings => {
                 "see whether the difference stays under the reference's own settings"
             }

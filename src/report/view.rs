@@ -40,6 +40,7 @@ pub struct View {
     pub run: Value,
     pub bisect: Value,
     pub range: Value,
+    pub guard: Value,
     pub next: Option<String>,
     pub outliers: Value,
     pub camps: Value,
@@ -64,6 +65,9 @@ pub struct LocationView {
     pub measured_over: Option<Scope>,
     pub below_resolution: bool,
     pub operator: Option<String>,
+    pub source: Option<String>,
+    pub host: Option<String>,
+    pub device: Option<String>,
     pub text: String,
 }
 
@@ -115,6 +119,7 @@ impl View {
 impl From<&Location> for LocationView {
     fn from(location: &Location) -> Self {
         let operator = location.operator.as_ref();
+        let mismatch = if let Detail::Mismatch(mismatch) = &location.detail { Some(mismatch) } else { None };
         Self {
             step: dated(location.step),
             rank: location.rank,
@@ -131,6 +136,9 @@ impl From<&Location> for LocationView {
             measured_over: location.measured_over,
             below_resolution: matches!(&location.detail, Detail::Values(change) if matches!(change.size, Size::BelowResolution(_))),
             operator: operator.map(|(name, node)| super::bisection::in_node(name, node.as_deref())),
+            source: mismatch.and_then(|mismatch| mismatch.source.clone()),
+            host: None,
+            device: mismatch.map(|mismatch| mismatch.device.clone()),
             text: wording::location(location),
         }
     }

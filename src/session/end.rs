@@ -87,7 +87,9 @@ fn reason_to_keep(sessions: &[Session], length: Length) -> Option<Kept> {
     let set = first.plan.generate.as_ref().filter(|_| first.plan.compare.is_none())?;
     if !sessions.iter().any(Session::is_staged) {
         None
-    } else if sessions.iter().any(Session::has_diverged) {
+    } else if sessions.iter().any(|session| {
+        session.has_diverged || session.monitor.as_ref().is_some_and(|own| own.fault().is_some())
+    }) {
         Some(Kept::Faulty)
     } else if sessions.iter().any(|session| session.finiteness.is_broken()) {
         Some(Kept::NonFinite)
@@ -120,7 +122,13 @@ impl Session {
         let gathered =
             self.is_gathered.then(|| self.plan.gathering.finish(&self.plan, failure.clone(), &facts.unseen));
         let comparison = comparison.or(gathered);
-        let health = self.monitor.map(|monitor| monitor.finish(failure.clone(), &facts.unseen));
+        let health = self.monitor.map(|mut monitor| {
+            if let Some(tally) = &mut monitor.tally {
+                tally.replica_steps = self.plan.replicas.steps_compared();
+            }
+            monitor.finish(failure.clone(), &facts.unseen)
+        });
+        let is_empty = facts.steps_kept == 0 && self.sampling.skips_steps();
         let judgement = match (comparison, health) {
             (Some(comparison), Some(health)) => Judgement::of_both(comparison, health),
             (Some(comparison), None) => Judgement::Compared(comparison.into()),
@@ -128,7 +136,13 @@ impl Session {
             (None, None) => Judgement::Recorded(
                 Outcome::of(Evidence {
                     examined: facts.steps,
-                    gaps: facts.unseen.iter().cloned().map(Gap::Unseen).collect(),
+                    gaps: facts
+                        .unseen
+                        .iter()
+                        .cloned()
+                        .map(Gap::Unseen)
+                        .chain(is_empty.then_some(Gap::NoStepSampled))
+                        .collect(),
                     failure,
                     ..Evidence::none(Question::DidFinish)
                 })

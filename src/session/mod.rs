@@ -5,8 +5,10 @@ mod end;
 mod gathering;
 mod golden;
 mod plan;
+mod replicas;
 mod result;
 
+use std::borrow::Cow;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -16,6 +18,7 @@ pub use end::{End, Length, finish};
 pub use gathering::Gathering;
 pub use golden::Kept;
 pub use plan::Plan;
+pub use replicas::LiveReplicas;
 pub use result::{Judgement, Run, RunFacts, Timing};
 
 use golden::Finiteness;
@@ -24,8 +27,8 @@ use crate::compare::{Calibrator, LiveComparison, Progress};
 use crate::failure::Failure;
 use crate::health::Monitor;
 use crate::log::{
-    Attempt, Header, Outcome, Progress as LogProgress, Reader, Step, Unseen, Writer, check_access, progress,
-    ranks, replace,
+    Attempt, Header, Outcome, Progress as LogProgress, Reader, Sampling, Step, Sums, Unseen, Writer,
+    check_access, progress, ranks, replace,
 };
 use crate::record::{CheckSchedule, Recording};
 
@@ -40,6 +43,7 @@ pub struct Session {
     monitor: Option<Monitor>,
     calibrator: Option<Calibrator>,
     schedule: CheckSchedule,
+    sampling: Sampling,
     facts: RunFacts,
     has_diverged: bool,
     finiteness: Finiteness,
@@ -81,9 +85,11 @@ impl Session {
             Some(set) if is_gathered => plan.gathering.join(plan, set, header).map(|()| None)?,
             set => set.as_ref().map(|set| ranks::open(set, header.rank, header.world_size)).transpose()?,
         };
+        plan.replicas.join(header);
         Ok(Self {
             plan: plan.clone(),
-            header: Header { calibrated: plan.twins.is_some(), ..header.clone() },
+            header: header_of_log(plan, header),
+            sampling: header.sampling(),
             calibrator: plan.twins.as_ref().map(|twins| Calibrator::open(twins, header.rank)).transpose()?,
             writer: None,
             is_gathered,
@@ -134,6 +140,9 @@ impl Session {
             self.facts.losses.get_or_insert([loss.0; 2])[1] = loss.0;
         }
         self.finiteness.add(step);
+        let is_healthy = self.watch(step);
+        let step = &*self.as_kept(step)?;
+        self.facts.steps_kept += u64::from(step.number > 0 && !step.is_left_out());
         let progress = match &mut self.comparison {
             Some(comparison) => comparison.push(step),
             None if self.is_gathered => self.plan.gathering.push(self.header.rank, step),
@@ -147,13 +156,45 @@ impl Session {
                 calibration.map(|calibration| Step { calibration: Some(calibration), ..step.clone() });
             writer.step(calibrated.as_ref().unwrap_or(step), is_check_step)?;
         }
-        let is_healthy = self.monitor.as_mut().is_none_or(|monitor| monitor.push(step));
         self.has_diverged |= progress == Progress::Diverged || !is_healthy;
         Ok(!self.has_diverged && (progress == Progress::Continue || self.plan.generate.is_some()))
     }
 
+    /// Returns whether the run's health lets it go on.
+    fn watch(&mut self, step: &Step) -> bool {
+        let Some(monitor) = &mut self.monitor else { return true };
+        let was_healthy = monitor.fault().is_none();
+        monitor.push(step);
+        if let Some(fault) = self.plan.replicas.push(self.header.rank, step) {
+            monitor.fail(fault);
+        }
+        match (monitor.fault(), self.plan.announce) {
+            (Some(fault), Some(announce)) if was_healthy => announce(fault),
+            (Some(_), None) => return false,
+            _ => {}
+        }
+        true
+    }
+
+    /// What the log and the comparison get of a step.
+    fn as_kept<'a>(&self, step: &'a Step) -> Result<Cow<'a, Step>> {
+        let sums = if !step.is_final() && !self.sampling.has(step.number) {
+            let guard = step.guarded.clone().filter(|guarded| guarded.mismatch.is_some());
+            Sums { step: step.number, guard, ..Sums::default() }
+        } else if self.sampling.light {
+            Sums::of(step)
+        } else {
+            return Ok(Cow::Borrowed(step));
+        };
+        sums.into_step().map(Cow::Owned)
+    }
+
     /// Takes the models' state after the last step.
     pub fn push_final(&mut self, state: Step) -> Result<()> {
+        if self.sampling.last.is_some_and(|last| last.saturating_add(1) < state.number) {
+            return Ok(());
+        }
+        let state = self.as_kept(&state)?.into_owned();
         self.writer.as_mut().map(|writer| writer.final_state(&state)).transpose()?;
         if let Some(comparison) = &mut self.comparison {
             comparison.push_final(vec![state]);
@@ -168,7 +209,7 @@ impl Session {
     /// The steps after that one leave the log. What was found in them stays found.
     pub fn restart(&mut self, resumed_from: u64, header: &Header) -> Result<()> {
         if resumed_from == 0 {
-            self.header = Header { calibrated: self.header.calibrated, ..header.clone() };
+            self.header = header_of_log(&self.plan, header);
             self.facts = RunFacts {
                 attempts: std::mem::take(&mut self.facts.attempts),
                 unseen: std::mem::take(&mut self.facts.unseen),
@@ -176,6 +217,7 @@ impl Session {
             };
             self.writer.iter_mut().try_for_each(|writer| writer.start_over(&self.header))?;
         }
+        self.plan.replicas.join(header);
         self.go_back_to(resumed_from)?;
         if let Some(twins) = &self.plan.twins {
             let calibrator = self.calibrator.insert(Calibrator::open(twins, header.rank)?);
@@ -242,4 +284,13 @@ impl Session {
     pub fn finish(self, failure: Option<Failure>) -> Run {
         finish(self, Vec::new(), End { failure, length: Length::AsAsked, was_warned: false })
     }
+}
+
+/// The groups name every parameter, and a light log is not to grow with the model.
+fn header_of_log(plan: &Plan, header: &Header) -> Header {
+    let mut header = Header { calibrated: plan.twins.is_some(), ..header.clone() };
+    if header.sampling().light {
+        header.parameter_groups.clear();
+    }
+    header
 }

@@ -24,6 +24,10 @@ pub struct Plan {
     pub twins: Option<Twins>,
     /// Where the ranks meet, if the reference is sharded otherwise.
     pub gathering: std::sync::Arc<super::Gathering>,
+    /// Where they meet if their health is watched.
+    pub replicas: std::sync::Arc<super::LiveReplicas>,
+    /// If it is there, a fault of health does not stop the run, and is told to this at once.
+    pub announce: Option<fn(&crate::verdict::Finding)>,
 }
 
 /// Why a plan cannot be carried out. Each message names the cause, and then the remedy.
@@ -64,6 +68,6 @@ impl Plan {
 
     /// Whether any step of a run under this plan can make it stop.
     pub fn may_stop(&self) -> bool {
-        self.compare.is_some() || self.guards.is_some()
+        self.compare.is_some() || (self.guards.is_some() && self.announce.is_none())
     }
 }

@@ -19,6 +19,8 @@ pub struct RunFacts {
     /// Training steps taken.
     pub steps: u64,
     pub last_step: Option<u64>,
+    /// Those of them that were not left out on purpose.
+    pub steps_kept: u64,
     /// The first and the last step's loss.
     pub losses: Option<[f64; 2]>,
     /// The first step with a NaN or an infinity.

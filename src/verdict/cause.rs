@@ -61,6 +61,10 @@ pub enum Cause {
     /// A model that no gradient reaches differs.
     OtherCompanion,
     AfterLastStep,
+    /// The logs have only sums, or lack the steps from this one up to the difference.
+    NotRecorded {
+        first_left_out: Option<u64>,
+    },
     /// A gradient is this many times the reference's, which is the number of all ranks or of a group, or its inverse.
     FactorOfRanks {
         factor: f64,
@@ -106,6 +110,10 @@ pub enum Cause {
     /// These are the learning rates before and after.
     LearningRateJump([f64; 2]),
     UpdateJump,
+    /// One of two computations of the same thing went wrong.
+    OneOff,
+    /// Checkpointing has never given back what the forward pass computed.
+    OtherRecomputation,
     Replicas {
         rank: u32,
         base: u32,
@@ -165,6 +173,7 @@ impl Cause {
             | Self::OneSpike
             | Self::OneBitOfCheckpoint
             | Self::LoneSpike
+            | Self::OneOff
             | Self::Replicas { drift: ReplicaDrift::Corruption, .. } => CauseKind::Corruption,
             Self::NonFiniteOnOneSide
             | Self::NonFiniteMetricOnOneSide
@@ -201,6 +210,8 @@ impl Cause {
             | Self::OtherCheckpoint
             | Self::BroadSpike
             | Self::UpdateJump
+            | Self::OtherRecomputation
+            | Self::NotRecorded { .. }
             | Self::Replicas { drift: ReplicaDrift::Unknown | ReplicaDrift::NotReduced, .. }
             | Self::UnexplainedSplit => CauseKind::Unknown,
         }

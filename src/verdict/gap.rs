@@ -2,7 +2,7 @@
 
 use super::{Names, Spans, StepRange};
 use crate::checkpoint;
-use crate::log::{Unseen, import};
+use crate::log::{Sampling, Unseen, import};
 
 /// One of the two runs of a comparison.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +102,14 @@ pub enum Gap {
     },
     NoMetricToCheck,
     NoStepToCheck,
+    /// A guard has found no work that it could hold to a second computation.
+    NothingComputedTwice,
+    /// The run had none of the steps that `--every` and `--steps` ask for.
+    NoStepSampled,
+    /// The runs differ here, and their logs hold too little to tell whether within what the user allows.
+    TooThinToSize {
+        step: u64,
+    },
     ReplicasOfUnequalLength,
     /// The ranks' shards do not cover these tensors.
     ShardsMissing(Names),
@@ -171,6 +179,9 @@ pub enum Gap {
         world_size: u32,
     },
     NoReplicas,
+    Sampled(Sampling),
+    /// These give other bits from run to run by their nature, so a guard cannot check them.
+    Unrepeatable(Names),
     ScalarsOnly,
     Costs(Vec<String>),
     Digits(Vec<String>),
@@ -222,6 +233,9 @@ impl Gap {
             | Self::NoCommonMetric { .. }
             | Self::NoMetricToCheck
             | Self::NoStepToCheck
+            | Self::NothingComputedTwice
+            | Self::NoStepSampled
+            | Self::TooThinToSize { .. }
             | Self::ReplicasOfUnequalLength
             | Self::ShardsMissing(_)
             | Self::NeedsAllRanks { .. }
@@ -249,6 +263,8 @@ impl Gap {
             | Self::OtherRanksOfRange(_)
             | Self::RanksElsewhere { .. }
             | Self::NoReplicas
+            | Self::Sampled(_)
+            | Self::Unrepeatable(_)
             | Self::ScalarsOnly
             | Self::Costs(_)
             | Self::Digits(_)

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::fingerprint::Dtype;
 use crate::log::import::Point;
-use crate::log::{Number, Phase, Role, Shape, Slot};
+use crate::log::{Mismatch, Number, Phase, Role, Shape, Slot, SumKind};
 
 /// One difference between two runs, or one fault of a run.
 #[derive(Clone, Debug, PartialEq)]
@@ -77,6 +77,10 @@ pub enum Detail {
     Spike(Spike),
     /// Every group's update is at least this many times that of the step before.
     UpdateJump(f64),
+    /// One sum of a light log differs. These are its norms.
+    Sum(SumKind, [f64; 2]),
+    /// A guard has computed this twice.
+    Mismatch(Box<Mismatch>),
 }
 
 /// A tensor's dtype and shape.
@@ -114,7 +118,9 @@ pub struct Spike {
 /// The values among which a spike is the largest.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum SpikeSubject {
+    Activations,
     Gradients,
+    NormBeforeClipping,
     ReceivedGradients,
     Parameters,
     GradientsOfGroup(String),

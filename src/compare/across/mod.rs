@@ -21,6 +21,7 @@ use super::setup::declared_epsilon;
 use super::{CompareError, Options};
 use crate::log::{Header, Phase, Role, Slot, Step};
 use crate::verdict::{Coverage, Finding, Gap, Item, Names, Paired, Side};
+pub use findings::of_replicas;
 use flat::{Flat, Tensor};
 use pairing::Pairing;
 use passes::Passes;

@@ -112,13 +112,13 @@ impl Passes {
         ];
         let mut paired = [HashSet::new(), HashSet::new()];
         for fits in tests {
-            for own in 0..old.len() {
+            for (own, input) in old.iter().enumerate() {
                 let mut free =
                     (0..new.len()).filter(|other| !paired[0].contains(&own) && !paired[1].contains(other));
                 if let Some(other) =
-                    free.find(|&other| old[own].count() == new[other].count() && fits(own, other))
+                    free.find(|&other| input.count() == new[other].count() && fits(own, other))
                 {
-                    self.pair(old[own], new[other]);
+                    self.pair(input, new[other]);
                     paired[0].insert(own);
                     paired[1].insert(other);
                 }

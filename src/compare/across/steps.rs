@@ -94,9 +94,9 @@ impl Builder {
                 Some(_) => old.has_values_of(new),
                 None => have_one_norm(old, new),
             };
-            if !(is_same && are_tags_known)
-                && !matches!(old.slot.role, Role::Activation | Role::ActivationGradient | Role::Input)
-            {
+            let is_of_pass =
+                matches!(old.slot.role, Role::Activation | Role::ActivationGradient | Role::Input);
+            if !(is_of_pass || (is_same && are_tags_known)) {
                 self.by_norms.push(old.slot.owner().into());
             }
             if !is_same && old.norm.and(new.norm).is_none() && old.slot.phase > Phase::Rng {
@@ -176,6 +176,8 @@ impl Builder {
             detail: has_detail.then(|| (0..tensors.len()).map(own).collect()),
             added: layout.added.iter().copied().map(own).collect(),
             milliseconds: None,
+            guarded: None,
+            sums: None,
             layout,
         })
     }

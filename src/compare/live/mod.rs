@@ -1,5 +1,6 @@
 //! Joins the steps of a run, as they come, with those of a reference log.
 
+mod sampled;
 mod step;
 
 use std::collections::VecDeque;
@@ -14,6 +15,7 @@ use super::{Comparison, Logs, Options};
 use crate::failure::Failure;
 use crate::log::{Header, Reader, Step, Unseen};
 use crate::verdict::{Coverage, Gap, Observed, Outcome, Side, Spans, Warnings};
+use sampled::Sampled;
 
 /// Whether a comparison wants another step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +44,7 @@ pub struct LiveComparison {
     /// Follows the steps before `--steps`, since their drift is no fault of the steps after them.
     judge_before_range: Option<Judge>,
     coverage: Coverage,
+    sampled: Sampled,
     lone: LoneTensors,
     /// The run's models after its last step.
     final_state: Option<Vec<Step>>,
@@ -128,11 +131,15 @@ impl LiveComparison {
         }
         let run = &headers[0].clone();
         let setup = Setup::new(reference.header(), run, is_across_layouts);
+        let sampled = Sampled::new([reference.header().sampling(), run.sampling()]);
+        let mut coverage = Coverage::new(options.steps, &options.ignore);
+        coverage.set_interval(sampled.interval());
         Self {
             judge_before_range: Some(Judge::new(setup.clone(), options.tolerance)),
             judge: Judge::new(setup, options.tolerance),
             tracer: options.trace.then(Tracer::new),
-            coverage: Coverage::new(options.steps, &options.ignore),
+            coverage,
+            sampled,
             lone: LoneTensors::new(options.allow_rounding, [reference.header().compiled, run.compiled]),
             final_state: None,
             has_newer_kinds: false,
@@ -170,7 +177,7 @@ impl LiveComparison {
             return self.progress;
         }
         if steps.last.is_none_or(|last| run.number <= last) {
-            self.skip_reference_before(run.number);
+            self.skip_reference_before(run.number, run.number);
             match self.ahead.take_if(|reference| reference[0].number == run.number) {
                 Some(reference) => self.compare_ranks(&reference, ranks),
                 None if self.is_repeat(run.number) => {}
@@ -222,7 +229,8 @@ impl LiveComparison {
         // Steps that a restart undid and did not take again are missing from the run.
         self.furthest_step = self.latest_step;
         if !was_stopped && !reached_the_end && self.reference_failure.is_none() {
-            self.skip_reference_before(steps.last.map_or(u64::MAX, |last| last.saturating_add(1)));
+            let end = steps.last.map_or(u64::MAX, |last| last.saturating_add(1));
+            self.skip_reference_before(end, self.latest_step.unwrap_or(0));
         }
         let is_to_the_end = !was_stopped && steps.last.is_none() && !self.options.only_parameters;
         let lone_final_state = is_to_the_end.then(|| self.compare_final_states()).flatten();
@@ -238,6 +246,8 @@ impl LiveComparison {
                 evidence.gaps.push(Gap::StoppedForAnother);
             }
         }
+
+        self.sampled.finish(&mut evidence, self.options.allow_rounding || self.options.tolerance.is_some());
 
         let (pairing, mut gaps, has_same_samples) = self.adapter.map(Adapter::finish).unwrap_or_default();
         gaps.extend(self.splits.map(Gap::Microbatches));
@@ -298,7 +308,9 @@ impl LiveComparison {
         } else if !self.options.steps.contains(run.number) {
             // The user has left this step out.
         } else if !reference_has_ended {
-            self.coverage.add_lone_step(Side::Run, run.number);
+            if !self.sampled.leaves_out(Side::Reference, run.number) {
+                self.coverage.add_lone_step(Side::Run, run.number);
+            }
         } else if self.reference.format() == 1 && run.is_closing() && self.newer_step.is_none() {
             // The recorder of format 1 lost what a script added just before `os._exit`.
             self.newer_step = Some(run.number);
@@ -310,10 +322,17 @@ impl LiveComparison {
     }
 
     /// Reads on until `ahead` holds step `number` or a later one, or the reference ends.
-    fn skip_reference_before(&mut self, number: u64) {
+    ///
+    /// A step that the run has left out on purpose is not missing, up to the step that it has `reached`.
+    fn skip_reference_before(&mut self, number: u64, reached: u64) {
         while self.ahead.as_ref().is_none_or(|step| step[0].number < number) {
             if let Some([skipped, ..]) = self.ahead.take().as_deref() {
-                if self.options.steps.contains(skipped.number) && !self.is_repeat(skipped.number) {
+                let is_on_purpose =
+                    skipped.number <= reached && self.sampled.leaves_out(Side::Run, skipped.number);
+                if self.options.steps.contains(skipped.number)
+                    && !self.is_repeat(skipped.number)
+                    && !is_on_purpose
+                {
                     self.coverage.add_lone_step(Side::Reference, skipped.number);
                 }
             }

@@ -3,7 +3,7 @@
 use super::{LiveComparison, Progress};
 use crate::compare::across::Adapter;
 use crate::compare::align::Alignment;
-use crate::compare::{Logs, differences};
+use crate::compare::{Logs, differences, locate};
 use crate::log::Step;
 use crate::verdict::Concern;
 
@@ -18,6 +18,11 @@ impl LiveComparison {
     }
 
     fn adapt_and_compare(&mut self, reference: &[Step], run: &[Step]) -> anyhow::Result<()> {
+        if reference[0].is_left_out() || run[0].is_left_out() {
+            return Ok(());
+        } else if self.sampled.is_light() {
+            return self.compare_sums(&reference[0], &run[0]);
+        }
         if let Some(headers) = self.headers.take() {
             let is_across_layouts = self.judge.setup.is_across_layouts;
             self.adapter =
@@ -56,6 +61,9 @@ impl LiveComparison {
 
     /// Draws the steps after the divergence, which change no finding.
     pub(super) fn trace_the_rest(&mut self, mut run: Logs) {
+        if self.sampled.is_light() {
+            return;
+        }
         let steps = self.options.steps;
         let mut reference = None::<Vec<Step>>;
         while let Some(run) = run.next_steps().ok().flatten().filter(|run| steps.contains(run[0].number)) {
@@ -104,6 +112,7 @@ impl LiveComparison {
     }
 
     fn compare(&mut self, reference: &Step, run: &Step) {
+        let first_left_out = self.sampled.advance(run.number);
         let is_in_range = self.options.steps.contains(run.number);
         if !is_in_range && self.judge_before_range.is_none() {
             return;
@@ -120,6 +129,16 @@ impl LiveComparison {
         if let Some(earlier) = &mut self.judge_before_range {
             return earlier.step(alignment, [reference, run], &differences);
         }
+        if let Some(first) = differences.first()
+            && first_left_out.is_some()
+            && self.options.tolerance.is_none()
+        {
+            self.note_unsized(
+                locate::location(run.number, self.judge.setup.rank, first, false),
+                first_left_out,
+            );
+        }
+        let alignment = &self.alignments[known];
         self.judge.step(alignment, [reference, run], &differences);
 
         if is_new {
@@ -133,16 +152,10 @@ impl LiveComparison {
         if alignment.splits.is_some() && !alignment.has_result {
             self.splits_without_gradients.add(run.number);
         }
-        if self.is_repeat(run.number) {
-            if !differences.is_empty() {
-                self.mark_differing(run.number);
-            }
+        let (has_result, is_split) = (alignment.has_result, alignment.splits.is_some());
+        if !self.count_step([reference, run], has_result, !differences.is_empty()) {
             return;
         }
-        // The initial state alone says nothing about training, unless it is all that the user asked for.
-        let counts = run.number > 0 || self.options.steps.last == Some(0);
-        self.coverage.add_step(run.number, alignment.has_result && counts);
-
         if let Some(tracer) = &mut self.tracer {
             let is_onset =
                 self.judge.divergence.as_ref().is_some_and(|first| first.location.step == run.number);
@@ -154,13 +167,32 @@ impl LiveComparison {
                 tracer.band(run.number, self.judge.noise.gradient_limit());
             }
         }
-        if [reference, run].iter().all(|step| step.loss.is_some_and(|loss| !loss.0.is_finite())) {
-            self.warnings.add(run.number, Concern::NonFiniteOnBothSides { metric: None });
+        self.count_agreement(run.number, !differences.is_empty() || is_split);
+    }
+
+    /// Returns whether the step is new, and no repeat after a restart.
+    pub(super) fn count_step(&mut self, steps: [&Step; 2], has_result: bool, differs: bool) -> bool {
+        let number = steps[1].number;
+        if self.is_repeat(number) {
+            if differs {
+                self.mark_differing(number);
+            }
+            return false;
         }
-        self.steps_compared += u64::from(run.number > 0);
-        self.steps_differing += u64::from(!differences.is_empty() || alignment.splits.is_some());
+        // The initial state alone says nothing about training, unless it is all that the user asked for.
+        let counts = number > 0 || self.options.steps.last == Some(0);
+        self.coverage.add_step(number, has_result && counts);
+        if steps.iter().all(|step| step.loss.is_some_and(|loss| !loss.0.is_finite())) {
+            self.warnings.add(number, Concern::NonFiniteOnBothSides { metric: None });
+        }
+        true
+    }
+
+    pub(super) fn count_agreement(&mut self, step: u64, differs: bool) {
+        self.steps_compared += u64::from(step > 0);
+        self.steps_differing += u64::from(differs);
         if self.steps_differing == 0 {
-            self.identical_steps.get_or_insert([run.number; 2])[1] = run.number;
+            self.identical_steps.get_or_insert([step; 2])[1] = step;
         }
     }
 }

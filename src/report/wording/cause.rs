@@ -129,6 +129,15 @@ pub fn cause(found: &Cause) -> String {
         }
         Cause::UpdateJump => "The logged learning rate does not explain it. Was the optimizer's state reset?",
         Cause::Replicas { rank, base, drift } => return replicas(*rank, *base, *drift),
+        Cause::OneOff => "Looks like silent data corruption. Resume from a healthy step on another machine, and screen this one.",
+        Cause::OtherRecomputation => {
+            "It has never yet agreed, so the gradients are not those of the forward pass. Look for preserve_rng_state=False, a \
+             generator of your own, or state that the first pass changes. If there is none, suspect the machine."
+        }
+        Cause::NotRecorded { first_left_out: None } => "A light log cannot tell which tensor, by how much, or why.",
+        Cause::NotRecorded { first_left_out: Some(first) } => {
+            return format!("It began here or in the steps left out from step {first} on, so the logs cannot tell where or why.");
+        }
         Cause::Transient(_) => "It happened in one run of three: suspect the machine, or a rare race.",
         Cause::LossWeighting { distance, residual, needs_token_shares, base_is_split } => {
             let remedy = match (needs_token_shares, base_is_split) {

@@ -3,7 +3,7 @@
 use super::{listing, side};
 use crate::checkpoint;
 use crate::log::import::{UNDATED, Unread};
-use crate::log::{LogError, Unseen, UnseenKind};
+use crate::log::{LogError, Sampling, Unseen, UnseenKind};
 use crate::verdict::{Gap, Item, Names, Outcome, Question, Side, Spans, StepRange};
 
 /// Which remedies the user's command offers.
@@ -95,6 +95,14 @@ fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
             )
         }
         Gap::NoMetricToCheck => "there is nothing to check: it holds only timings and counters".into(),
+        Gap::NothingComputedTwice => {
+            "nothing was computed twice: the job has no checkpointing and no replicas, and no step was audited; lower --audit-every".into()
+        }
+        Gap::NoStepSampled => "the run had none of the steps that --every and --steps ask for; ask for earlier ones".into(),
+        Gap::TooThinToSize { step } => format!(
+            "the runs differ at step {step}, and logs that are light or leave out steps cannot tell whether by more than is allowed; \
+             record both in full"
+        ),
         Gap::NoStepToCheck => "there is no training step to check".into(),
         Gap::ReplicasOfUnequalLength => {
             "the ranks took different numbers of steps, so their parameters cannot be paired to the end".into()
@@ -192,6 +200,8 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::OtherRanksOfRange(rank) => format!("all ranks but {rank}: name their logs to check them"),
         Gap::RanksElsewhere { count, world_size } => format!("{count} of the {world_size} ranks, which ran under another samerun"),
         Gap::NoReplicas => "replicas: no two ranks hold the same shard".into(),
+        Gap::Sampled(own) => sampled(own),
+        Gap::Unrepeatable(own) => format!("{}: other bits from run to run, by their nature", names(own)),
         Gap::ScalarsOnly => {
             "tensors: a few scalars can hide a fault, or show it only steps later; samerun record sees every tensor".into()
         }
@@ -213,6 +223,18 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::FilesThatAreNoLogs(files) => format!("{}: no logs", listing(files)),
         _ => return None,
     })
+}
+
+fn sampled(sampling: &Sampling) -> String {
+    let window = StepRange { first: sampling.first, last: sampling.last };
+    let parts = [
+        sampling
+            .light
+            .then(|| "activations, optimizer state, untrained weights and single tensors (--light)".into()),
+        sampling.every.map(|every| format!("the steps between the multiples of {every} (--every)")),
+        (!window.is_everything()).then(|| format!("the steps outside the window {window}")),
+    ];
+    parts.into_iter().flatten().collect::<Vec<String>>().join("; ")
 }
 
 /// What a recorder could not see.

@@ -1,7 +1,7 @@
 //! Where a difference is, and what was seen there.
 
 use crate::log::import::UNDATED;
-use crate::log::{Number, Phase};
+use crate::log::{Mismatch, MismatchKind, Number, Phase, SumKind};
 use crate::verdict::{Detail, Location, Scope, Size, ValueChange};
 
 /// `step 3, rank 1, backward, group head`. The rank is named only in a run that has several.
@@ -59,6 +59,8 @@ pub fn location(location: &Location) -> String {
         Detail::LossShift(medians) => super::loss_shift(*medians),
         Detail::Spike(spike) if name.is_empty() => super::spike(spike),
         Detail::Spike(spike) => format!("{name}: {}", super::spike(spike)),
+        Detail::Sum(kind, norms) => sum(*kind, *norms),
+        Detail::Mismatch(found) => mismatch(found),
         Detail::UpdateJump(factor) => {
             format!("every group's update is at least {:.2} times that of the step before", Number(*factor))
         }
@@ -70,6 +72,37 @@ pub fn location(location: &Location) -> String {
     match &location.node {
         Some(node) => format!("on {node}, {text}"),
         None => text,
+    }
+}
+
+fn sum(kind: SumKind, [old, new]: [f64; 2]) -> String {
+    let name = match kind {
+        SumKind::Inputs => "inputs",
+        SumKind::Added => "added values",
+        SumKind::Losses => "losses",
+        SumKind::Settings => "hyperparameters",
+        SumKind::Gradients => "received gradients",
+        SumKind::Parameters => "parameters",
+        SumKind::Buffers => "buffers",
+    };
+    let norms = (old != new).then(|| format!("; their norm {:.8} became {:.8}", Number(old), Number(new)));
+    format!("the {name} differ{}", norms.unwrap_or_default())
+}
+
+fn mismatch(Mismatch { kind, module, operator, backward_of, source, .. }: &Mismatch) -> String {
+    let part = |before: &str, own: &Option<String>| {
+        own.as_ref().map(|own| format!("{before}{own}")).unwrap_or_default()
+    };
+    let source = part(", at ", source);
+    match kind {
+        MismatchKind::Audited => {
+            let place = part("", operator) + &part(" of ", backward_of) + &part(" in ", module);
+            format!("{place}{source}: one run gave other bits than all further runs on the same inputs")
+        }
+        _ => {
+            let what = module.as_deref().unwrap_or("a checkpointed function");
+            format!("{what}{source}: checkpointing has recomputed other bits than the forward pass had")
+        }
     }
 }
 

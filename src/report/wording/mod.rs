@@ -135,6 +135,8 @@ fn loss_shift([before, after]: [f64; 2]) -> String {
 
 fn spike(Spike { subject, value, times_recent_peak }: &Spike) -> String {
     let subject = match subject {
+        SpikeSubject::Activations => "activation".into(),
+        SpikeSubject::NormBeforeClipping => "gradient norm before clipping".into(),
         SpikeSubject::Gradients => "gradient".into(),
         SpikeSubject::ReceivedGradients => "gradient that the optimizer received".into(),
         SpikeSubject::Parameters => "parameter".into(),

@@ -31,7 +31,7 @@ fn assert_shards_add_up(dtype: Dtype, whole: [u64; 2], edges: [Vec<u64>; 2], byt
         let run =
             |row: u64| &bytes[(row * whole[1] + columns[0]) as usize * size..][..at.run as usize * size];
         let own: Vec<u8> = (rows[0]..rows[1]).flat_map(run).copied().collect();
-        cuts_a_word |= (at.start | at.run | at.stride) as usize * size % 4 != 0;
+        cuts_a_word |= !((at.start | at.run | at.stride) as usize * size).is_multiple_of(4);
 
         let on_cpu = Fingerprint::of_shard(dtype, &own, at, 1);
         // A sum may be NaN, which equals nothing.

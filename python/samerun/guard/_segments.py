@@ -1,0 +1,76 @@
+"""Pairs what a checkpointed function computes in the forward pass with what it computes again in backward."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _source
+from .._containers import walk
+from .._native import Observation, Recorder
+from .._tensors import is_pretend
+
+_Storage = weakref.ref[torch.UntypedStorage]
+Firsts = dict[Hashable, tuple[Observation, "_Storage | None"]]
+"""What the forward pass has computed, with the memory that held it."""
+
+
+class Pair(NamedTuple):
+    first: Observation
+    second: Observation
+    module: nn.Module | None
+    line: tuple[str, int] | None
+    device: torch.device
+
+
+class Run:
+    """One run of a checkpointed function. All but the first have `pairs`, to which they add."""
+
+    def __init__(self, recorder: Recorder, firsts: Firsts, pairs: list[Pair] | None) -> None:
+        self._recorder, self._firsts, self.pairs = recorder, firsts, pairs
+        self._counts: Counter[Hashable] = Counter()
+        self._read: dict[Hashable, tuple[Observation | None, _Storage]] = {}
+        self.modules: list[nn.Module] = []
+        """Those that are running, the outermost first."""
+
+    def output(self, module: nn.Module | None, output: object) -> None:
+        """That of a module, or of the whole function."""
+        for name, tensor in walk("", output):
+            self._take(self._numbered((id(module), name)), tensor, module)
+
+    def saved(self, tensor: Tensor) -> None:
+        """Weights are not recomputed. What has no gradient may be a kernel's scratch memory."""
+        key = self._numbered("saved")
+        if tensor.grad_fn is not None and (tensor._base is None or tensor._base.grad_fn is not None):
+            self._take(key, tensor, self.modules[-1] if self.modules else None)
+
+    def _numbered(self, key: Hashable) -> Hashable:
+        self._counts[key] += 1
+        return key, self._counts[key]
+
+    def _take(self, key: Hashable, tensor: Tensor, module: nn.Module | None) -> None:
+        if is_pretend(tensor):
+            return
+        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+        storage = tensor.untyped_storage() if is_plain and not tensor.is_inference() else None
+        if self.pairs is None:
+            if seen := self._observe(tensor, storage):
+                self._firsts[key] = seen, None if storage is None else weakref.ref(storage)
+        elif (first := self._firsts.get(key)) is not None:
+            was_kept = storage is not None and first[1] is not None and first[1]() is storage
+            if not was_kept and (seen := self._observe(tensor, storage)):
+                self.pairs.append(Pair(first[0], seen, module, _source.users_line(), tensor.device))
+
+    def _observe(self, tensor: Tensor, storage: torch.UntypedStorage | None) -> Observation | None:
+        """One module's output is usually what the next one saves, and is read once."""
+        if storage is None or not tensor.is_contiguous():
+            return self._recorder.observe(tensor)
+        key = storage._cdata, tensor.storage_offset(), tensor.numel(), tensor.dtype, tensor._version
+        if key not in self._read or self._read[key][1]() is not storage:
+            self._read[key] = self._recorder.observe(tensor), weakref.ref(storage)
+        return self._read[key][0]

@@ -1,0 +1,169 @@
+"""`record --guard`, and the rules of `check` for gross faults."""
+
+import itertools
+import re
+import socket
+import sys
+
+import pytest
+import samerun
+import torch
+from conftest import IDENTICAL, SCRIPTS, torchrun, where
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+sys.path.insert(0, str(SCRIPTS))
+from guarded import Fault, flip, train
+
+SCRIPT = str(SCRIPTS / "guarded.py")
+
+
+def guarded(run, **options):
+    torch.set_num_threads(1)
+    try:
+        with samerun.record(guard=True, **options) as recording:
+            run()
+    except samerun.CheckFailed:
+        pass
+    assert torch._C._len_torch_dispatch_stack() == 0
+    return recording.report
+
+
+@pytest.mark.parametrize("options", ["", "checkpoint autocast", "reentrant autocast", "fused", "compiled"])
+def test_a_healthy_job_passes_with_the_bits_that_it_has_unguarded(options):
+    hashes = []
+    report = guarded(lambda: hashes.append(train(4, *options.split())), audit_every=2)
+    assert report.verdict == "healthy", report
+    assert hashes == [train(4, *options.split())]
+    tally = report.data["guard"]
+    assert (tally["audited_steps"], tally["unaudited_operators"], tally["audited_share"]) == (2, 0, 0.5)
+    assert tally["recomputed_steps"] == (4 if "autocast" in options else 0)
+    assert "by their nature" not in report.text
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "reentrant"])
+@pytest.mark.parametrize(("step", "call", "block"), [(3, 0, 0), (3, 2, 1), (1, 1, 1)])
+def test_the_lowest_bit_of_either_computation_is_found(kind, step, call, block):
+    report = guarded(lambda: train(6, kind, planted=Fault(step, call)), audit_every=0)
+    assert where(report) == ("faulty", step, "forward", f"blocks.{block}.halve")
+    assert (report.data["cause"]["kind"], report.data["last_healthy_step"]) == ("corruption", step - 1)
+    assert report.data["run"]["steps"] == max(step, 2) and "guarded.py:" in report.first["source"]
+
+
+def test_a_recomputation_that_draws_other_numbers_is_no_corruption():
+    report = guarded(lambda: train(3, "checkpoint", "forgetful"))
+    assert where(report)[:2] == ("faulty", 1) and "preserve_rng_state" in report.text
+
+
+@pytest.mark.parametrize(
+    ("call", "phase", "block"), [(0, "forward", 0), (3, "forward", 1), (4, "backward", 1)]
+)
+def test_an_audit_names_the_operator_and_its_line(call, phase, block):
+    report = guarded(lambda: train(6, planted=Fault(4, call)), audit_every=2)
+    assert where(report) == ("faulty", 4, phase, f"blocks.{block}.halve")
+    first = report.first
+    assert "guarded.halve" in first["operator"] and "guarded.py:" in first["source"]
+    assert (first["host"], first["device"], report.data["run"]["steps"]) == (socket.gethostname(), "cpu", 4)
+
+
+counter = itertools.count()
+
+
+@torch.library.custom_op("guarded::wander", mutates_args=())
+def wander(x: torch.Tensor) -> torch.Tensor:
+    return x + next(counter)
+
+
+def test_an_operator_that_never_repeats_is_listed():
+    report = guarded(lambda: train(2, after_backward=lambda *_: wander(torch.ones(2))), audit_every=1)
+    assert report.verdict == "healthy" and "guarded.wander: other bits" in report.text
+
+
+def test_memory_that_an_operator_leaves_unwritten_is_no_fault():
+    def run():
+        lstm, bag = nn.LSTM(4, 4, 2, dropout=0.1), nn.EmbeddingBag(9, 4)
+        optimizer = torch.optim.SGD([*lstm.parameters(), *bag.parameters()], 0.01)
+        for _ in range(5):
+            lstm(bag(torch.randint(9, (6, 3))).view(3, 2, 4))[0].sum().backward()
+            optimizer.step()
+
+    assert guarded(run, audit_every=1).verdict == "healthy"
+
+
+def test_a_mode_of_the_script_counts_what_it_would_unguarded():
+    def flops():
+        with FlopCounterMode(display=False) as mode:
+            train(2)
+        counts.append(mode.get_total_flops())
+
+    counts = []
+    flops()
+    assert guarded(flops, audit_every=1).verdict == "incomplete" and counts[0] == counts[1]
+
+
+def test_no_verdict_if_nothing_was_computed_twice():
+    report = guarded(lambda: train(3))
+    assert report.exit_code == 2 and "lower --audit-every" in report.text
+
+
+def test_a_guard_that_fails_lets_the_job_go_on(monkeypatch, capsys):
+    monkeypatch.setattr("samerun.guard._segments.Run._take", lambda *_: 1 / 0)
+    hashes = []
+    assert guarded(lambda: hashes.append(train(3, "checkpoint")), audit_every=1).exit_code == 2
+    assert hashes == [train(3, "checkpoint")] and "warning" in capsys.readouterr().err
+
+
+def test_a_guarded_log_is_that_of_an_unguarded_run_and_keeps_its_fault(twice):
+    twice.record("plain", lambda: train(4, "reentrant"))
+    twice.record("guarded", lambda: train(4, "reentrant"), guard=True, audit_every=2)
+    assert where(samerun.compare(twice.folder / "plain", twice.folder / "guarded")) == IDENTICAL
+    log = twice.folder / "struck"
+    guarded(lambda: train(4, "reentrant", planted=Fault(3)), generate_log=log, light=True, every=2)
+    assert where(twice.shell.run("check struck")) == ("faulty", 3, "forward", "blocks.0.halve")
+
+
+def test_keep_going_tells_of_the_fault_at_once(shell):
+    report = shell.run("record --guard --keep-going", sys.executable, SCRIPT, "7", "checkpoint", "fault")
+    assert (report["exit"], report["first"]["step"], report["run"]["steps"]) == (1, 4, 7)
+    assert report["stderr"].index("FAULTY at step 4") < report["stderr"].index("weights ")
+
+
+def test_ranks_are_held_to_each_other_and_keep_their_bits(shell):
+    plain = shell.passes("record", *torchrun(SCRIPT, "4", "ddp", "checkpoint"))
+    report = shell.passes("record --guard --audit-every 2", *torchrun(SCRIPT, "4", "ddp", "checkpoint"))
+    hashes = [sorted(re.findall(r"weights (\w{64})", each["stderr"])) for each in (plain, report)]
+    assert len(hashes[0]) == 2 and hashes[0] == hashes[1] and report["guard"]["replica_steps"] == 4
+    drifted = shell.run("record --guard", *torchrun(SCRIPT, "9", "ddp", "drift"))
+    assert where(drifted) == ("faulty", 4, "optimizer", "head.weight") and drifted["run"]["steps"] < 9
+
+
+def test_healthy_shards_pass_and_a_replica_among_them_is_named(shell):
+    assert (
+        shell.passes("record --guard --audit-every 2", *torchrun(SCRIPT, "2", "fsdp"))["verdict"] == "healthy"
+    )
+    live = shell.run("record --check-health --generate-log run", *torchrun(SCRIPT, "3", "fsdp", "unreduced"))
+    assert where(live) == where(shell.run("check run")) == ("faulty", 1, "optimizer", "head.weight")
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(1e4, "faulty"), (-3e20, "faulty"), (30.0, "healthy")])
+def test_a_huge_activation_is_found_behind_a_norm(twice, value, verdict):
+    def plant(step, model):
+        def hook(_module, _inputs, output):
+            output.data[0, 0, 0] = value
+            handle.remove()
+
+        if step == 24:
+            handle = model.blocks[0].out.register_forward_hook(hook)
+
+    twice.record("run", lambda: train(27, after_step=plant))
+    expected = (25, "forward", "blocks.0.out") if verdict == "faulty" else (None, None, None)
+    assert where(twice.shell.run("check run")) == (verdict, *expected)
+
+
+@pytest.mark.parametrize("spoil", [lambda grad: grad.mul_(1e4), lambda grad: flip(grad, mask=1 << 30)])
+def test_a_huge_gradient_is_found_behind_clipping(twice, spoil):
+    def run():
+        train(27, after_backward=lambda step, model: step == 25 and spoil(model.head.weight.grad))
+
+    twice.record("run", run)
+    assert where(twice.shell.run("check run"))[:3] == where(guarded(run))[:3] == ("faulty", 25, "optimizer")
