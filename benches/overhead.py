@@ -1,4 +1,4 @@
-"""What recording adds to a step: overhead.py [record|lora|train]
+"""What recording adds to a step: overhead.py [record|lora|guard|train]
 
 The contestants are processes that take turns, so a change in the machine's speed meets them all alike.
 """
@@ -18,6 +18,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from samerun._native import AUDIT_EVERY
+
 HERE = Path(__file__).resolve().parent
 SAMERUN = HERE.parent / "target/release/samerun"
 WARM_UP = 3
@@ -30,15 +32,13 @@ Timer = Callable[[], float]
 
 
 @contextmanager
-def script(watcher: str, shape: tuple[int, ...]) -> Iterator[Timer]:
+def script(watcher: str, shape: tuple[int, ...], flags: str = "--generate-log {}/log") -> Iterator[Timer]:
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{folder}/socket")
         listener.listen()
         listener.settimeout(300)
         command = [sys.executable, HERE / "overhead_worker.py", f"{folder}/socket", watcher, *shape]
-        recorder = (
-            [SAMERUN, "record", "--generate-log", f"{folder}/log", "--"] if "samerun" in watcher else []
-        )
+        recorder = [SAMERUN, "record", *flags.format(folder).split(), "--"] if "samerun" in watcher else []
         words = list(map(str, recorder + command))
         with subprocess.Popen(words, stdout=subprocess.DEVNULL), listener.accept()[0] as connection:
 
@@ -123,6 +123,36 @@ def lora() -> None:
     report("LoRA of rank 8 on a GPT-2 of 6 layers, width 384, batch 8 by 128", times)
 
 
+def guard() -> None:
+    """A median would miss the rare steps that cost more, so those are timed apart and then weighed in."""
+    shape = (6, 384, 128)
+    flags = {
+        "guarded": "--guard --audit-every 0",
+        "audited": "--guard --audit-every 1",
+        "--light": "--light --generate-log {}/log",
+        "left out": "--every 1000 --generate-log {}/log",
+        "recorded": "--generate-log {}/log",
+    }
+    times: Times = {}
+    for _ in range(3):
+        with ExitStack() as stack:
+            timers = {"unwatched": stack.enter_context(script("none", shape))}
+            timers |= {
+                name: stack.enter_context(script("samerun", shape, own)) for name, own in flags.items()
+            }
+            race(timers, 7, times)
+    report("GPT-2 of 6 layers, width 384, batch 8 by 128", times)
+    ratios = {
+        name: statistics.median(map(float.__truediv__, own, times["unwatched"]))
+        for name, own in times.items()
+    }
+    for name, usual, rare, every in [
+        ("--guard", "guarded", "audited", AUDIT_EVERY),
+        ("--every 100", "left out", "recorded", 100),
+    ]:
+        print(f"  {name}: {ratios[usual] + (ratios[rare] - ratios[usual]) / every:.3f} times that")
+
+
 def built_in() -> None:
     for model, steps in [("gpt2-nano", 300), ("gpt2-mini", 10)]:
         off, on = zip(*(train_in_slices(model, steps, [False, True]) for _ in range(ROUNDS)), strict=True)
@@ -138,5 +168,5 @@ def built_in() -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["record", "lora", "train"]:
-        {"record": record, "lora": lora, "train": built_in}[part]()
+    for part in sys.argv[1:] or ["record", "lora", "guard", "train"]:
+        {"record": record, "lora": lora, "guard": guard, "train": built_in}[part]()

@@ -145,7 +145,7 @@ def test_healthy_shards_pass_and_a_replica_among_them_is_named(shell):
     assert where(live) == where(shell.run("check run")) == ("faulty", 1, "optimizer", "head.weight")
 
 
-@pytest.mark.parametrize(("value", "verdict"), [(1e4, "faulty"), (-3e20, "faulty"), (30.0, "healthy")])
+@pytest.mark.parametrize(("value", "verdict"), [(1e4, "faulty"), (-3e12, "faulty"), (30.0, "healthy")])
 def test_a_huge_activation_is_found_behind_a_norm(twice, value, verdict):
     def plant(step, model):
         def hook(_module, _inputs, output):

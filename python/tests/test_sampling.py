@@ -49,8 +49,12 @@ def test_a_light_step_is_small_and_tells_the_step_of_one_bit(twice):
 
 @pytest.mark.parametrize(("struck", "found", "phase"), [(4, 6, "forward"), (10, 11, "final")])
 def test_a_fault_in_a_step_that_was_left_out_shows_in_the_next(twice, struck, found, phase):
+    def spoil(step, model):
+        if step == struck:
+            flip(model.head.weight, mask=1 << 20)
+
     twice.record("reference", lambda: train(10), every=3)
-    twice.record("run", lambda: train(10, planted=Fault(struck, mask=1 << 22)), every=3)
+    twice.record("run", lambda: train(10, after_backward=spoil), every=3)
     report = compare(twice, "reference", "run")
     assert where(report)[:3] == ("diverged", found, phase) and f"from step {struck} on" in report.text
 

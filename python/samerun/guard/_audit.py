@@ -73,7 +73,7 @@ class Audit(_python_dispatch.TorchDispatchMode):
             # A subclass such as DTensor goes first, and its plain operators come back here.
             return NotImplemented
         node: Any = torch._C._current_autograd_node()
-        if torch.is_grad_enabled():
+        if node is None or torch.is_grad_enabled():
             # The gradient node, if this operator has one, was made just before this call.
             self._places.setdefault(torch._C._autograd._get_sequence_nr() - 1, _place())
             node = None

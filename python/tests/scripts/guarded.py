@@ -132,7 +132,7 @@ if __name__ == "__main__":
     hashed = train(
         int(sys.argv[1]),
         *sys.argv[2:],
-        planted=Fault(4) if is_struck else None,
+        planted=Fault(4, mask=1 << 22) if is_struck else None,
         after_backward=drift if "drift" in sys.argv else None,
     )
     print(f"weights {hashed}", file=sys.stderr)
