@@ -23,6 +23,7 @@ ROUNDS = 3
 WARM_UP = 3
 KERNEL_TARGET = 0.8
 STEP_TARGET = 1.25
+LIGHT_TARGETS = {"--guard": 1.02, "--light": 1.02, "--every 100": 1.01}
 
 
 class Block(nn.Module):
@@ -87,9 +88,11 @@ def add_hash_hooks(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     optimizer.register_step_post_hook(on_step)
 
 
-def time_step(device: torch.device, has_hash_hooks: bool) -> float:
+def time_step(device: torch.device, has_hash_hooks: bool, is_narrow: bool = False) -> float:
     is_gpu = device.type == "cuda"
     layers, width, vocabulary, length = (12, 768, 50257, 1024) if is_gpu else (2, 64, 256, 16)
+    if is_gpu and is_narrow:
+        layers, width = 6, 384
     model = Gpt2(layers, width, vocabulary).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     ids = torch.randint(vocabulary, (8, length), device=device)
@@ -103,7 +106,8 @@ def time_step(device: torch.device, has_hash_hooks: bool) -> float:
         loss.backward()
         optimizer.step()
 
-    return seconds_of(step, device, 30)
+    # So many steps hold one audit, or two that are recorded.
+    return seconds_of(step, device, 250 if is_narrow else 30)
 
 
 def time_reads(device: torch.device) -> dict[str, dict[str, float]]:
@@ -136,9 +140,9 @@ def time_reads(device: torch.device) -> dict[str, dict[str, float]]:
     return result
 
 
-def in_new_process(task: str, device: str, is_recorded: bool) -> str:
+def in_new_process(task: str, device: str, is_recorded: bool, flags: str = "--generate-log {}/log") -> str:
     with tempfile.TemporaryDirectory() as folder:
-        record = [sys.executable, "-m", "samerun", "record", "--generate-log", f"{folder}/log", "--"]
+        record = [sys.executable, "-m", "samerun", "record", *flags.format(folder).split(), "--"]
         command = [
             *(record if is_recorded else []),
             sys.executable,
@@ -176,6 +180,11 @@ def main(device: str) -> None:
         f"a full recording takes {recorded / plain:.2f} times that "
         f"(target {STEP_TARGET}), hash_tensor hooks {hashed / plain:.2f}"
     )
+    plain = float(in_new_process("narrow step", device, is_recorded=False))
+    for flags, target in LIGHT_TARGETS.items():
+        log = "" if flags == "--guard" else " --generate-log {}/log"
+        own = float(in_new_process("narrow step", device, True, flags + log))
+        print(f"  At width 384, {flags} takes {own / plain:.3f} times the step (target {target})")
 
 
 if __name__ == "__main__":
@@ -183,6 +192,6 @@ if __name__ == "__main__":
         case [name, "reads", path]:
             Path(path).write_text(json.dumps(time_reads(torch.device(name))))
         case [name, task, path]:
-            Path(path).write_text(json.dumps(time_step(torch.device(name), task == "hashed step")))
+            Path(path).write_text(json.dumps(time_step(torch.device(name), task == "hashed step", task == "narrow step")))
         case names:
             main(names[0] if names else "cuda")

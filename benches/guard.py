@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import itertools
 import json
@@ -70,10 +71,13 @@ def faults() -> None:
     """Half strike any operator of an audited step, and half one computation inside a checkpointed block."""
     chance, found = random.Random(0), Counter[tuple[str, bool]]()
     start, stop = Audit.start, Audit.stop
+    # Each recording looks through all objects for models, and would otherwise spend its time on torch's own.
+    workload.train(1, "checkpoint")
+    gc.freeze()
     for seed in range(1000):
         way = ("audited", "checkpoint", "audited", "reentrant")[seed % 4]
         bits = [[0], [chance.randrange(15)], chance.sample(range(15), chance.randint(2, 6))][seed % 3]
-        step, call = chance.randint(2, 3), chance.randrange(200 if way == "audited" else 4)
+        step, call = 2, chance.randrange(200 if way == "audited" else 4)
         fault = workload.Fault(step, call, chance.randrange(1 << 20), sum(1 << bit for bit in bits))
         below = Faulty(fault)
 

@@ -23,6 +23,7 @@ def logs(tmp_path_factory):
     shell = Shell(tmp_path_factory.mktemp("layouts"))
     record(shell, 1, "single", "single:gradient")
     of_two = [f"{layout}{bug}" for layout in ("ddp", "fsdp", "tensor") for bug in ("", ":gradient")]
+    of_two += ["ddp:wrapped", "ddp:final", "fsdp:decay"]
     record(shell, 2, *of_two, "ddp:unreduced", "ddp:summed", "fsdp:data", "fsdp:flip", "tensor:flip")
     record(shell, 4, "mesh", "mesh:gradient")
     return shell
@@ -51,6 +52,10 @@ def test_finished_logs_of_any_two_layouts(logs):
     assert "2.00 times the reference, which is the world size" in str(compare(logs, "single", "ddp:summed"))
     report = compare(logs, "single", "fsdp:data")
     assert (*where(report), report.data["cause"]["kind"]) == ("diverged", 4, "data", "tokens", "data")
+
+    assert compare(logs, "single", "ddp:wrapped").passed
+    assert where(compare(logs, "single", "fsdp:decay")) == ("diverged", 1, "optimizer", "weight_decay@1")
+    assert where(compare(logs, "single", "ddp:final")) == ("diverged", 7, "final", "head.weight")
 
     # The ranks of DDP and of FSDP2 have the same bits, so one flip in a shard stands out.
     first = compare(logs, "ddp", "fsdp:flip").first

@@ -76,6 +76,12 @@ def train(layout, bug=""):
         fully_shard(model, mesh=mesh["data"])
         share, shares = mesh["data"].get_local_rank(), 2
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, foreach=False)
+    if bug == "wrapped":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=1e-3, foreach=False)
+    if bug == "decay" and share == 1:
+        optimizer.param_groups[0]["weight_decay"] = 0.0
     if layout == "zero":
         forward = deepspeed_engine(model, optimizer)
 
@@ -103,6 +109,8 @@ def train(layout, bug=""):
         strike()
         forward.step() if layout == "zero" else optimizer.step()
         optimizer.zero_grad()
+    if bug == "final" and is_last:
+        model.head.weight.data.zero_()
 
 
 torch.set_num_threads(1)
