@@ -192,6 +192,8 @@ if __name__ == "__main__":
         case [name, "reads", path]:
             Path(path).write_text(json.dumps(time_reads(torch.device(name))))
         case [name, task, path]:
-            Path(path).write_text(json.dumps(time_step(torch.device(name), task == "hashed step", task == "narrow step")))
+            Path(path).write_text(
+                json.dumps(time_step(torch.device(name), task == "hashed step", task == "narrow step"))
+            )
         case names:
             main(names[0] if names else "cuda")

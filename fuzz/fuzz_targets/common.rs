@@ -9,7 +9,7 @@ use samerun::log::{Log, Reader};
 use samerun::report::overview::{LogOverview, ScalarsOverview, StepOverview};
 use samerun::report::{Document, Format, Report, html};
 
-const GUARDS: Guards = Guards { max_grad_norm: 100.0, max_loss: 10.0, loss_jump: 4.0, shuffled: true };
+const GUARDS: Guards = Guards { shuffled: true, ..Guards::DEFAULT };
 
 fn options() -> Options {
     Options { trace: true, keep_going: true, ..Options::default() }

@@ -135,6 +135,10 @@ def test_ranks_are_held_to_each_other_and_keep_their_bits(shell):
     assert len(hashes[0]) == 2 and hashes[0] == hashes[1] and report["guard"]["replica_steps"] == 4
     drifted = shell.run("record --guard", *torchrun(SCRIPT, "9", "ddp", "drift"))
     assert where(drifted) == ("faulty", 4, "optimizer", "head.weight") and drifted["run"]["steps"] < 9
+    local = shell.passes(
+        "record --guard --local-updates", *torchrun(SCRIPT, "5", "ddp", "drift", "checkpoint")
+    )
+    assert local["guard"]["replica_steps"] == 0
 
 
 def test_healthy_shards_pass_and_a_replica_among_them_is_named(shell):
@@ -167,3 +171,58 @@ def test_a_huge_gradient_is_found_behind_clipping(twice, spoil):
 
     twice.record("run", run)
     assert where(twice.shell.run("check run"))[:3] == where(guarded(run))[:3] == ("faulty", 25, "optimizer")
+
+
+def test_a_machine_that_fails_often_is_not_excused():
+    class Often(Fault):
+        def strike(self, tensor):
+            if next(runs) % 4 == 0:
+                tensor.view(-1)[3] += 9
+            return tensor
+
+    runs = itertools.count()
+    assert where(guarded(lambda: train(3, planted=Often()), audit_every=2))[:2] == ("faulty", 2)
+
+
+def test_a_mismatch_that_the_job_leaves_unsettled_is_no_pass():
+    report = guarded(lambda: train(1, "checkpoint", planted=Fault(1)))
+    assert report.exit_code == 2 and "blocks.0.halve was slightly off" in report.text
+
+
+def test_a_place_that_is_off_twice_and_then_agrees_had_a_fault():
+    class Twice(Fault):
+        def begin(self, step):
+            self.calls = 0 if step <= 2 else None
+
+    assert where(guarded(lambda: train(5, "checkpoint", planted=Twice())))[:2] == ("faulty", 1)
+
+
+class Counting(nn.Linear):
+    """Returns a statistic, and calls a module once more in its first pass than in the recomputation."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.inner, self.calls = nn.Linear(4, 4), 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls % 2:
+            with torch.no_grad():
+                self.inner(x + 1)
+        return super().forward(self.inner(x)).prod(-1), torch.tensor(float(self.calls))
+
+
+def test_statistics_and_extra_calls_raise_no_alarm_and_products_keep_their_bits():
+    def run():
+        torch.manual_seed(0)
+        model, x = Counting(), torch.randn(64, 4, requires_grad=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(4):
+            optimizer.zero_grad()
+            torch.utils.checkpoint.checkpoint(model, x, use_reentrant=True)[0].mean().backward()
+            optimizer.step()
+        gradients.append(x.grad)
+
+    gradients = []
+    run()
+    assert guarded(run, audit_every=1).verdict == "healthy" and torch.equal(*gradients)

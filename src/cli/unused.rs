@@ -7,7 +7,8 @@ use super::say;
 use crate::session::Run;
 
 /// The limits of a health check.
-pub const GUARD_FLAGS: [&str; 4] = ["--shuffled", "--max-grad-norm", "--max-loss", "--loss-jump"];
+pub const GUARD_FLAGS: [&str; 5] =
+    ["--shuffled", "--local-updates", "--max-grad-norm", "--max-loss", "--loss-jump"];
 
 /// Warns of each of these `flags` that the user has typed. `circumstance` ends the sentence.
 pub fn warn_of_unused(typed: &[OsString], flags: &[&str], circumstance: &str) {

@@ -18,6 +18,8 @@ pub struct Tally {
     pub replica_steps: u64,
     #[serde(skip)]
     unrepeatable: Names,
+    #[serde(skip)]
+    undecided: Option<String>,
 }
 
 impl Tally {
@@ -28,6 +30,7 @@ impl Tally {
         self.recomputed_steps += u64::from(guarded.recomputed > 0);
         self.recomputed_tensors = self.recomputed_tensors.saturating_add(guarded.recomputed);
         guarded.unrepeatable.iter().for_each(|name| self.unrepeatable.add(name));
+        self.undecided = guarded.undecided.first().cloned();
         let mismatch = guarded.mismatch.as_ref()?;
         let detail = Detail::Mismatch(mismatch.clone().into());
         let location = Location {
@@ -50,6 +53,7 @@ impl Tally {
         let is_idle = [self.audited_steps, self.recomputed_steps, self.replica_steps] == [0; 3];
         let unrepeatable =
             (!self.unrepeatable.first.is_empty()).then(|| Gap::Unrepeatable(self.unrepeatable.clone()));
-        is_idle.then_some(Gap::NothingComputedTwice).into_iter().chain(unrepeatable)
+        let undecided = self.undecided.clone().map(Gap::UndecidedRecomputation);
+        undecided.into_iter().chain(is_idle.then_some(Gap::NothingComputedTwice)).chain(unrepeatable)
     }
 }

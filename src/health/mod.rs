@@ -53,10 +53,14 @@ pub struct Guards {
     /// The data is shuffled, so a lasting shift of the loss is a fault and not just a warning
     #[arg(long)]
     pub shuffled: bool,
+    /// The ranks update their own copies of the weights, as in local SGD, so do not compare those
+    #[arg(long)]
+    pub local_updates: bool,
 }
 
 impl Guards {
-    pub const DEFAULT: Self = Self { max_grad_norm: 100.0, max_loss: 10.0, loss_jump: 4.0, shuffled: false };
+    pub const DEFAULT: Self =
+        Self { max_grad_norm: 100.0, max_loss: 10.0, loss_jump: 4.0, shuffled: false, local_updates: false };
 }
 
 /// A limit of NaN would switch its guard off without a word.
@@ -179,6 +183,10 @@ impl Monitor {
         }
     }
 
+    pub fn compares_replicas(&self) -> bool {
+        !self.guards.local_updates
+    }
+
     pub fn fault(&self) -> Option<&Finding> {
         self.fault.as_ref()
     }
@@ -230,6 +238,7 @@ impl Monitor {
         let mut evidence = result::evidence(self.steps, self.fault, failure);
         evidence.gaps.extend(self.lacks_updates.then_some(Gap::SizeOfUpdates));
         evidence.gaps.extend((self.steps > 0 && evidence.failure.is_none()).then_some(Gap::WarmUp(WARM_UP)));
+        evidence.gaps.extend(self.guards.local_updates.then_some(Gap::LocalUpdates));
         evidence.gaps.extend(self.tally.iter().flat_map(Tally::gaps));
         evidence.gaps.extend((!self.sampling.is_full()).then_some(Gap::Sampled(self.sampling)));
         evidence.gaps.extend(unseen.iter().cloned().map(Gap::Unseen));

@@ -48,7 +48,9 @@ impl Origins {
         let does_harm = step.roles.iter().any(|role| {
             let values = &role.fingerprint.values;
             match step.layout.slots[role.peak].role {
-                Role::Loss | Role::Parameter | Role::State { .. } => values.non_finite() > 0,
+                // Some frameworks scale the loss in float16, where the scale itself can overflow it.
+                Role::Loss => values.nan > 0 || (values.infinite > 0 && !is_caught),
+                Role::Parameter | Role::State { .. } => values.non_finite() > 0,
                 Role::Gradient | Role::ReceivedGradient => values.non_finite() > 0 && !is_caught,
                 Role::Buffer | Role::Frozen | Role::Companion { .. } => values.nan > 0,
                 Role::Activation => values.nan > 0 && is_inference,

@@ -20,7 +20,7 @@ pub fn check_set(set: &Path, first: Reader, guards: Guards, is_traced: bool) -> 
     for rank in 1..world_size {
         all.push(check_log(ranks::open(set, rank, world_size)?, guards, is_traced));
     }
-    if world_size > 1 {
+    if world_size > 1 && !guards.local_updates {
         match check_replicas(set, world_size)? {
             Some(replicas) => all.push(replicas),
             None => all[0].outcome.add_gaps([Gap::NoReplicas]),

@@ -94,7 +94,10 @@ impl SpikeWatch {
                             is_lone,
                         )
                     }
-                    None => fault(Location::new(step.number, 0, Phase::Optimizer, detail), false),
+                    None => Finding {
+                        location: Location::new(step.number, 0, Phase::Optimizer, detail),
+                        cause: Cause::SpikeBeforeClipping,
+                    },
                 })
             });
         in_roles.into_iter().flatten().chain(in_groups).chain(unclipped).next()

@@ -15,6 +15,9 @@ pub struct Guarded {
     /// What was first seen in this step not to repeat, by its nature.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unrepeatable: Vec<String>,
+    /// What has been slightly off the only time that it was recomputed so far.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub undecided: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mismatch: Option<Mismatch>,
 }

@@ -87,8 +87,14 @@ impl Report {
 fn share_checked(tally: &Tally, all_steps: u64) -> String {
     let share = wording::percent(tally.audited_share(all_steps));
     let parts = [
-        (tally.audited_steps, format!("{} operators ({share} of all)", tally.audited_operators)),
-        (tally.recomputed_steps, format!("{} recomputed tensors", tally.recomputed_tensors)),
+        (
+            tally.audited_steps,
+            format!(
+                "{} operators (about {share} of forward, backward and optimizer)",
+                tally.audited_operators
+            ),
+        ),
+        (tally.recomputed_steps, wording::counted(tally.recomputed_tensors, "recomputed tensor")),
         (tally.replica_steps, "the replicas' parameters".into()),
     ];
     let listed = parts

@@ -12,7 +12,7 @@ use crate::log::import::Scalars;
 use crate::log::{Ending, Log, Unseen, UnseenKind};
 use crate::vote::vote;
 
-const GUARDS: Guards = Guards { max_grad_norm: 100.0, max_loss: 10.0, loss_jump: 4.0, shuffled: false };
+const GUARDS: Guards = Guards::DEFAULT;
 
 fn compared(run: Run, options: Options, change: impl Fn(u64, &mut Content)) -> Report {
     Report::of_comparison(&compare_logs(BASE.log(|_, _| {}), run.log(change), options))

@@ -165,7 +165,9 @@ impl Session {
         let Some(monitor) = &mut self.monitor else { return true };
         let was_healthy = monitor.fault().is_none();
         monitor.push(step);
-        if let Some(fault) = self.plan.replicas.push(self.header.rank, step) {
+        if monitor.compares_replicas()
+            && let Some(fault) = self.plan.replicas.push(self.header.rank, step)
+        {
             monitor.fail(fault);
         }
         match (monitor.fault(), self.plan.announce) {

@@ -107,6 +107,8 @@ pub enum Cause {
     LossShift,
     LoneSpike,
     BroadSpike,
+    /// Only the gradients' norm tells of it.
+    SpikeBeforeClipping,
     /// These are the learning rates before and after.
     LearningRateJump([f64; 2]),
     UpdateJump,
@@ -209,6 +211,7 @@ impl Cause {
             | Self::OtherMetric
             | Self::OtherCheckpoint
             | Self::BroadSpike
+            | Self::SpikeBeforeClipping
             | Self::UpdateJump
             | Self::OtherRecomputation
             | Self::NotRecorded { .. }

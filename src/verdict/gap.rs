@@ -104,6 +104,8 @@ pub enum Gap {
     NoStepToCheck,
     /// A guard has found no work that it could hold to a second computation.
     NothingComputedTwice,
+    /// This was slightly off once, and the run ended before it could show whether that is its nature.
+    UndecidedRecomputation(String),
     /// The run had none of the steps that `--every` and `--steps` ask for.
     NoStepSampled,
     /// The runs differ here, and their logs hold too little to tell whether within what the user allows.
@@ -179,6 +181,8 @@ pub enum Gap {
         world_size: u32,
     },
     NoReplicas,
+    /// The user has said that the ranks update their own copies.
+    LocalUpdates,
     Sampled(Sampling),
     /// These give other bits from run to run by their nature, so a guard cannot check them.
     Unrepeatable(Names),
@@ -234,6 +238,7 @@ impl Gap {
             | Self::NoMetricToCheck
             | Self::NoStepToCheck
             | Self::NothingComputedTwice
+            | Self::UndecidedRecomputation(_)
             | Self::NoStepSampled
             | Self::TooThinToSize { .. }
             | Self::ReplicasOfUnequalLength
@@ -263,6 +268,7 @@ impl Gap {
             | Self::OtherRanksOfRange(_)
             | Self::RanksElsewhere { .. }
             | Self::NoReplicas
+            | Self::LocalUpdates
             | Self::Sampled(_)
             | Self::Unrepeatable(_)
             | Self::ScalarsOnly

@@ -13,11 +13,12 @@ from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_leaves
 
 from .. import _compiled, _cuda_graphs, _failures, _source
+from ._blame import is_fault_of_machine
 from ._reruns import Call, have_same_bits, is_plain, kind_of
 from ._tally import Tally
 
-# An operator whose threads race would hardly give the same bits this often in a row.
-_FURTHER_RUNS = 12
+# Under any dispatch mode, the backward passes of these take another formula, with other bits.
+_SHY = ("prod", "cumprod")
 _MODULE_CALL = nn.Module._call_impl.__code__
 
 _Place = tuple["weakref.ref[nn.Module] | None", "tuple[str, int] | None"]
@@ -33,6 +34,8 @@ class Audit(_python_dispatch.TorchDispatchMode):
         self._tally, self._unrepeatable, self._name_of = tally, unrepeatable, name_of
         self._places: dict[int, _Place] = {}
         self._pid: int | None = os.getpid()
+        self._shy_result: Tensor | None = None
+        """It gets its gradient node only after its operator has returned."""
         self.phase = "forward"
 
     @classmethod
@@ -72,6 +75,9 @@ class Audit(_python_dispatch.TorchDispatchMode):
         if any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types):
             # A subclass such as DTensor goes first, and its plain operators come back here.
             return NotImplemented
+        if (shy := self._shy_result) is not None:
+            self._shy_result = None
+            self._attempt(self._stay_out_of_backward, shy)
         node: Any = torch._C._current_autograd_node()
         if node is None or torch.is_grad_enabled():
             # The gradient node, if this operator has one, was made just before this call.
@@ -79,11 +85,22 @@ class Audit(_python_dispatch.TorchDispatchMode):
             node = None
         call = self._attempt(self._prepare, operator, args, kwargs)
         result = operator(*args, **kwargs)
+        name = operator.overloadpacket.__name__
         if call is not None:
-            self._attempt(
-                self._compare, f"{operator.namespace}.{operator.overloadpacket.__name__}", call, result, node
-            )
+            self._attempt(self._compare, f"{operator.namespace}.{name}", call, result, node)
+        if name in _SHY and operator.namespace == "aten":
+            self._shy_result = result
         return result
+
+    def _stay_out_of_backward(self, result: Tensor) -> None:
+        def leave(_: object) -> None:
+            """Autograd puts the modes back before it runs its next node."""
+            if _python_dispatch._get_current_dispatch_mode() is self:
+                self._tally.unaudited += 1
+                _python_dispatch._pop_mode()
+
+        if result.grad_fn is not None:
+            result.grad_fn.register_prehook(leave)
 
     def _attempt(self, action: Callable[..., Any], *arguments: object) -> Any:
         """There may be no memory for the copies, and the job must not notice."""
@@ -116,7 +133,7 @@ class Audit(_python_dispatch.TorchDispatchMode):
         first, second = call.results(returned), call.again()
         if have_same_bits(first, second):
             self._tally.audited += 1
-        elif name not in self._unrepeatable and _is_one_off(call, first, second):
+        elif is_fault_of_machine(call, first, second):
             self._tally.audited += 1
             module, line = _place() if node is None else self._places.get(node._sequence_nr(), (None, None))
             module_now = None if module is None else module()
@@ -134,15 +151,6 @@ class Audit(_python_dispatch.TorchDispatchMode):
             if name not in self._unrepeatable:
                 self._unrepeatable.add(name)
                 self._tally.unrepeatable.append(name)
-
-
-def _is_one_off(call: Call, first: list[Tensor], second: list[Tensor]) -> bool:
-    third = call.again()
-    if not (have_same_bits(third, first) or have_same_bits(third, second)):
-        return False
-    return all(have_same_bits(third, call.again()) for _ in range(_FURTHER_RUNS)) and call.repeats_by_nature(
-        third
-    )
 
 
 def _place() -> _Place:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import random
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -105,7 +105,9 @@ class Call:
             for each in tensors
             if storages and each.untyped_storage()._cdata in storages
         }
-        self._generators = _generators(leaves) if self._kind.may_draw else []
+        self.name: str = operator.overloadpacket.__name__
+        self.is_custom = self._kind.is_custom
+        self._generators = _generators(leaves, self.is_custom) if self._kind.may_draw else []
         self._states = [each.get_state() for each in self._generators]
 
     def results(self, returned: object) -> list[Tensor]:
@@ -126,13 +128,7 @@ class Call:
         finally:
             self._set_states(after)
 
-    def repeats_by_nature(self, usual: list[Tensor]) -> bool:
-        """Strict mode replaces an operator that may not repeat or warns of it, and fills unwritten memory."""
-        with _strict_mode() as warned:
-            is_same = have_same_bits(usual, self.again())
-        return is_same and not any("deterministic implementation" in str(each.message) for each in warned)
-
-    def _set_states(self, states: list[Tensor]) -> None:
+    def _set_states(self, states: list[Any]) -> None:
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_state(state)
 
@@ -174,8 +170,16 @@ def _copy(tensor: Tensor) -> Tensor:
     return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
 
-def _generators(leaves: list[object]) -> list[torch.Generator]:
-    found = [torch.default_generator, *(each for each in leaves if isinstance(each, torch.Generator))]
+class _PythonGenerator(NamedTuple):
+    get_state: Callable[[], Any] = random.getstate
+    set_state: Callable[[Any], None] = random.setstate
+
+
+def _generators(leaves: list[object], is_custom: bool) -> list[Any]:
+    found: list[Any] = [each for each in leaves if isinstance(each, torch.Generator)]
+    found.append(torch.default_generator)
+    if is_custom:
+        found += filter(None, [_PythonGenerator(), sys.modules.get("numpy.random")])
     devices = {
         each.device if isinstance(each, Tensor) else each
         for each in leaves
@@ -192,21 +196,3 @@ def _generators(leaves: list[object]) -> list[torch.Generator]:
         elif device.type != "cpu":
             raise NotImplementedError(f"the generator of {device} cannot be put back")
     return found
-
-
-@contextmanager
-def _strict_mode() -> Iterator[list[warnings.WarningMessage]]:
-    was_strict, only_warned = (
-        torch._C._get_deterministic_algorithms(),
-        torch._C._get_deterministic_algorithms_warn_only(),
-    )
-    filled = torch._C._get_deterministic_fill_uninitialized_memory()
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        torch._C._set_deterministic_algorithms(True, warn_only=True)
-        torch._C._set_deterministic_fill_uninitialized_memory(True)
-        try:
-            yield warned
-        finally:
-            torch._C._set_deterministic_algorithms(was_strict, warn_only=only_warned)
-            torch._C._set_deterministic_fill_uninitialized_memory(filled)

@@ -16,16 +16,25 @@ from .._native import Observation, Recorder
 from .._tensors import is_pretend
 
 _Storage = weakref.ref[torch.UntypedStorage]
-Firsts = dict[Hashable, tuple[Observation, "_Storage | None"]]
-"""What the forward pass has computed, with the memory that held it."""
+Firsts = dict[Hashable, dict[int, tuple[Observation, "_Storage | None"]]]
+"""What the forward pass has computed in each call, with the memory that held it."""
+_SAVED = "saved"
+_MOST_EXTRA_CALLS = 4
 
 
 class Pair(NamedTuple):
     first: Observation
     second: Observation
+    other_firsts: list[Observation]
+    """Those of the module's next calls. A call that only the forward pass makes shifts their order."""
     module: nn.Module | None
     line: tuple[str, int] | None
     device: torch.device
+    shape: torch.Size
+    has_gradient: bool
+
+    def agrees(self) -> bool:
+        return any(each.same_bits(self.second) for each in (self.first, *self.other_firsts))
 
 
 class Run:
@@ -41,30 +50,35 @@ class Run:
     def output(self, module: nn.Module | None, output: object) -> None:
         """That of a module, or of the whole function."""
         for name, tensor in walk("", output):
-            self._take(self._numbered((id(module), name)), tensor, module)
+            self._take((id(module), name), self._count((id(module), name)), tensor, module)
 
     def saved(self, tensor: Tensor) -> None:
         """Weights are not recomputed. What has no gradient may be a kernel's scratch memory."""
-        key = self._numbered("saved")
+        number = self._count(_SAVED)
         if tensor.grad_fn is not None and (tensor._base is None or tensor._base.grad_fn is not None):
-            self._take(key, tensor, self.modules[-1] if self.modules else None)
+            self._take(_SAVED, number, tensor, self.modules[-1] if self.modules else None)
 
-    def _numbered(self, key: Hashable) -> Hashable:
+    def _count(self, key: Hashable) -> int:
         self._counts[key] += 1
-        return key, self._counts[key]
+        return self._counts[key]
 
-    def _take(self, key: Hashable, tensor: Tensor, module: nn.Module | None) -> None:
+    def _take(self, key: Hashable, number: int, tensor: Tensor, module: nn.Module | None) -> None:
         if is_pretend(tensor):
             return
         is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
         storage = tensor.untyped_storage() if is_plain and not tensor.is_inference() else None
+        calls = self._firsts.setdefault(key, {})
         if self.pairs is None:
             if seen := self._observe(tensor, storage):
-                self._firsts[key] = seen, None if storage is None else weakref.ref(storage)
-        elif (first := self._firsts.get(key)) is not None:
-            was_kept = storage is not None and first[1] is not None and first[1]() is storage
+                calls[number] = seen, None if storage is None else weakref.ref(storage)
+        elif number in calls:
+            first, held_in = calls[number]
+            was_kept = storage is not None and held_in is not None and held_in() is storage
             if not was_kept and (seen := self._observe(tensor, storage)):
-                self.pairs.append(Pair(first[0], seen, module, _source.users_line(), tensor.device))
+                later = range(number + 1, number + 1 + _MOST_EXTRA_CALLS) if key != _SAVED else ()
+                others = [calls[each][0] for each in later if each in calls]
+                facts = _source.users_line(), tensor.device, tensor.shape, tensor.requires_grad
+                self.pairs.append(Pair(first, seen, others, module, *facts))
 
     def _observe(self, tensor: Tensor, storage: torch.UntypedStorage | None) -> Observation | None:
         """One module's output is usually what the next one saves, and is read once."""

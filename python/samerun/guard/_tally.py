@@ -14,6 +14,7 @@ class Tally:
     audited: int = 0
     unaudited: int = 0
     unrepeatable: list[str] = field(default_factory=list)
+    undecided: list[str] = field(default_factory=list)
     mismatch: dict[str, object] | None = None
 
     def report(self, steps_ago: int = 0, **mismatch: str | None) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from .. import _source
@@ -17,8 +19,23 @@ from ._tally import Tally
 # A pass without gradients may choose another kernel, which stays this near even in bfloat16.
 _ROUNDING = 0.02
 
-_Place = tuple[str | None, str | None]
-"""A module, and a line of the source."""
+
+class _Place(NamedTuple):
+    module: str | None
+    source: str | None
+    has_gradient: bool
+
+    def describe(self) -> str:
+        return f"the recomputation of {self.module or self.source}"
+
+
+class _Doubt(NamedTuple):
+    """A recomputation that was off before its place had ever agreed."""
+
+    step: int
+    device: torch.device
+    shape: torch.Size
+    is_listed: bool = False
 
 
 class Watch:
@@ -26,11 +43,10 @@ class Watch:
         self._audit_every, self._recorder, self._models = audit_every, recorder, models
         self._audit: Audit | None = None
         self._unrepeatable: set[str] = set()
-        self._unsteady: set[_Place] = set()
         self._steady: set[_Place] = set()
         """The places whose recomputation has had the same bits in an earlier step."""
-        self._suspects: dict[_Place, str] = {}
-        """Those whose first recomputation, in the step before, was slightly off, with their devices."""
+        self._doubts: dict[_Place, _Doubt] = {}
+        self._steps = 0
         self._tally = Tally()
         self._runs: list[list[Pair]] = []
 
@@ -59,41 +75,51 @@ class Watch:
         return functools.partial(self._conclude, tally, runs)
 
     def _conclude(self, tally: Tally, runs: list[list[Pair]]) -> str | None:
-        agreed: set[_Place] = set()
-        differed: dict[_Place, str] = {}
+        self._steps += 1
+        agreed: dict[_Place, set[torch.Size]] = {}
+        differed: dict[_Place, _Doubt] = {}
         for pairs in runs:
-            for first, second, module, line, device in pairs:
-                place = None if module is None else self._name_of(module), _source.describe(line)
-                if first.same_bits(second):
+            for pair in pairs:
+                module = None if pair.module is None else self._name_of(pair.module)
+                place = _Place(module, _source.describe(pair.line), pair.has_gradient)
+                if pair.agrees():
                     tally.recomputed += 1
-                    agreed.add(place)
+                    agreed.setdefault(place, set()).add(pair.shape)
                     continue
                 if place in self._steady:
-                    _report(tally, "recomputed", place, str(device))
-                elif first.distance(second) > _ROUNDING:
-                    _report(tally, "never-recomputed", place, str(device))
-                elif place not in self._unsteady:
-                    differed[place] = str(device)
-                # All that follows in this function differs anyway.
-                break
-        self._settle_suspects(tally, agreed, differed)
+                    _report(tally, "recomputed", place, pair.device)
+                elif pair.has_gradient and pair.first.distance(pair.second) > _ROUNDING:
+                    _report(tally, "never-recomputed", place, pair.device)
+                else:
+                    differed[place] = _Doubt(self._steps, pair.device, pair.shape)
+                # All that follows in this function differs anyway, unless this was a statistic.
+                if pair.has_gradient:
+                    break
+        self._settle_doubts(tally, agreed, differed)
         return tally.to_json()
 
-    def _settle_suspects(self, tally: Tally, agreed: set[_Place], differed: dict[_Place, str]) -> None:
-        """A place that differs twice in a row does so by its nature. One that now agrees had a fault."""
-        for place, device in self._suspects.items():
-            if differed.pop(place, None):
-                self._unsteady.add(place)
-                tally.unrepeatable.append(f"the recomputation of {place[0] or place[1]}")
-            elif place in agreed:
-                _report(tally, "recomputed", place, device, steps_ago=1)
-        self._suspects = differed
-        self._steady |= agreed - differed.keys() - self._unsteady
+    def _settle_doubts(
+        self, tally: Tally, agreed: dict[_Place, set[torch.Size]], differed: dict[_Place, _Doubt]
+    ) -> None:
+        """A place that differs again may do so by its nature. One that comes to agree had a fault."""
+        for place, doubt in list(self._doubts.items()):
+            if place in differed and not doubt.is_listed:
+                self._doubts[place] = doubt._replace(is_listed=True)
+                tally.unrepeatable.append(place.describe())
+            elif place in agreed and place not in differed:
+                # Another shape may get another kernel, and a statistic may stand still for a step.
+                if not doubt.is_listed or (place.has_gradient and doubt.shape in agreed[place]):
+                    del self._doubts[place]
+                    _report(tally, "recomputed", place, doubt.device, self._steps - doubt.step)
+        self._doubts = differed | self._doubts
+        self._steady |= agreed.keys() - self._doubts.keys()
+        tally.undecided = [place.describe() for place, doubt in self._doubts.items() if not doubt.is_listed]
 
     def _name_of(self, module: nn.Module) -> str:
         found = self._models.find(module)
         return (found and found[0]) or type(module).__name__
 
 
-def _report(tally: Tally, kind: str, place: _Place, device: str, steps_ago: int = 0) -> None:
-    tally.report(steps_ago, kind=kind, phase="forward", module=place[0], source=place[1], device=device)
+def _report(tally: Tally, kind: str, place: _Place, device: torch.device, steps_ago: int = 0) -> None:
+    facts = {"module": place.module, "source": place.source, "device": str(device)}
+    tally.report(steps_ago, kind=kind, phase="forward", **facts)

@@ -123,6 +123,9 @@ pub fn cause(found: &Cause) -> String {
         Cause::LossShift => "Nothing else in the log leaps, and the data is shuffled, so the data itself may have changed.",
         Cause::LoneSpike => "One value dwarfs all others, which looks like silent data corruption.",
         Cause::BroadSpike => "Many values leap at once: a bad batch, an instability, or corruption further up.",
+        Cause::SpikeBeforeClipping => {
+            "Clipping has hidden in which gradient. Run again with --check-health to have it named."
+        }
         Cause::LearningRateJump(rates) => {
             let [before, after] = rates.map(Number);
             return format!("The learning rate went from {before:.4} to {after:.4}, which no schedule accounts for.");
@@ -251,7 +254,8 @@ fn replicas(rank: u32, base: u32, drift: ReplicaDrift) -> String {
         ReplicaDrift::Corruption => "Looks like silent data corruption on one of them.",
         ReplicaDrift::NotReduced => {
             return format!(
-                "Ranks {base} and {rank} hold the same parameter, and give it other gradients: it is not reduced over them."
+                "Ranks {base} and {rank} hold the same parameter, and give it other gradients: it is not reduced over them. \
+                 If that is meant, as in local SGD, pass --local-updates."
             );
         }
         ReplicaDrift::Unknown => {

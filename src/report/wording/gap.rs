@@ -96,7 +96,10 @@ fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
         }
         Gap::NoMetricToCheck => "there is nothing to check: it holds only timings and counters".into(),
         Gap::NothingComputedTwice => {
-            "nothing was computed twice: the job has no checkpointing and no replicas, and no step was audited; lower --audit-every".into()
+            "nothing was computed twice: no recomputation and no replica could be compared, and no step was audited; lower --audit-every".into()
+        }
+        Gap::UndecidedRecomputation(what) => {
+            format!("{what} was slightly off the only time that it ran, which may be a fault or another kernel; run more steps")
         }
         Gap::NoStepSampled => "the run had none of the steps that --every and --steps ask for; ask for earlier ones".into(),
         Gap::TooThinToSize { step } => format!(
@@ -200,6 +203,7 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::OtherRanksOfRange(rank) => format!("all ranks but {rank}: name their logs to check them"),
         Gap::RanksElsewhere { count, world_size } => format!("{count} of the {world_size} ranks, which ran under another samerun"),
         Gap::NoReplicas => "replicas: no two ranks hold the same shard".into(),
+        Gap::LocalUpdates => "replicas, under --local-updates".into(),
         Gap::Sampled(own) => sampled(own),
         Gap::Unrepeatable(own) => format!("{}: other bits from run to run, by their nature", names(own)),
         Gap::ScalarsOnly => {

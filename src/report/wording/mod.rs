@@ -89,7 +89,11 @@ pub fn listing(names: &[impl AsRef<str>]) -> String {
 
 /// `1 step`, `2 steps`
 pub fn steps(count: u64) -> String {
-    format!("{count} step{}", if count == 1 { "" } else { "s" })
+    counted(count, "step")
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// A whole line of the report.
