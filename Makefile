@@ -15,7 +15,7 @@ DEMO_LOG := target/demo.jsonl
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo package golden test test-frameworks lint bench bench-kernel bench-check bench-guard bench-rounding stress
+.PHONY: build demo package golden test test-frameworks lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding stress
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -68,6 +68,10 @@ bench-kernel: package
 # The figures in docs/check.md.
 bench-check: build package
 	for part in faults clean script; do $(VENV)/bin/python benches/health.py $$part || exit; done
+
+# The score in docs/causes.md.
+bench-causes: package
+	$(VENV)/bin/python benches/causes.py
 
 # The trials in docs/guard.md.
 bench-guard: package

@@ -36,7 +36,8 @@ for step in range(1, 1_000_001):
     model(data).sin().sum().backward()
     optimizer.step()
     if step % 100_000 == 0:
-        print(f"step {step}: job {resident('self'):.1f} MB, samerun {resident(os.getppid()):.1f} MB", file=sys.stderr)
+        job, launcher = resident("self"), resident(os.getppid())
+        print(f"step {step}: job {job:.1f} MB, samerun {launcher:.1f} MB", file=sys.stderr)
 """
 
 
@@ -116,9 +117,8 @@ def healthy() -> None:
 
         verdict = guarded(run, 25)["verdict"]
         run()
-        print(
-            f"1500 steps, {checkpointing or 'plain'} {precision}: {verdict}, same bits: {hashes[0] == hashes[1]}"
-        )
+        way = f"{checkpointing or 'plain'} {precision}"
+        print(f"1500 steps, {way}: {verdict}, same bits: {hashes[0] == hashes[1]}")
     ranks = [
         sys.executable,
         "-m",

@@ -108,8 +108,27 @@ pub fn scrub(message: &str, words: &[impl AsRef<str>]) -> String {
     hidden.iter().fold(message.into(), |message, value| message.replace(value, HIDDEN))
 }
 
+/// The words of a command, unless one may be a secret. The name of a file that exists is none.
+pub fn harmless(command: &[std::ffi::OsString]) -> Option<Vec<String>> {
+    let words: Vec<String> =
+        command.iter().map(|word| word.to_str().map(String::from)).collect::<Option<_>>()?;
+    let is_harmless =
+        |(word, masked): (&String, String)| *word == masked || std::path::Path::new(word).exists();
+    words.iter().zip(mask(&words)).all(is_harmless).then_some(words)
+}
+
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_command_that_may_hold_a_secret_is_not_harmless() {
+        let is_harmless =
+            |line: &str| super::harmless(&line.split(' ').map(Into::into).collect::<Vec<_>>()).is_some();
+        assert!(
+            !["python a.py --token 1", "env HF=a python a.py", "a.py --url x"].into_iter().any(is_harmless)
+        );
+        assert!(["/bin/sh a.sh --max-token 9", "python a.py --lr 0.1"].into_iter().all(is_harmless));
+    }
+
     use super::*;
 
     fn words(line: &str) -> Vec<String> {

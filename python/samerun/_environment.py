@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import os
 import sys
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import _format_1, frameworks
+from . import _code, _format_1, frameworks
 from ._failures import printable
 from ._native import Sink, mask_command
 from ._updates import Updates
@@ -28,14 +27,14 @@ def describe(
     parameters: list[torch.Tensor], models: list[nn.Module], sink: Sink, updates: Updates
 ) -> dict[str, Any]:
     device = next((parameter.device for parameter in parameters), torch.device("cpu"))
-    flags = _flags()
+    switches = flags()
     return {
         **_rank(parameters, sink, updates),
-        "repeatable": device.type == "cpu" or flags["deterministic_algorithms"],
+        "repeatable": device.type == "cpu" or switches["deterministic_algorithms"],
         "pid": os.getpid(),
         "local_world_size": _local_ranks(models),
         "config": _script(),
-        "environment": {"device": device.type, **_gpu(device), **flags},
+        "environment": {"device": device.type, **_gpu(device), **switches},
     }
 
 
@@ -100,7 +99,7 @@ def precision_switches() -> dict[str, Any]:
     return cuda | {f"mkldnn_{name}": getattr(backends.mkldnn, name) for name in ("matmul", "conv", "rnn")}
 
 
-def _flags() -> dict[str, Any]:
+def flags() -> dict[str, Any]:
     backends: Any = torch.backends
     precisions = {name: switch.fp32_precision for name, switch in precision_switches().items()}
     if not precisions:
@@ -157,12 +156,7 @@ def _script() -> dict[str, str | None]:
     """The script's own command line, which unlike its launcher's holds no port or host."""
     script, *arguments = sys.argv or [""]
     source = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
-    digest = (
-        hashlib.sha256(source.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
-        if source.is_file()
-        else None
-    )
     return {
         "command": mask_command([printable(word) for word in (Path(script).name, *arguments)]),
-        "script_sha256": digest,
+        "script_sha256": _code.digest(source),
     }

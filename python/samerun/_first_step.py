@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import _environment, _format_1, _graph, _health, _strict
+from . import _code, _environment, _format_1, _graph, _health, _strict
 from ._arithmetic import Arithmetic
 from ._cuts import Cuts
 from ._initial import InitialState
@@ -54,6 +54,7 @@ class FirstStep:
 
     def receive(self, update: Update) -> None:
         self.initial.add_parameters(update.parameters)
+        self.initial.add_optimizer_state(update)
         groups = update.optimizer.param_groups
         self._kernels.update(
             kernel for kernel in ("foreach", "fused") for group in groups if group.get(kernel)
@@ -78,6 +79,7 @@ class FirstStep:
         roots = [root for model in self._models.trained if (root := model.root()) is not None]
         described = _environment.describe(stepped, roots, sink, updates)
         process: dict[str, Any] = described | {
+            "code": _code.describe(self._models.trained),
             "parameter_groups": groups,
             "optimizer_steps": self._optimizers.steps_before,
             "arithmetic": self.arithmetic.describe(stepped),

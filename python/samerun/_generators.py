@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import random
 import sys
+import zlib
 from array import array
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -43,3 +46,15 @@ def drawn_from(before: States) -> Iterator[tuple[str, torch.Tensor]]:
                 yield name, state
         elif state != now:
             yield name, torch.tensor(state, dtype=torch.int64, device="cpu")
+
+
+def checksums() -> dict[str, int]:
+    """No operator runs for these, so no mode of the script's sees them."""
+    with torch._C.DisableTorchFunction():
+        return {name: zlib.crc32(_bytes_of(state)) for name, state in snapshot().items()}
+
+
+def _bytes_of(state: Any) -> bytes:
+    if isinstance(state, torch.Tensor):
+        return ctypes.string_at(state.data_ptr(), state.numel())
+    return array("I", state).tobytes()

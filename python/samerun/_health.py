@@ -19,12 +19,12 @@ from ._numbers import Later, number_later
 _NOTABLE_RISE = 1.25
 
 
-def _alive(*types: type) -> list[Any]:
+def alive(*types: type) -> list[Any]:
     return [each for each in gc.get_objects() if issubclass(type(each), types)]
 
 
 def is_data_shuffled() -> bool:
-    return any(getattr(sampler, "shuffle", True) for sampler in _alive(RandomSampler, DistributedSampler))
+    return any(getattr(sampler, "shuffle", True) for sampler in alive(RandomSampler, DistributedSampler))
 
 
 class Rates:
@@ -50,7 +50,7 @@ class Rates:
         if not in_tensors and not has_risen():
             return lambda: False
         if is_new or not in_tensors:
-            self._schedulers.update(_alive(LRScheduler))
+            self._schedulers.update(alive(LRScheduler))
         scheduled = [self._later(getattr(scheduler, "_last_lr", [])) for scheduler in self._schedulers]
         return lambda: has_risen() and _values(rates) in map(_values, scheduled)
 

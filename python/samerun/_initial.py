@@ -11,6 +11,7 @@ from ._models import Model, innermost
 from ._names import ParameterNames
 from ._native import Observation, Recorder
 from ._passes import Pass
+from ._updates import Update, results
 
 
 class InitialState:
@@ -55,6 +56,12 @@ class InitialState:
         new = [(name, each) for name, each in pieces if name not in self._recorded]
         for (name, _), seen in zip(new, self._recorder.observe_all([each for _, each in new]), strict=True):
             self._add(name, "parameter", seen)
+
+    def add_optimizer_state(self, update: Update) -> None:
+        """A fresh optimizer has none, and one that a resume has loaded does."""
+        for name, kinds, state, _ in results([update], self._cuts) if update.optimizer.state else ():
+            for (kind, piece), seen in zip(kinds, self._recorder.observe_all(list(state)), strict=True):
+                self._add(f"{name}.{piece}", f"state:{kind}", seen)
 
     def _add(self, name: str, role: str, observation: Observation | None) -> None:
         if name not in self._recorded and observation is not None:

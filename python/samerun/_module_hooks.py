@@ -101,11 +101,13 @@ def _run(active: Tracker, original: Function, module: nn.Module, args: Any, kwar
     if active.probes is None:
         return original(module, *args, **kwargs)
     found = active.models.find(module)
-    active.probes.enter_module(found[0] if found else type(module).__name__, thread.current)
+    active.probes.enter_module(found[0] if found else type(module).__name__, thread.current, (args, kwargs))
+    output = None
     try:
-        return original(module, *args, **kwargs)
+        output = original(module, *args, **kwargs)
+        return output
     finally:
-        active.probes.leave_module(thread.current)
+        active.probes.leave_module(thread.current, output)
 
 
 def _may_be_training() -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
+import itertools
 import linecache
+import weakref
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,9 +34,12 @@ def observe(tensor: Tensor) -> Observation | None:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, module: Callable[[], str | None]) -> None:
+    def __init__(self, module: Callable[[], str | None], is_evaluating: Callable[[], bool]) -> None:
         super().__init__()
-        self._module = module
+        self._module, self._is_evaluating = module, is_evaluating
+        # An address would not do: a tensor from elsewhere may get that of an operator's freed output.
+        self._storages: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._serials = itertools.count()
         self._calls: list[dict[str, Any]] = []
         self._node_places: dict[int, Place] = {}
 
@@ -61,6 +64,7 @@ class Tracer(TorchDispatchMode):
             )
             call["is_transparent"] = operator.is_view or name in _COPYING
             call["is_random"] = torch.Tag.nondeterministic_seeded in operator.tags
+            call["is_evaluation"] = self._is_evaluating()
             self._calls.append(call | place)
         return result
 
@@ -68,10 +72,12 @@ class Tracer(TorchDispatchMode):
         """Notes that the log holds this tensor, which is where the search for an operator starts."""
         self._calls.append(self._call("recorded", self._values([tensor]), []))
 
-    def write(self, path: str, rank: int) -> None:
-        file = Path(path)
-        file = file.with_suffix(f".rank{rank}{file.suffix}") if rank else file
-        file.write_text("".join(json.dumps(call) + "\n" for call in self._calls), encoding="utf-8")
+    def start(self) -> None:
+        self.__enter__()
+
+    def stop(self) -> list[dict[str, Any]]:
+        self.__exit__(None, None, None)
+        return self._calls
 
     @staticmethod
     def _call(name: str, inputs: list[object], outputs: list[object]) -> dict[str, Any]:
@@ -84,7 +90,9 @@ class Tracer(TorchDispatchMode):
             if isinstance(leaf, Tensor) and (seen := observe(leaf)):
                 digest, nan, infinite = seen.summary()
                 is_plain = leaf.layout is torch.strided and type(leaf) in (Tensor, torch.nn.Parameter)
-                storage = leaf.untyped_storage().data_ptr() if is_plain else 0
+                storage = next(self._serials)
+                if is_plain:
+                    storage = self._storages.setdefault(leaf.untyped_storage(), storage)
                 values.append({"digest": digest, "storage": storage, "nan": nan, "infinite": infinite})
         return values
 

@@ -33,6 +33,7 @@ class Facts(NamedTuple):
     metrics: list[tuple[str, float]]
     guarded: str | None
     """What a guard has computed twice, as JSON."""
+    context: str | None
 
 
 @dataclass
@@ -43,6 +44,7 @@ class LateFacts:
     microbatches: list[Callable[[], Microbatch]] = field(default_factory=list)
     metrics: dict[str, Callable[[], float]] = field(default_factory=dict)
     guarded: Callable[[], str | None] | None = None
+    context: str | None = None
 
     def resolve(self) -> Facts:
         return Facts(
@@ -50,6 +52,7 @@ class LateFacts:
             [microbatch() for microbatch in self.microbatches],
             [(name, metric()) for name, metric in self.metrics.items()],
             None if self.guarded is None else self.guarded(),
+            self.context,
         )
 
 

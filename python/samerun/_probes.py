@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import json
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _generators, _graph
+from ._draws import Draws
 from ._native import Entry
 from ._operators import Tracer, observe
 from ._passes import Pass
+from ._rows import Rows
 
 _MEAN, _SUM = 1, 2
 # A loss sits near the root of its graph.
@@ -24,20 +28,28 @@ _MOST_NODES = 64
 class Probes:
     def __init__(self, request: dict[str, Any]) -> None:
         self._watches_splits: bool = request["splits"]
-        self._trace: tuple[int, str] | None = request["trace"]
+        self._trace: tuple[str, int, str] | None = request["trace"]
         self._modules: list[str] = []
         self._generators: _generators.States = {}
-        self.tracer: Tracer | None = None
+        self.tracer: Tracer | Draws | Rows | None = None
+        self._is_evaluating = False
         self.loss: dict[str, Any] = {}
         """The tokens, loss tokens and weight of the cross-entropy in this backward pass, if it has one."""
 
-    def enter_module(self, path: str, current: Pass | None) -> None:
+    def enter_module(self, path: str, current: Pass | None, inputs: object) -> None:
         self._note_draws(current)
+        if not self._modules:
+            self._is_evaluating = current is None and not torch.is_grad_enabled()
+            if isinstance(self.tracer, Rows):
+                self.tracer.begin_pass(inputs if current is not None and current.model is not None else None)
         self._modules.append(path)
 
-    def leave_module(self, current: Pass | None) -> None:
+    def leave_module(self, current: Pass | None, output: object) -> None:
         self._note_draws(current)
-        self._modules.pop()
+        path = self._modules.pop()
+        self._is_evaluating &= bool(self._modules)
+        if isinstance(self.tracer, Rows):
+            self.tracer.output(path or "output", output)
 
     def _note_draws(self, current: Pass | None) -> None:
         """Blames the innermost running module for what was drawn since the last one began or ended."""
@@ -52,7 +64,7 @@ class Probes:
         self._generators = _generators.snapshot()
 
     def recorded(self, tensor: Tensor) -> None:
-        if self.tracer is not None:
+        if isinstance(self.tracer, Tracer):
             self.tracer.recorded(tensor)
 
     def begin_backward(self, losses: Sequence[Tensor]) -> None:
@@ -81,14 +93,24 @@ class Probes:
 
     def begin_step(self, number: int | None) -> None:
         """`None` is the first step, whose number is not known until it ends."""
-        if self._trace is not None and self.tracer is None and (number is None or number == self._trace[0]):
-            self.tracer = Tracer(lambda: next((path for path in reversed(self._modules) if path), None))
-            self.tracer.__enter__()
+        if self._trace is None or self.tracer is not None or number not in (None, self._trace[1]):
+            return
+        if self._trace[0] == "operators":
+            self.tracer = Tracer(self._innermost_module, lambda: self._is_evaluating)
+        else:
+            # Before the first step, libraries run far too many lines to follow, as they are imported.
+            self.tracer = Draws(follows_libraries=number is not None) if self._trace[0] == "draws" else Rows()
+        self.tracer.start()
+
+    def _innermost_module(self) -> str | None:
+        return next((path for path in reversed(self._modules) if path), None)
 
     def end_step(self, number: int) -> None:
-        if self._trace is not None and self.tracer is not None:
-            tracer, self.tracer = self.tracer, None
-            tracer.__exit__(None, None, None)
-            if number == self._trace[0]:
-                is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-                tracer.write(self._trace[1], torch.distributed.get_rank() if is_distributed else 0)
+        if self._trace is None or self.tracer is None:
+            return
+        lines, self.tracer = self.tracer.stop(), None
+        if number == self._trace[1]:
+            is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+            file, rank = Path(self._trace[2]), torch.distributed.get_rank() if is_distributed else 0
+            file = file.with_suffix(f".rank{rank}{file.suffix}") if rank else file
+            file.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")

@@ -20,8 +20,12 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_users(file: str) -> bool:
+    return not file.startswith(_NOT_THE_USERS)
+
+
 def users_line() -> tuple[str, int] | None:
-    own = (frame for frame in frames() if not frame.f_code.co_filename.startswith(_NOT_THE_USERS))
+    own = (frame for frame in frames() if is_users(frame.f_code.co_filename))
     return next(((frame.f_code.co_filename, frame.f_lineno) for frame in own), None)
 
 

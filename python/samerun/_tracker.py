@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _depth, _format_1, _gaps, _health, _optimizers
+from ._context import Context
 from ._cuda_graphs import CapturedStep, CapturedSteps
 from ._cuts import Cuts
 from ._delivery import Delivery
@@ -72,6 +73,7 @@ class Tracker(Guarded):
         )
         self._delivery = Delivery(sink, self.recorder, self.gaps)
         self._rates = _health.Rates(self.recorder)
+        self._context = Context()
         guard = config.get("guard")
         self.watch = None if guard is None else Watch(guard["audit_every"], self.recorder, self.models)
         self._begin_step()
@@ -103,12 +105,7 @@ class Tracker(Guarded):
         """Drops the weak references to these, which would keep torch from swapping them."""
         self.passes.tape.forget_output()
         for tensor in tensors:
-            for part in (
-                self.models,
-                self._names,
-                self.gradients,
-                self._stand_ins,
-            ):
+            for part in (self.models, self._names, self.gradients, self._stand_ins):
                 part.forget(tensor)
 
     def release(self) -> None:
@@ -373,12 +370,14 @@ class Tracker(Guarded):
             groups = self._settings.groups(self._updates.governed())
             process = first.end(self._updates, self._stand_ins.orphans, groups, self._sink)
             self.first = None
+            self._context.begin(update.optimizer for update in self._updates.done)
             self._delivery.start(process, self.config)
         if self.probes is not None:
             self.probes.end_step(self._delivery.number())
         self.untrained.watch()
         # The next step begins first. Otherwise a signal handler that exits would end this one twice.
         facts = self.facts
+        facts.context = self._context.to_json() if self.passes.depth.is_full else None
         if self.watch is not None:
             facts.guarded = self.watch.end_step()
         for part in (self.models, self.passes, self._names, self.gradients, self._stand_ins, self.weights):

@@ -138,7 +138,7 @@ class Updates:
         """A wrapper and its optimizers share their parameters, and often their state."""
         ended, self.in_turn, self._read = self.in_turn, [], set()
         if ended and self._lists.depth.reads("parameter"):
-            self._lists.results(list(_results(ended, self._cuts)))
+            self._lists.results(list(results(ended, self._cuts)))
         self.done += ended
         return ended
 
@@ -172,7 +172,7 @@ class Updates:
         }
 
 
-def _results(updates: list[Update], cuts: Cuts) -> Iterator[Result]:
+def results(updates: list[Update], cuts: Cuts) -> Iterator[Result]:
     written: set[int] = set()
     states: set[tuple[int, int]] = set()
     is_alone, is_uncut = len(updates) == 1, cuts.is_idle()

@@ -307,8 +307,9 @@ pub struct LateFacts {
     settings: Vec<(String, String)>,
     microbatches: Vec<LateMicrobatch>,
     metrics: Vec<(String, f64)>,
-    /// As JSON.
+    /// These two are JSON.
     guarded: Option<String>,
+    context: Option<String>,
 }
 
 #[derive(FromPyObject)]
@@ -325,7 +326,7 @@ impl TryFrom<LateFacts> for Facts {
     type Error = serde_json::Error;
 
     fn try_from(
-        LateFacts { settings, microbatches, metrics, guarded }: LateFacts,
+        LateFacts { settings, microbatches, metrics, guarded, context }: LateFacts,
     ) -> Result<Self, Self::Error> {
         let convert = |LateMicrobatch { loss, samples, tokens, loss_tokens, weight, inputs }| Microbatch {
             inputs: inputs.into_iter().map(|(input, shape, sum)| Samples { input, shape, sum }).collect(),
@@ -341,6 +342,7 @@ impl TryFrom<LateFacts> for Facts {
             metrics,
             gradient_scale: None,
             guarded: guarded.as_deref().map(serde_json::from_str).transpose()?,
+            context: context.as_deref().map(serde_json::from_str).transpose()?.unwrap_or_default(),
         })
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use samerun::compare::{MetricPair, Options, Tolerance};
 use samerun::launch::Hello;
-use samerun::log::{Header, ParameterGroup, Settings};
+use samerun::log::{Code, Header, ParameterGroup, Settings};
 use samerun::record::precision::Arithmetic;
 use serde::Deserialize;
 
@@ -70,6 +70,7 @@ pub struct Process {
     arithmetic: Arithmetic,
     config: Settings,
     environment: Settings,
+    code: Code,
 }
 
 impl Process {
@@ -90,6 +91,7 @@ impl Process {
             arithmetic,
             config,
             mut environment,
+            code,
         } = serde_json::from_str(json)?;
         environment.extend(samerun::machine::describe());
         let compute_dtype = arithmetic.compute_dtype(&environment).into();
@@ -106,6 +108,7 @@ impl Process {
             has_discrete_choices,
             has_routers,
             compiled,
+            code,
             ..Header::new("record", config, environment)
         };
         Ok((header, hello))

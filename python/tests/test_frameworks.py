@@ -34,11 +34,9 @@ def test_two_ranks_repeat_and_the_faulty_one_is_named(shell, kind):
     live = shell.run("record --compare-log ref.jsonl --generate-log bad.jsonl", *command(), FAULT="gradient")
     for report in (live, shell.run("compare ref.jsonl bad.jsonl")):
         assert where(report) == ("diverged", 3, "optimizer", "0.weight.grad")
-        assert (report["first"]["rank"], report["first"]["element"], report["first"]["bit"]) == (
-            1,
-            [1, 2],
-            20,
-        )
+        # The index is that in the whole tensor, whose first eight rows are the other shard.
+        element = [1, 2] if kind == "ddp" else [9, 2]
+        assert [report["first"][key] for key in ("rank", "element", "bit")] == [1, element, 20]
 
     if kind == "ddp":
         assert shell.passes("check ref.jsonl")["verdict"] == "healthy"

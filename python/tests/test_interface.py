@@ -118,12 +118,3 @@ def test_a_mode_that_refuses_an_address_hides_no_tensor_and_one_without_any_is_a
         train()
     with pytest.raises(samerun.Error, match="gives no memory"):
         _tensors.read_on_host(_native.Observation.in_place, torch.ones(2, device="meta"))
-
-
-def test_runs_that_start_apart_are_told_how_to_get_a_seed(shell):
-    for name in "ab":
-        with samerun.record(shell.folder / name):
-            model = nn.Linear(3, 1)
-            model(torch.ones(3)).backward()
-            torch.optim.SGD(model.parameters()).step()
-    assert "--enable-determinism" in shell.run("compare a b")["next"]

@@ -7,7 +7,7 @@ import samerun
 from conftest import IDENTICAL, SCRIPTS, where
 
 sys.path.insert(0, str(SCRIPTS))
-from guarded import Fault, flip, train
+from guarded import flip, train
 
 COMMAND = [sys.executable, str(SCRIPTS / "guarded.py"), "9"]
 WAYS = {"full": {}, "light": {"light": True}, "thirds": {"every": 3}, "window": {"window": (5, 7)}}

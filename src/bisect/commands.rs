@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::operators::{Trace, culprit};
-use super::reruns::{Reruns, Runner, Trial, is_whole, read_step, steps_to};
-use super::{Bisection, DeadEnd, Operator, Repeatability, Search};
-use crate::verdict::{Cause, Location, Verdict};
+use super::reruns::{Reruns, Runner, Traced, Trial, is_whole, read_step, steps_to};
+use super::{Bisection, Culprit, DeadEnd, Operator, Repeatability, Search, draws};
+use crate::verdict::{Cause, CauseKind, Finding, Location, Parting, Verdict};
 
 /// A run that differs every time may do so at an earlier step when it is traced.
 const TRACE_ATTEMPTS: usize = 3;
@@ -31,41 +31,66 @@ pub fn bisect_commands(
         }
     }
     let (mut comparison, first_log, second_log) = round.context("there is no step to look at")?;
-    let Some(step) =
-        comparison.outcome.location().filter(|_| comparison.outcome.failed()).map(|first| first.step)
+    let Some(mut finding) = comparison.outcome.finding().filter(|_| comparison.outcome.failed()).cloned()
     else {
         return Ok(reruns.conclude(comparison, Search::NotNeeded));
     };
+    let step = finding.location.step;
 
     let other_version = (!is_one_version).then_some(reference);
     let repeatability = match repeat(reruns, command, other_version, [&first_log, &second_log], step) {
         Ok(repeatability) => repeatability,
         Err(error) => {
-            let operator = Err(DeadEnd::RepeatFailed(error.into()));
-            return Ok(reruns.conclude(comparison, Search::Commands { repeatability: None, operator }));
+            let culprit = Err(DeadEnd::RepeatFailed(error.into()));
+            return Ok(reruns.conclude(comparison, Search::Commands { repeatability: None, culprit }));
         }
     };
     let has_drifted = comparison.drift.as_ref().is_some_and(|drift| drift.onset.step < step);
-    let traced = match repeatability {
-        Repeatability::Transient => Err(DeadEnd::Transient),
-        _ if has_drifted => Err(DeadEnd::AfterDrift),
-        _ => trace(reruns, [reference, command], &first_log, step)
+    let culprit = match repeatability {
+        Repeatability::Transient => {
+            finding.cause = Cause::Transient(finding.cause.kind());
+            Err(DeadEnd::Transient)
+        }
+        _ => find_culprit(reruns, [reference, command], &first_log, &mut finding, has_drifted)
             .unwrap_or_else(|error| Err(DeadEnd::TraceFailed(error.into()))),
     };
+    comparison.outcome.finding_mut().into_iter().for_each(|own| own.clone_from(&finding));
+    Ok(reruns.conclude(comparison, Search::Commands { repeatability: Some(repeatability), culprit }))
+}
 
-    if let Some(finding) = comparison.outcome.finding_mut() {
-        if repeatability == Repeatability::Transient {
-            finding.cause = Cause::Transient(finding.cause.kind());
+/// The inner error says why nothing is to blame. An operator is also added to the `finding`.
+fn find_culprit(
+    reruns: &mut Reruns,
+    runners: [&dyn Runner; 2],
+    earlier_log: &Path,
+    finding: &mut Finding,
+    has_drifted: bool,
+) -> Result<Result<Culprit, DeadEnd>> {
+    let Location { step, rank, .. } = finding.location;
+    let mut trace_draws = |Parting { generator, step }: &Parting| {
+        let trial = |label| Trial::tracing(label, Traced::Draws, *step, earlier_log);
+        let old = reruns.run(runners[0], trial("the reference's random draws")?)?;
+        let new = reruns.run(runners[1], trial("the command's random draws")?)?;
+        Ok(draws::culprit([&old, &new], rank, generator)?.map(Culprit::Draw).ok_or(DeadEnd::NoDrawToBlame))
+    };
+    match &finding.cause {
+        Cause::StrayDraw(parting) | Cause::DataAfterDraw(parting) => return trace_draws(parting),
+        Cause::OtherGeneratorState => {
+            let name = finding.location.tensor.as_deref().unwrap_or_default();
+            // A later pass of the step has a number behind the name.
+            return trace_draws(&Parting { generator: name.split('#').next().unwrap_or(name).into(), step });
         }
-        if let Ok((location, operator)) = &traced {
-            if location.step < finding.location.step {
-                finding.location = location.clone();
-            }
-            finding.location.operator = Some((operator.name.clone(), operator.backward_of.clone()));
-        }
+        cause if cause.kind() == CauseKind::Restore => return Ok(Err(DeadEnd::BeforeFirstStep)),
+        _ if has_drifted => return Ok(Err(DeadEnd::AfterDrift)),
+        _ => {}
     }
-    let operator = traced.map(|(_, operator)| operator);
-    Ok(reruns.conclude(comparison, Search::Commands { repeatability: Some(repeatability), operator }))
+    Ok(trace(reruns, runners, earlier_log, step)?.map(|(location, operator)| {
+        if location.step < step {
+            finding.location = location;
+        }
+        finding.location.operator = Some((operator.name.clone(), operator.backward_of.clone()));
+        Culprit::Operator(operator)
+    }))
 }
 
 /// Runs the command once more, and then the other version too if the command is not to blame.
@@ -105,12 +130,7 @@ fn trace(
     for _ in 0..TRACE_ATTEMPTS {
         // The initial state is made on the way to step 1.
         let traced_step = step.max(1);
-        let trial = |label| {
-            Ok::<_, anyhow::Error>(Trial {
-                trace_step: Some(traced_step),
-                ..Trial::new(label, steps_to(earlier_log, traced_step)?)
-            })
-        };
+        let trial = |label| Trial::tracing(label, Traced::Operators, traced_step, earlier_log);
         let logs = [
             reruns.run(runners[0], trial("the reference's operators")?)?,
             reruns.run(runners[1], trial("the command's operators")?)?,

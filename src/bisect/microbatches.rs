@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use super::reruns::{Reruns, Runner, Trial, is_whole, read_step, steps_to};
+use super::reruns::{Reruns, Runner, Traced, Trial, is_whole, read_step, steps_to};
 use super::split_causes::{Explanation, SplitStep};
-use super::{Bisection, Search, Split};
+use super::{Bisection, Search, Split, rows};
 use crate::compare::Comparison;
 use crate::log::{Reader, ranks};
 use crate::verdict::{CauseKind, Finding, Gap, Location, Observed, Verdict};
@@ -106,6 +106,21 @@ impl SizeTester<'_, '_> {
         )
     }
 
+    fn compare_rows(
+        &mut self,
+        size: u32,
+        rank: u32,
+        step: u64,
+        earlier_log: &Path,
+    ) -> Result<rows::Distances> {
+        let mut trace = |size: u32| {
+            let label = format!("the rows at microbatch size {size}");
+            self.reruns.run(&*(self.workload)(size), Trial::tracing(&label, Traced::Rows, step, earlier_log)?)
+        };
+        let logs = [trace(self.base)?, trace(size)?];
+        Ok(rows::distances([&logs[0], &logs[1]], rank).unwrap_or_default())
+    }
+
     fn try_size(&mut self, size: u32, horizon: u64, reference: &Path) -> Result<Tried> {
         let log = self.run(size, horizon, Some(reference))?;
         let mut comparison = self.reruns.compare(reference, &log, None)?;
@@ -130,7 +145,12 @@ impl SizeTester<'_, '_> {
                 steps[0] = read(&self.run(self.base, steps_to(reference, step)?, None)?, (rank, Some(step)))?;
             }
             let drift = comparison.drift.as_ref().map_or(0.0, |drift| drift.largest);
-            explanation = SplitStep::new(&steps[0], &steps[1], drift).map(|step| step.explain());
+            if let Some(mut split) = SplitStep::new(&steps[0], &steps[1], drift) {
+                if split.is_padded_unlike() {
+                    split.rows = self.compare_rows(size, rank, step, reference)?;
+                }
+                explanation = Some(split.explain());
+            }
         }
         if let Some((finding, explanation)) = comparison.outcome.finding_mut().zip(explanation.as_ref()) {
             finding.cause = explanation.cause.clone();
@@ -162,6 +182,9 @@ fn subtle_fault(logs: [&Path; 2], rank: u32, before: u64) -> Option<Explanation>
 /// Other weights or hyperparameters have been named already, and are no matter of the split.
 fn could_be_the_split(comparison: &Comparison) -> bool {
     !comparison.outcome.finding().is_some_and(|finding| {
-        matches!(finding.cause.kind(), CauseKind::Init | CauseKind::Hyperparameter | CauseKind::NonFinite)
+        matches!(
+            finding.cause.kind(),
+            CauseKind::Init | CauseKind::Restore | CauseKind::Hyperparameter | CauseKind::NonFinite
+        )
     })
 }

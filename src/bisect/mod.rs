@@ -1,9 +1,11 @@
 //! Finds the cause of a difference by asking for more runs, each in a process of its own.
 
 mod commands;
+mod draws;
 mod microbatches;
 mod operators;
 mod reruns;
+mod rows;
 mod settings;
 mod split_causes;
 mod weights;
@@ -13,9 +15,9 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 pub use commands::bisect_commands;
+pub use draws::{Draw, Drawn};
 pub use microbatches::bisect_microbatches;
-pub use operators::trace_path;
-pub use reruns::{Request, Reruns, Runner};
+pub use reruns::{Request, Reruns, Runner, Traced, trace_path};
 pub use settings::bisect_settings;
 
 use crate::compare::Comparison;
@@ -49,10 +51,15 @@ pub enum Search {
     },
     Commands {
         repeatability: Option<Repeatability>,
-        operator: Result<Operator, DeadEnd>,
+        culprit: Result<Culprit, DeadEnd>,
     },
     /// The smallest set of settings that causes the divergence.
     Settings(Result<Vec<String>, DeadEnd>),
+}
+
+pub enum Culprit {
+    Operator(Operator),
+    Draw(Draw),
 }
 
 /// Why a search ended without an answer.
@@ -62,6 +69,8 @@ pub enum DeadEnd {
     Transient,
     AfterDrift,
     NoOperatorToBlame,
+    NoDrawToBlame,
+    BeforeFirstStep,
     NotShownWhileTraced,
     NoSettingDiffers,
     SettingsDoNotCauseIt,

@@ -4,13 +4,14 @@
 //! and any change of order, do not matter.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Deserialize;
 
+use super::reruns::read_trace;
 use super::{Blame, Operator};
-use crate::log::{Step, ranks};
+use crate::log::Step;
 use crate::verdict::{Location, Side};
 
 /// One line of a trace, as `_operators.py` writes it.
@@ -24,6 +25,9 @@ struct Call {
     /// It only views, copies or reads its input.
     is_transparent: bool,
     is_random: bool,
+    /// It runs in a pass without gradients, of which one side may well have more.
+    #[serde(default)]
+    is_evaluation: bool,
     backward_of: Option<String>,
     module: Option<String>,
     source: Option<String>,
@@ -33,6 +37,7 @@ struct Call {
 #[derive(Deserialize)]
 struct Value {
     digest: String,
+    /// No two storages of a step share it, even if one takes the other's memory.
     storage: u64,
     nan: u64,
     infinite: u64,
@@ -44,16 +49,9 @@ pub struct Trace {
     target: Option<String>,
 }
 
-/// Where the trace of the run with this log goes. Each rank adds its number as to a log.
-pub fn trace_path(log: &Path) -> PathBuf {
-    log.with_extension("operators")
-}
-
 impl Trace {
     pub fn read(log: &Path, rank: u32) -> Result<Self> {
-        let path = ranks::path(&trace_path(log), rank);
-        let calls = crate::text::read(&path)?.lines().map(serde_json::from_str).collect::<Result<_, _>>();
-        Ok(Self { calls: calls.with_context(|| format!("{} is malformed", path.display()))?, target: None })
+        Ok(Self { calls: read_trace(log, rank)?, target: None })
     }
 
     pub fn aimed_at(self, step: &Step, location: &Location) -> Self {
@@ -112,11 +110,15 @@ impl Trace {
         let is_like = |other: &Call| other.inputs.iter().map(digest).eq(call.inputs.iter().map(digest));
         self.calls
             .iter()
+            .filter(|other| other.is_evaluation == call.is_evaluation)
             .any(|other| (&other.name, &other.arguments) == (&call.name, &call.arguments) && is_like(other))
     }
 
-    fn count(&self, name: &str) -> usize {
-        self.calls.iter().filter(|call| call.name == name).count()
+    fn count(&self, like: &Call) -> usize {
+        self.calls
+            .iter()
+            .filter(|call| (&call.name, call.is_evaluation) == (&like.name, like.is_evaluation))
+            .count()
     }
 
     fn first_nan(&self) -> Option<&Call> {
@@ -143,7 +145,7 @@ pub fn culprit(reference: &Trace, run: &Trace) -> Option<Operator> {
     // A call that both sides make is the plainest answer, and a constant that only one makes the least telling.
     let &(call, own, other, side) = origins.iter().min_by_key(|(call, own, other, _)| {
         // Where one side has an operator more, the next one on the other side gets new inputs too.
-        let is_surplus = own.count(&call.name) > other.count(&call.name);
+        let is_surplus = own.count(call) > other.count(call);
         (!other.has_call_like(call), !is_non_finite(call), call.inputs.is_empty(), !is_surplus)
     })?;
 

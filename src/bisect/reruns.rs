@@ -4,6 +4,8 @@ use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::{Bisection, Search};
 use crate::compare::{Comparison, Options, compare_sets};
@@ -25,8 +27,30 @@ pub struct Request {
     /// Stop after this many steps, if the workload has more.
     pub most_steps: NonZeroU64,
     pub recording: Recording,
-    /// Write down every operator of this step, beside the log.
-    pub trace_step: Option<u64>,
+    /// Write this down of one step, beside the log.
+    pub trace: Option<(Traced, u64)>,
+}
+
+/// What is too slow or too bulky to record in every step.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Traced {
+    Operators,
+    /// The lines that move a global generator.
+    Draws,
+    /// One number for each position of each sample in each output.
+    Rows,
+}
+
+/// Where the trace of the run with this log goes. Each rank adds its number as to a log.
+pub fn trace_path(log: &Path) -> PathBuf {
+    log.with_extension("trace")
+}
+
+pub(super) fn read_trace<Line: DeserializeOwned>(log: &Path, rank: u32) -> Result<Vec<Line>> {
+    let path = ranks::path(&trace_path(log), rank);
+    let lines = crate::text::read(&path)?.lines().map(serde_json::from_str).collect::<Result<_, _>>();
+    lines.with_context(|| format!("{} is malformed", path.display()))
 }
 
 /// A workload that can be run again and again.
@@ -52,12 +76,17 @@ pub(super) struct Trial<'a> {
     pub label: &'a str,
     pub steps: u64,
     pub against: Option<&'a Path>,
-    pub trace_step: Option<u64>,
+    pub trace: Option<(Traced, u64)>,
 }
 
 impl<'a> Trial<'a> {
     pub fn new(label: &'a str, steps: u64) -> Self {
-        Self { label, steps, against: None, trace_step: None }
+        Self { label, steps, against: None, trace: None }
+    }
+
+    /// It ends with the traced step, which it numbers as `earlier_log` does.
+    pub fn tracing(label: &'a str, what: Traced, step: u64, earlier_log: &Path) -> Result<Self> {
+        Ok(Self { trace: Some((what, step)), ..Self::new(label, steps_to(earlier_log, step)?) })
     }
 
     pub fn against(self, reference: &'a Path) -> Self {
@@ -104,7 +133,7 @@ impl<'a> Reruns<'a> {
             ..Plan::default()
         };
         let most_steps = NonZeroU64::new(trial.steps).unwrap_or(NonZeroU64::MIN);
-        let ran = runner.run(&Request { plan, most_steps, recording, trace_step: trial.trace_step });
+        let ran = runner.run(&Request { plan, most_steps, recording, trace: trial.trace });
         ran.with_context(|| format!("run {} ({}) failed", self.runs, trial.label))?;
         Ok(log)
     }

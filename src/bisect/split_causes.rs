@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::Weight;
+use super::rows::Distances;
 use super::weights::{Fit, fit, gradients};
 use crate::compare::rounding_limit;
 use crate::fingerprint::{Distance, Values};
@@ -27,6 +28,8 @@ pub struct SplitStep<'a> {
     /// What rounding can explain at this step.
     limit: f64,
     fit: Option<Fit>,
+    /// They stand in for the totals where the microbatches are padded to other lengths.
+    pub rows: Distances,
 }
 
 /// What does not depend on how a tensor is cut up.
@@ -51,6 +54,7 @@ impl<'a> SplitStep<'a> {
             run,
             limit,
             fit: fit(reference, run),
+            rows: Distances::new(),
         })
     }
 
@@ -88,7 +92,33 @@ impl<'a> SplitStep<'a> {
             .or_else(|| self.forward_cause())
             .or_else(|| self.running_statistics())
             .or_else(|| self.router());
-        found.unwrap_or_else(|| explanation(Cause::UnexplainedSplit, None))
+        found.unwrap_or_else(|| {
+            let outputs = self.forward_pass().filter(|(slot, _)| slot.role == Role::Activation);
+            let (compared, others): (Vec<_>, Vec<_>) = outputs.partition(|(_, differs)| differs.is_some());
+            let not_compared = others.into_iter().map(|(slot, _)| slot.name.clone()).collect();
+            explanation(Cause::UnexplainedSplit { agreeing: compared.len(), not_compared }, None)
+        })
+    }
+
+    /// Whether the two splits give the model other amounts of input, as padding to a batch's longest row does.
+    pub fn is_padded_unlike(&self) -> bool {
+        let (whole, parts) = (totals(self.reference), totals(self.run));
+        let mut inputs = whole.iter().filter(|((role, _), _)| **role == Role::Input);
+        inputs.any(|(key, own)| parts.get(key).is_some_and(|other| other.count != own.count))
+    }
+
+    /// Each tensor of the forward pass, and whether it depends on the split, if that is known.
+    fn forward_pass(&self) -> impl Iterator<Item = (&'a Slot, Option<bool>)> {
+        let (whole, parts) = (totals(self.reference), totals(self.run));
+        self.reference.layout.slots.iter().filter(|slot| slot.microbatch == Some(0)).map(move |slot| {
+            let key = (&slot.role, slot.name.as_str());
+            // A tensor without a batch dimension, or padded per microbatch, has another count.
+            let both =
+                whole.get(&key).zip(parts.get(&key)).filter(|(whole, parts)| whole.count == parts.count);
+            let by_rows = self.rows.get(&slot.name).filter(|_| slot.role == Role::Activation);
+            let by_totals = both.map(|(whole, parts)| differs(whole, parts, self.limit));
+            (slot, by_rows.map(|distance| *distance > self.limit).or(by_totals))
+        })
     }
 
     fn weighting(&self) -> Option<Explanation> {
@@ -130,18 +160,12 @@ impl<'a> SplitStep<'a> {
 
     /// Goes through the forward pass to the first tensor that depends on the split.
     fn forward_cause(&self) -> Option<Explanation> {
-        let (whole, parts) = (totals(self.reference), totals(self.run));
         let mut drawer = None;
-        for slot in self.reference.layout.slots.iter().filter(|slot| slot.microbatch == Some(0)) {
+        for (slot, differs) in self.forward_pass() {
             if (slot.phase, &slot.role) == (Phase::Rng, &Role::Custom) {
                 drawer = Some(slot.name.clone());
             }
-            let key = (&slot.role, slot.name.as_str());
-            if !whole
-                .get(&key)
-                .zip(parts.get(&key))
-                .is_some_and(|(whole, parts)| differs(whole, parts, self.limit))
-            {
+            if differs != Some(true) {
                 continue;
             }
             let name = &slot.name;
@@ -149,6 +173,12 @@ impl<'a> SplitStep<'a> {
                 (Role::Input, _) => explanation(Cause::SplitChangesData { input: name.clone() }, None),
                 (_, Some(layer)) => {
                     explanation(Cause::SplitChangesRandomDraws { layer: layer.clone() }, Some(layer))
+                }
+                _ if self.is_padded_unlike() => {
+                    let by_statistics =
+                        self.running_statistics().filter(|found| found.layer.as_ref() == Some(name));
+                    let cause = Cause::LayerSeesPaddingOrSamples { layer: name.clone() };
+                    by_statistics.unwrap_or_else(|| explanation(cause, Some(name.clone())))
                 }
                 _ => batch_statistics(name),
             });
@@ -223,13 +253,11 @@ fn totals(step: &Step) -> HashMap<(&Role, &str), Totals> {
     totals
 }
 
-/// A tensor without a batch dimension, or padded per microbatch, has another count and says nothing.
 fn differs(whole: &Totals, parts: &Totals, limit: f64) -> bool {
     let (a, b) = (&whole.values, &parts.values);
     let exceeds = |left: f64, right: f64, scale: f64| (left - right).abs() > limit * scale;
-    whole.count == parts.count
-        && (exceeds(a.min, b.min, a.max_abs())
-            || exceeds(a.max, b.max, a.max_abs())
-            || exceeds(a.norm(), b.norm(), a.norm())
-            || exceeds(a.sum, b.sum, a.norm() * (whole.count as f64).sqrt()))
+    exceeds(a.min, b.min, a.max_abs())
+        || exceeds(a.max, b.max, a.max_abs())
+        || exceeds(a.norm(), b.norm(), a.norm())
+        || exceeds(a.sum, b.sum, a.norm() * (whole.count as f64).sqrt())
 }

@@ -1,78 +1,106 @@
 //! Chooses the command that the user should run next.
 
-use std::borrow::Cow;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::path::Path;
 
 use clap::ValueEnum;
 
+use super::invocation::{Invocation, quoted};
 use crate::compare::{Comparison, is_inert};
 use crate::launch::{Config, StepOn, Strict};
-use crate::log::Reader;
+use crate::log::{Header, Phase, Reader, ranks};
 use crate::report::{NextCommand, Purpose};
-use crate::secret::mask;
+use crate::secret::harmless;
 use crate::session::{Judgement, Run};
-use crate::verdict::{Cause, CauseKind, Finding, Gap, Outcome, Verdict};
+use crate::verdict::{Cause, CauseKind, Finding, Gap, Location, Outcome, Verdict};
+
+const PLACEHOLDER: &str = "COMMAND";
+/// These say where a run begins.
+const START_FLAGS: [&str; 2] = ["resume", "first-step"];
+/// Without these, a further comparison would answer another question.
+const QUESTION_FLAGS: [&str; 7] = ["steps", "allow", "ignore", "rename", "rtol", "atol", "num-steps"];
+const STRICT_FLAGS: [&str; 4] = ["enable-determinism", "no-determinism", "seed", "threads"];
 
 /// What is needed to spell out a command.
 pub struct Advisor<'a> {
-    /// What the user typed, without the program's name.
-    pub typed: &'a [OsString],
-    /// The command that makes such runs: `train` or `record`.
-    pub source: &'a str,
+    typed: &'a Invocation,
+    /// What makes such a run again. Its script is the placeholder if that is unknown, or may hold a secret.
+    rerun: Invocation,
 }
 
-impl Advisor<'_> {
-    pub fn after_run(&self, run: &Run, reference: Option<&Path>) -> Option<NextCommand> {
-        match &run.judgement {
-            Judgement::Compared(comparison) => self.after_comparison(comparison, reference?),
-            Judgement::Recorded(outcome) if outcome.passed() => {
-                let log = run.facts.log.as_deref().filter(|log| log.is_file())?;
-                Some(NextCommand { purpose: Purpose::CheckAgainstNewLog, command: self.rerun(log) })
-            }
-            _ => None,
+impl<'a> Advisor<'a> {
+    /// For `train` and `record`. Reports get published, so they repeat no command that may hold a secret.
+    pub fn of_live_run(typed: &'a Invocation) -> Self {
+        Self {
+            typed,
+            rerun: rerun(&typed.subcommand, harmless(&typed.script)).with_flags_of(typed, &START_FLAGS),
         }
     }
 
-    pub fn after_comparison(&self, comparison: &Comparison, reference: &Path) -> Option<NextCommand> {
-        let outcome = &comparison.outcome;
-        if let Some(next) = self.in_full(outcome, reference) {
-            return Some(next);
+    /// For `compare`, by the log of the run, which the command `source` has made.
+    pub fn of_log(typed: &'a Invocation, source: &str, run: &Path) -> Self {
+        let rerun = match source {
+            "train" => Invocation::new("train"),
+            _ => rerun("record", header_of(run).and_then(|header| header.code.command)),
+        };
+        Self { typed, rerun }
+    }
+
+    pub fn after_run(&self, run: &Run, reference: Option<&Path>) -> Vec<NextCommand> {
+        match (&run.judgement, reference, run.facts.log.as_deref()) {
+            (Judgement::Compared(comparison), Some(reference), _) => {
+                self.after_comparison(comparison, reference)
+            }
+            (Judgement::Recorded(outcome), _, Some(log)) if outcome.passed() && log.is_file() => {
+                let check = next(Purpose::CheckAgainstNewLog, self.rerun.clone().with("compare-log", log));
+                or_else(Some(check), Some(next(Purpose::ShowLog, Invocation::new("show").with_file(log))))
+            }
+            _ => Vec::new(),
         }
+    }
+
+    pub fn after_comparison(&self, comparison: &Comparison, reference: &Path) -> Vec<NextCommand> {
+        let outcome = &comparison.outcome;
+        let best = self.in_full(outcome, reference).or_else(|| self.after_difference(comparison, reference));
+        let shown = outcome.location().filter(|_| outcome.failed()).and_then(|first| show(reference, first));
+        or_else(best, shown.map(|shown| next(Purpose::ShowReferenceStep, shown)))
+    }
+
+    fn after_difference(&self, comparison: &Comparison, reference: &Path) -> Option<NextCommand> {
+        let outcome = &comparison.outcome;
         let Finding { location: first, cause } = outcome.finding().filter(|_| outcome.failed())?;
         let is_rounding = outcome.is(Verdict::Rounding);
-        let (purpose, command) = match cause.kind() {
-            _ if is_rounding
-                && (outcome.evidence().failure.is_some() || outcome.blocking_gap().is_some()) =>
-            {
-                return None;
-            }
-            CauseKind::Rounding if is_rounding => (Purpose::AcceptRounding, self.allowing_rounding()),
+        if is_rounding && (outcome.evidence().failure.is_some() || outcome.blocking_gap().is_some()) {
+            return None;
+        }
+        let is_train = self.rerun.subcommand == "train";
+        let again = self.compare_again(reference);
+        let chosen = match cause.kind() {
+            CauseKind::Rounding if is_rounding => Some((Purpose::AcceptRounding, self.allowing_rounding())),
             CauseKind::Init | CauseKind::Data | CauseKind::Rng
                 if first.step <= 1 && is_unseeded(reference) =>
             {
-                (
-                    Purpose::Seed,
-                    format!(
-                        "samerun record --enable-determinism --generate-log seeded.jsonl{}",
-                        self.script()
-                    ),
-                )
+                let seeded = self.rerun.clone().with_switch("enable-determinism");
+                Some((Purpose::Seed, seeded.with("generate-log", free_name("seeded"))))
             }
-            _ if first.tensor.is_none() => {
-                let flags = format!(" --check-step {} --generate-log detailed.jsonl", first.step);
-                (Purpose::NameTheTensor, self.rerun_with(reference, &flags))
+            _ if first.tensor.is_none() => again.map(|again| {
+                let detailed = again.with("check-step", first.step.to_string());
+                (Purpose::NameTheTensor, detailed.with("generate-log", free_name("detailed")))
+            }),
+            _ if is_train && !comparison.differences.iter().all(is_inert) => {
+                again.map(|own| (Purpose::UseReferenceSettings, own))
             }
-            _ if self.source == "train" && !comparison.differences.iter().all(is_inert) => {
-                (Purpose::UseReferenceSettings, self.rerun(reference))
-            }
-            CauseKind::Corruption | CauseKind::Unknown => (Purpose::Repeat, self.rerun(reference)),
-            _ => (
-                Purpose::ShowReferenceStep,
-                format!("samerun show {} --step {}", quoted(reference), first.step),
-            ),
+            CauseKind::Corruption => again.map(|again| (Purpose::Repeat, again)),
+            CauseKind::Unknown if is_train => again.map(|again| (Purpose::Repeat, again)),
+            CauseKind::Unknown | CauseKind::Rng | CauseKind::Data => match self.bisect(reference, first) {
+                Some(bisect) => Some((Purpose::Bisect, bisect)),
+                None => {
+                    again.filter(|_| cause.kind() == CauseKind::Unknown).map(|again| (Purpose::Repeat, again))
+                }
+            },
+            _ => None,
         };
-        Some(NextCommand { purpose, command })
+        chosen.map(|(purpose, command)| next(purpose, command))
     }
 
     /// After a difference between logs that are light or leave out steps.
@@ -89,97 +117,118 @@ impl Advisor<'_> {
             (None, Some(Gap::TooThinToSize { step })) => (1, *step),
             _ => return None,
         };
-        let config = config_of(reference)?;
-        let end = format!("--num-steps {}", last.max(1));
+        let header = header_of(reference)?;
+        let config: Config = header.config_of("record").ok()?;
         if config.sampling.is_full() {
-            return Some(NextCommand {
-                purpose: Purpose::CompareInFull,
-                command: self.rerun_with(reference, &format!(" --steps ..{last}")),
-            });
+            let start = if self.typed.has("steps") { first.to_string() } else { String::new() };
+            return Some(next(
+                Purpose::CompareInFull,
+                self.compare_again(reference)?.with("steps", format!("{start}..{last}")),
+            ));
         }
-        let strict = config.determinism.map(|Strict { seed, threads }| {
-            format!(" --enable-determinism --seed {seed} --threads {threads}")
-        });
-        let step_on = config.step_on.to_possible_value().filter(|_| config.step_on != StepOn::Optimizer);
-        let step_on = step_on.map(|value| format!(" --step-on {}", value.get_name()));
-        let flags: String = strict.into_iter().chain(step_on).collect();
-        let command = format!(
-            "samerun record --generate-log full.jsonl --steps {first}..{last} {end}{flags}{}",
-            self.script()
-        );
-        Some(NextCommand { purpose: Purpose::RecordInFull, command })
-    }
-
-    fn rerun(&self, reference: &Path) -> String {
-        self.rerun_with(reference, "")
-    }
-
-    fn rerun_with(&self, reference: &Path, flags: &str) -> String {
-        let resume = self.typed.windows(2).find(|pair| pair[0] == "--resume");
-        let resume = resume.map(|pair| format!(" --resume {}", quoted(&pair[1]))).unwrap_or_default();
-        format!("samerun {} --compare-log {}{flags}{resume}{}", self.source, quoted(reference), self.script())
-    }
-
-    fn script(&self) -> String {
-        match self.typed.iter().position(|word| word == "--") {
-            _ if self.source == "train" => String::new(),
-            Some(start) if self.typed.iter().any(|word| word == "record") => {
-                format!(" {}", without_secrets(&self.typed[start..]).join(" "))
-            }
-            _ => " -- COMMAND".into(),
+        // The new reference is one of the old one's command.
+        let mut full = header.code.command.map_or(self.rerun.clone(), |script| rerun("record", Some(script)));
+        full = full.with("generate-log", free_name("full")).with("steps", format!("{first}..{last}"));
+        full = full.with("num-steps", last.max(1).to_string());
+        if let Some(Strict { seed, threads }) = config.determinism {
+            full = full
+                .with_switch("enable-determinism")
+                .with("seed", seed.to_string())
+                .with("threads", threads.to_string());
         }
+        if let Some(step_on) =
+            config.step_on.to_possible_value().filter(|_| config.step_on != StepOn::Optimizer)
+        {
+            full = full.with("step-on", step_on.get_name());
+        }
+        Some(next(Purpose::RecordInFull, full))
     }
 
-    fn allowing_rounding(&self) -> String {
-        let mut words = without_secrets(self.typed);
-        let end_of_flags = words.iter().position(|word| word == "--").unwrap_or(words.len());
-        // The new log exists by now.
-        let has = |flag: &str| words[..end_of_flags].iter().any(|word| word.contains(flag));
-        let force = if has("--generate-log") && !has("--force") { " --force" } else { "" };
-        words.insert(end_of_flags, format!("--allow rounding{force}"));
-        format!("samerun {}", words.join(" "))
+    fn compare_again(&self, reference: &Path) -> Option<Invocation> {
+        let again =
+            self.rerun.clone().with("compare-log", reference).with_flags_of(self.typed, &QUESTION_FLAGS);
+        // The settings of `train` are left to the reference on purpose.
+        let strict: &[&str] = if again.subcommand == "record" { &STRICT_FLAGS } else { &[] };
+        reference.is_file().then(|| again.with_flags_of(self.typed, strict))
     }
+
+    /// Only where the two commands differ is it known how to run the reference's code again.
+    fn bisect(&self, reference: &Path, first: &Location) -> Option<Invocation> {
+        let header =
+            header_of(reference).filter(|_| !self.typed.has("steps") && !self.typed.has("rename"))?;
+        let config: Config = header.config_of("record").ok()?;
+        let against: Vec<OsString> = header.code.command?.into_iter().map(Into::into).collect();
+        let mut bisect = Invocation::new("bisect");
+        bisect.script =
+            Some(self.rerun.script.clone()).filter(|own| *own != against && *own != [PLACEHOLDER])?;
+        bisect =
+            bisect.with("against", against.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "));
+        bisect =
+            bisect.with("num-steps", first.step.max(1).to_string()).with_flags_of(self.typed, &["ignore"]);
+        if self.typed.has("allow") {
+            bisect = bisect.with("allow", "rounding");
+        }
+        if let Some(step_on) =
+            config.step_on.to_possible_value().filter(|_| config.step_on != StepOn::Optimizer)
+        {
+            bisect = bisect.with("step-on", step_on.get_name());
+        }
+        Some(if config.determinism.is_some() { bisect.with_switch("enable-determinism") } else { bisect })
+    }
+
+    fn allowing_rounding(&self) -> Invocation {
+        let mut allowing = self.typed.clone().with("allow", "rounding");
+        if !allowing.script.is_empty() {
+            allowing.script.clone_from(&self.rerun.script);
+        }
+        // What the command writes exists by now.
+        let writes = self.typed.has("generate-log") || self.typed.has("save-checkpoint");
+        if writes { allowing.with_switch("force") } else { allowing }
+    }
+}
+
+/// A command with a placeholder cannot be pasted, so another stands beside it.
+fn or_else(best: Option<NextCommand>, other: Option<NextCommand>) -> Vec<NextCommand> {
+    let needs_other = best.as_ref().is_none_or(|best| best.placeholder.is_some());
+    best.into_iter().chain(other.filter(|_| needs_other)).collect()
+}
+
+/// Lists the step of a finding. A resume begins with what the step before has left, and so does the end.
+pub fn show(set: &Path, first: &Location) -> Option<Invocation> {
+    let is_between_steps = matches!(first.phase, Some(Phase::Init | Phase::Final));
+    let step = first.step.saturating_sub(is_between_steps.into());
+    let own = Some(ranks::path(set, first.rank)).filter(|log| log.is_file());
+    let log = own.or_else(|| set.is_file().then(|| set.into()))?;
+    Some(Invocation::new("show").with_file(log).with("step", step.to_string()))
+}
+
+pub fn next(purpose: Purpose, command: Invocation) -> NextCommand {
+    NextCommand {
+        purpose,
+        command: command.to_line(),
+        placeholder: (command.script == [PLACEHOLDER]).then_some(PLACEHOLDER),
+    }
+}
+
+fn rerun(subcommand: &str, script: Option<Vec<String>>) -> Invocation {
+    let mut rerun = Invocation::new(subcommand);
+    rerun.script = script.unwrap_or(vec![PLACEHOLDER.into()]).into_iter().map(Into::into).collect();
+    rerun
+}
+
+/// The name of a log that does not exist yet.
+fn free_name(stem: &str) -> String {
+    let numbered = (2..).map(|number| format!("{stem}-{number}.jsonl"));
+    let mut names = [format!("{stem}.jsonl")].into_iter().chain(numbered);
+    names.find(|name| !Path::new(name).exists()).unwrap_or_default()
 }
 
 /// Whether `record` made the log, and left the seeds to the script.
 fn is_unseeded(log: &Path) -> bool {
-    config_of(log).is_some_and(|config| config.determinism.is_none())
+    let config = header_of(log).and_then(|header| header.config_of::<Config>("record").ok());
+    config.is_some_and(|config| config.determinism.is_none())
 }
 
-fn config_of(log: &Path) -> Option<Config> {
-    Reader::open(Some(log).filter(|log| log.is_file())?).ok()?.header().config_of("record").ok()
-}
-
-/// Quotes the words for the shell. Reports get published, so a wrapped command that may hold a secret is left out.
-fn without_secrets(words: &[OsString]) -> Vec<String> {
-    let own = words.iter().position(|word| word == "--").map_or(words.len(), |dashes| dashes + 1);
-    let command: Vec<_> = words[own..].iter().map(|word| word.to_string_lossy()).collect();
-    let is_harmless = |(word, masked): (&Cow<str>, String)| *word == masked || Path::new(&**word).exists();
-    match command.iter().zip(mask(&command)).all(is_harmless) {
-        true => words.iter().map(quoted).collect(),
-        false => words[..own].iter().map(quoted).chain(["COMMAND".into()]).collect(),
-    }
-}
-
-pub fn quoted(word: impl AsRef<OsStr>) -> String {
-    let text = word.as_ref().to_string_lossy();
-    shlex::try_quote(&text).map_or_else(|_| text.to_string(), String::from)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_command_that_may_hold_a_secret_is_left_out() {
-        let shown = |line: &str| {
-            super::without_secrets(&line.split(' ').map(Into::into).collect::<Vec<_>>()).join(" ")
-        };
-        for line in
-            ["record -- python a.py --token 1", "record -- env HF=a python a.py", "record -- a.py --url x"]
-        {
-            assert_eq!(shown(line), "record -- COMMAND");
-        }
-        for line in ["record -- /bin/sh a.sh --max-token 9", "record --ignore head -- python a.py --lr 0.1"] {
-            assert_eq!(shown(line), line);
-        }
-    }
+fn header_of(log: &Path) -> Option<Header> {
+    Some(Reader::open(Some(log).filter(|log| log.is_file())?).ok()?.header().clone())
 }

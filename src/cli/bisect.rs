@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::flags::Allowance;
+use super::invocation::Invocation;
 use super::say;
 use super::unused::warn_of_unused;
 use crate::bisect::{Bisection, Request, Reruns, Runner, bisect_commands, bisect_microbatches, trace_path};
@@ -78,7 +79,7 @@ struct ScriptFlags {
     enable_determinism: bool,
 }
 
-pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
+pub fn run(arguments: Arguments, typed: &Invocation) -> Result<Report> {
     let has_work = !(arguments.command.is_empty()
         && arguments.compared.is_empty()
         && arguments.microbatch_sizes.is_empty());
@@ -121,11 +122,10 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
 }
 
 /// A flag that did nothing would make the verdict one about another question.
-fn refuse_other_flags(typed: &[OsString], own: &[&str], subject: &str) -> Result<()> {
-    let words = typed.iter().take_while(|word| *word != "--").filter_map(|word| word.to_str());
-    for flag in words.filter(|word| word.starts_with("--")).filter_map(|word| word.split('=').next()) {
+fn refuse_other_flags(typed: &Invocation, own: &[&str], subject: &str) -> Result<()> {
+    for flag in typed.flag_names().map(|flag| format!("--{flag}")) {
         ensure!(
-            SHARED_FLAGS.contains(&flag) || own.contains(&flag),
+            SHARED_FLAGS.iter().chain(own).any(|known| *known == flag),
             "{flag} is for built-in models and does not apply to {subject}"
         );
     }
@@ -184,7 +184,8 @@ impl Runner for Script {
             step_on: self.step_on,
             ..launch::Config::default()
         };
-        let trace = request.trace_step.zip(request.plan.generate.as_deref().map(trace_path));
+        let trace = request.trace.zip(request.plan.generate.as_deref());
+        let trace = trace.map(|((what, step), log)| (what, step, trace_path(log)));
         let run = launch::record(
             &self.command,
             &config,

@@ -1,16 +1,17 @@
 //! `samerun check`
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use super::advice;
+use super::invocation::Invocation;
 use super::unused::{GUARD_FLAGS, warn_of_unused};
 use crate::checkpoint::Checkpoint;
 use crate::health::{Guards, NumberFormat, check_checkpoint, check_nodes, check_range, check_set};
+use crate::log::Log;
 use crate::log::import::names::is_gradient_norm;
-use crate::log::{Log, ranks};
-use crate::report::{NextCommand, Purpose, Report};
+use crate::report::{Purpose, Report};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -30,7 +31,7 @@ pub struct Arguments {
     guards: Guards,
 }
 
-pub fn run(Arguments { file, range, html, guards }: &Arguments, typed: &[OsString]) -> Result<Report> {
+pub fn run(Arguments { file, range, html, guards }: &Arguments, typed: &Invocation) -> Result<Report> {
     if Checkpoint::is_one(file) {
         ensure!(
             range.is_none(),
@@ -60,12 +61,8 @@ pub fn run(Arguments { file, range, html, guards }: &Arguments, typed: &[OsStrin
         warn_of_unused(typed, &GUARD_FLAGS, "with --range");
         return Ok(Report::of_range(&check_range(log, format)));
     }
-    let is_set = log.header().rank == 0;
     let check = check_set(file, log, *guards, html.is_some())?;
-    let next = check.outcome.location().map(|first| {
-        let log = if is_set { ranks::path(file, first.rank) } else { file.clone() };
-        let command = format!("samerun show {} --step {}", super::advice::quoted(log), first.step);
-        NextCommand { purpose: Purpose::ShowStep, command }
-    });
+    let show = check.outcome.location().and_then(|first| advice::show(file, first));
+    let next = show.map(|show| advice::next(Purpose::ShowStep, show));
     Ok(Report::of_check(&check).with_next(next))
 }

@@ -1,12 +1,12 @@
 //! `samerun compare`
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
 
 use super::advice::Advisor;
 use super::flags::ComparisonFlags;
+use super::invocation::Invocation;
 use super::unused::warn_of_unused;
 use crate::checkpoint::Checkpoint;
 use crate::compare::{MetricPair, Options, compare_checkpoints, compare_files};
@@ -29,7 +29,7 @@ pub struct Arguments {
     comparison: ComparisonFlags,
 }
 
-pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
+pub fn run(arguments: Arguments, typed: &Invocation) -> Result<Report> {
     let options = Options { metrics: arguments.metric, ..arguments.comparison.options() };
     let paths = [&arguments.reference, &arguments.run];
     if paths.iter().any(|path| Checkpoint::is_one(path)) {
@@ -41,8 +41,7 @@ pub fn run(arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     if source.is_none() {
         warn_of_unused(typed, &["--allow"], "on logs of scalars; use --rtol");
     }
-    let next = source.and_then(|source| {
-        Advisor { typed, source: &source }.after_comparison(&comparison, &arguments.reference)
-    });
+    let advisor = source.map(|source| Advisor::of_log(typed, &source, &arguments.run));
+    let next = advisor.iter().flat_map(|advisor| advisor.after_comparison(&comparison, &arguments.reference));
     Ok(Report::of_comparison(&comparison).with_next(next))
 }

@@ -5,6 +5,7 @@ mod bisect;
 mod check;
 mod compare;
 mod flags;
+mod invocation;
 #[cfg_attr(not(feature = "train"), allow(dead_code))]
 mod launcher;
 #[cfg(feature = "train")]
@@ -26,6 +27,7 @@ use anyhow::{Result, anyhow};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::report::{Document, Format, Report, csv};
+use invocation::Invocation;
 use output::{OutputFlags, say};
 
 const NO_VERDICT: u8 = 2;
@@ -90,7 +92,8 @@ pub fn run_cli(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     let outcome = match Arguments::command().try_get_matches_from(&arguments) {
         Ok(matches) => {
             name = matches.subcommand_name().unwrap_or_default().into();
-            let run = || run(Arguments::from_arg_matches(&matches)?, typed, &mut output);
+            let invocation = Invocation::typed(&Arguments::command(), &matches);
+            let run = || run(Arguments::from_arg_matches(&matches)?, &invocation, &mut output);
             catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| Err(from_panic(&*panic)))
         }
         Err(usage) if usage.use_stderr() && wants_json(&arguments) => {
@@ -113,7 +116,7 @@ pub fn run_cli(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
 /// Sets `output` as soon as it is known to be usable, so that a later error goes there too.
 fn run(
     Arguments { command, output: mut wanted }: Arguments,
-    typed: &[OsString],
+    typed: &Invocation,
     output: &mut OutputFlags,
 ) -> Result<Document> {
     output.format = wanted.format;

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::advice::Advisor;
 use super::flags::{LogFlags, at_least_one};
+use super::invocation::Invocation;
 use super::{say, unused};
 use crate::launch::{self, Config, Guard, Probing, StepOn, Strict};
 use crate::report::Report;
@@ -61,7 +62,7 @@ pub struct Arguments {
     logs: LogFlags,
 }
 
-pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
+pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
     let LogFlags { compare_log, generate_log, comparison, .. } = &mut arguments.logs;
     let window = comparison.steps.take_if(|_| compare_log.is_none() && generate_log.is_some());
     let outlasts_faults = arguments.guard && comparison.keep_going;
@@ -112,6 +113,6 @@ pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
     plan.twins = twins.as_ref().map(|logs| logs.twins.clone());
     let run = launch::record(&arguments.command, &config, &Probing::default(), &plan)?;
     unused::warn_after_run(logs, &run);
-    let next = Advisor { typed, source: "record" }.after_run(&run, logs.compare_log.as_deref());
+    let next = Advisor::of_live_run(typed).after_run(&run, logs.compare_log.as_deref());
     Ok(Report::of_run(&run).with_next(next))
 }

@@ -5,7 +5,6 @@ pub mod settings;
 mod superbench;
 mod twins;
 
-use std::ffi::OsString;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,6 +16,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::advice::Advisor;
 use super::flags::{LogFlags, at_least_one};
+use super::invocation::Invocation;
 use super::launcher::Task;
 use super::unused;
 use crate::log::{Number, check_path};
@@ -88,7 +88,7 @@ impl Arguments {
     }
 }
 
-pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
+pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
     arguments.narrow_to_task()?;
     let logs = &arguments.logs;
     let mut plan = logs.plan()?;
@@ -167,7 +167,7 @@ pub fn run(mut arguments: Arguments, typed: &[OsString]) -> Result<Report> {
             written => written?,
         }
     }
-    let next = Advisor { typed, source: "train" }.after_run(&run, logs.compare_log.as_deref());
+    let next = Advisor::of_live_run(typed).after_run(&run, logs.compare_log.as_deref());
     Ok(Report::of_run(&run).with_next(next))
 }
 

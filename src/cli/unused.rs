@@ -1,8 +1,7 @@
 //! Warns of flags that have no effect. They are no error, since users' scripts may pass them.
 
-use std::ffi::OsString;
-
 use super::flags::LogFlags;
+use super::invocation::Invocation;
 use super::say;
 use crate::session::Run;
 
@@ -11,16 +10,14 @@ pub const GUARD_FLAGS: [&str; 5] =
     ["--shuffled", "--local-updates", "--max-grad-norm", "--max-loss", "--loss-jump"];
 
 /// Warns of each of these `flags` that the user has typed. `circumstance` ends the sentence.
-pub fn warn_of_unused(typed: &[OsString], flags: &[&str], circumstance: &str) {
-    let words =
-        typed.iter().take_while(|word| *word != "--").filter_map(|word| word.to_str()?.split('=').next());
-    for flag in flags.iter().filter(|flag| words.clone().any(|word| word == **flag)) {
+pub fn warn_of_unused(typed: &Invocation, flags: &[&str], circumstance: &str) {
+    for flag in flags.iter().filter(|flag| typed.has(flag.trim_start_matches("--"))) {
         say(&format!("warning: {flag} has no effect {circumstance}"));
     }
 }
 
 /// `also_used` are flags for which the command has another use.
-pub fn warn_before_run(typed: &[OsString], logs: &LogFlags, also_used: &[&str]) {
+pub fn warn_before_run(typed: &Invocation, logs: &LogFlags, also_used: &[&str]) {
     if !logs.check_health && !also_used.contains(&GUARD_FLAGS[0]) {
         warn_of_unused(typed, &GUARD_FLAGS, "without --check-health");
     }
@@ -44,7 +41,7 @@ pub fn warn_after_run(logs: &LogFlags, run: &Run) {
 
 /// Warns of the flags of `train` that its other settings leave without effect.
 #[cfg(feature = "train")]
-pub fn warn_of_settings(typed: &[OsString], config: &crate::train::Config) {
+pub fn warn_of_settings(typed: &Invocation, config: &crate::train::Config) {
     use crate::train::{Action, DeviceName, OptimizerKind};
     if config.model_action != Action::Train {
         let flags = [

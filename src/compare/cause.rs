@@ -3,7 +3,7 @@
 use super::differences::{Changed, Difference, Measure};
 use super::element::Element;
 use super::locate::has_outlier;
-use super::setup::Setup;
+use super::setup::{Setup, is_inert};
 use crate::log::{Phase, Role, Slot};
 use crate::verdict::Cause;
 
@@ -43,7 +43,8 @@ pub fn of_rounding(difference: Option<&Difference>, setup: &Setup, splits: Optio
     {
         return Cause::OneSmallElement;
     }
-    let changes = setup.differences.iter().filter(|difference| difference.section == "environment");
+    let changes =
+        setup.differences.iter().filter(|difference| difference.section != "config" && !is_inert(difference));
     Cause::Rounding { splits, changes: changes.cloned().collect() }
 }
 

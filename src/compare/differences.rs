@@ -56,7 +56,7 @@ pub struct Measure {
 }
 
 impl Measure {
-    fn new(reference: &Fingerprint, run: &Fingerprint, value_count: u64) -> Self {
+    pub fn new(reference: &Fingerprint, run: &Fingerprint, value_count: u64) -> Self {
         let (reference, run) = (reference.values, run.values);
         Self { distance: Distance::between(&reference, &run), reference, run, value_count }
     }

@@ -7,6 +7,7 @@ mod checkpoints;
 mod differences;
 mod element;
 mod error;
+mod explain;
 mod files;
 mod judge;
 mod limits;

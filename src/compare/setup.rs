@@ -1,9 +1,11 @@
 //! What the two headers say about a comparison.
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 
 use crate::fingerprint::Dtype;
-use crate::log::{Header, Settings};
+use crate::log::{Code, Header, Settings, Step};
 use crate::verdict::SettingDifference;
 
 /// These change what is recorded, or on which of several equal devices, but never the arithmetic.
@@ -22,6 +24,8 @@ const INERT_CONFIG: [&str; 12] = [
     "device",
 ];
 
+const COMMIT: &str = "git_commit";
+
 /// TensorFloat-32 has the mantissa of float16.
 const TF32: (&str, Dtype) = ("tf32", Dtype::Float16);
 
@@ -31,7 +35,7 @@ pub struct Setup {
     pub differences: Vec<SettingDifference>,
     /// The same program would give the same bits in both environments.
     pub environments_match: bool,
-    /// The same `train` workload, or the same command and script.
+    /// The same `train` workload, or the same command, script and imported code.
     pub programs_match: bool,
     /// Whether the configuration describes the whole program, as that of `train` does.
     pub config_is_complete: bool,
@@ -49,6 +53,8 @@ pub struct Setup {
     pub epsilon: Option<f64>,
     /// Each may hold a key's bias, whose gradient is pure noise that its norm does not show.
     pub fused_biases: Vec<String>,
+    /// Each side's, as its header has it.
+    environments: [Settings; 2],
 }
 
 impl Setup {
@@ -69,18 +75,14 @@ impl Setup {
         let mut config = Vec::new();
         let [old, new] = [reference, run].map(Header::config_without_secrets);
         list_differences("config", "", &old, &new, &mut config);
+        config.extend(differences_of_code(&reference.code, &run.code));
         let programs_match = config.iter().all(is_inert);
         // What was asked for and then read back, such as the thread count, is listed once.
         config.retain(|asked| differences.iter().all(|found| found.name != asked.name));
         differences.splice(0..0, config);
         if reference.producer != run.producer {
-            let (reference, run) = (reference.producer.as_str().into(), run.producer.as_str().into());
-            differences.push(SettingDifference {
-                section: "environment",
-                name: "producer".into(),
-                reference,
-                run,
-            });
+            let producers = [reference, run].map(|side| side.producer.as_str().into());
+            differences.push(SettingDifference::new("environment", "producer", producers));
         }
 
         let epsilons = [reference, run].map(declared_epsilon);
@@ -88,6 +90,7 @@ impl Setup {
         Self {
             is_across_layouts,
             fused_biases: Vec::new(),
+            environments: [reference, run].map(|side| side.environment.clone()),
             has_routers: reference.has_routers || run.has_routers,
             is_distributed: reference.world_size.max(run.world_size) > 1,
             has_coarse_products: [reference, run].into_iter().any(has_coarse_products),
@@ -101,11 +104,46 @@ impl Setup {
             epsilon,
         }
     }
+
+    /// Lists the flags that a script has changed on one side only since its header was written.
+    pub fn see_flags(&mut self, steps: [&Step; 2]) {
+        for name in steps.iter().flat_map(|step| step.context.flags.keys()) {
+            let now = |side: usize| steps[side].context.flags.get(name).or(self.environments[side].get(name));
+            let values = [0, 1].map(|side| now(side).cloned().unwrap_or_default());
+            // A version that kept no generators kept no flags either.
+            let is_known = steps.iter().all(|step| !step.context.generators.is_empty());
+            if is_known && values[0] != values[1] && self.differences.iter().all(|known| known.name != *name)
+            {
+                let difference = SettingDifference::new("environment", name, values);
+                self.differences.push(SettingDifference { from_step: Some(steps[1].number), ..difference });
+                self.environments_match = false;
+            }
+        }
+    }
 }
 
 /// Whether this difference cannot have changed any bit of the run.
 pub fn is_inert(difference: &SettingDifference) -> bool {
-    difference.section == "config" && is_inert_config(&difference.name)
+    match difference.section {
+        "config" => is_inert_config(&difference.name),
+        // The files tell whether a commit has changed what ran.
+        "code" => difference.name == COMMIT,
+        _ => false,
+    }
+}
+
+/// What only one side imports is left out: the file that imports it has then changed too.
+fn differences_of_code(reference: &Code, run: &Code) -> Vec<SettingDifference> {
+    let named = |code: &Code| -> Vec<_> {
+        let commit = code.git_commit.clone().map(|commit| (COMMIT.to_owned(), commit));
+        code.packages.clone().into_iter().chain(code.files.clone()).chain(commit).collect()
+    };
+    let in_run: HashMap<_, _> = named(run).into_iter().collect();
+    let difference = |(name, old): (String, String)| {
+        let new = in_run.get(&name).filter(|new| **new != old)?;
+        Some(SettingDifference::new("code", &name, [old.into(), new.as_str().into()]))
+    };
+    named(reference).into_iter().filter_map(difference).collect()
 }
 
 /// Whether a setting of this name cannot change any bit of a run.
@@ -143,7 +181,7 @@ pub fn list_differences(
                 list_differences(section, &format!("{name}."), reference, run, out);
             }
             [reference, run] if reference != run => {
-                out.push(SettingDifference { section, name, reference: reference.clone(), run: run.clone() });
+                out.push(SettingDifference::new(section, &name, [reference.clone(), run.clone()]));
             }
             _ => {}
         }

@@ -26,7 +26,7 @@ pub use result::Check;
 pub use scalars::check_nodes;
 
 use crate::failure::Failure;
-use crate::log::{Header, Phase, Reader, Role, Sampling, Step, Unseen};
+use crate::log::{Code, Header, Phase, Reader, Role, Sampling, Step, Unseen};
 use crate::verdict::{Concern, Finding, Gap, Outcome, Warnings};
 use activations::ActivationWatch;
 use loss::LossWatch;
@@ -74,6 +74,7 @@ pub struct Monitor {
     rank: u32,
     world_size: u32,
     host: Option<String>,
+    code: Code,
     /// What a log that is read lacks.
     sampling: Sampling,
     /// It is there in a live run under `--guard`.
@@ -119,7 +120,6 @@ pub fn check_log(mut log: Reader, guards: Guards, trace: bool) -> Check {
 }
 
 impl Monitor {
-    /// Of the header it reads only the rank, and whether the data is shuffled.
     pub fn new(header: &Header, mut guards: Guards, trace: bool) -> Self {
         guards.shuffled |= header.source == "train"
             || header.config.get("shuffled_data").is_some_and(|shuffled| shuffled == true);
@@ -128,6 +128,7 @@ impl Monitor {
             rank: header.rank,
             world_size: header.world_size,
             host: header.host.clone(),
+            code: header.code.clone(),
             sampling: Sampling::default(),
             tally: header.config.contains_key("guard").then(Tally::default),
             origins: Origins::default(),
@@ -242,6 +243,8 @@ impl Monitor {
         evidence.gaps.extend(self.tally.iter().flat_map(Tally::gaps));
         evidence.gaps.extend((!self.sampling.is_full()).then_some(Gap::Sampled(self.sampling)));
         evidence.gaps.extend(unseen.iter().cloned().map(Gap::Unseen));
+        let mut outcome = Outcome::of(evidence);
+        outcome.name_class(&self.code);
         Check {
             ranks: Some(self.world_size),
             steps_checked: self.steps,
@@ -250,7 +253,7 @@ impl Monitor {
             guard: self.tally,
             host: self.host,
             trace,
-            ..Check::new(Outcome::of(evidence))
+            ..Check::new(outcome)
         }
     }
 }

@@ -87,6 +87,8 @@ pub struct Server {
     pub config: Config,
     pub folder: PathBuf,
     pub job: String,
+    /// The words of the command, unless they may hold a secret.
+    pub command: Option<Vec<String>>,
     /// Whether the logs in the plan's place are those of this job, unfinished.
     pub continues: bool,
     /// The name of a distributed run. The first process brings it, and it outlasts restarts.
@@ -175,6 +177,7 @@ impl Server {
     /// Adds to a process's header what only this side knows.
     fn complete(&self, mut header: Header) -> Result<Header> {
         header.config.extend(to_settings(&self.config)?);
+        header.code.command.clone_from(&self.command);
         header.job = Some(self.job.clone());
         header.run = header.run.map(|shared| self.run.get_or_init(|| shared).clone());
         Ok(header)

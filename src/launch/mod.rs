@@ -37,6 +37,7 @@ pub use messages::{Hello, Welcome, Wish};
 pub use outline::Outline;
 pub use rank_log::{Arrival, RankLog};
 
+use crate::bisect::Traced;
 use crate::log::{Header, Sampling, ranks};
 use crate::record::Recording;
 use crate::session::{Plan, Run, Twin, TwinLogs, run_twins};
@@ -128,8 +129,8 @@ pub struct Strict {
 pub struct Probing {
     /// Which layers draw random numbers, and each microbatch's weight.
     pub splits: bool,
-    /// Every operator of this step, written to this file.
-    pub trace: Option<(u64, PathBuf)>,
+    /// What is to be written down of this step, and in which file.
+    pub trace: Option<(Traced, u64, PathBuf)>,
     /// Perturb the initial weights.
     pub twin: Option<Twin>,
 }
@@ -202,6 +203,7 @@ pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &P
         config: config.clone(),
         folder: scratch.path().into(),
         job,
+        command: crate::secret::harmless(command),
         continues,
         run: Default::default(),
         trainer: Default::default(),

@@ -1,6 +1,7 @@
 //! One rank's session, which the processes of that rank write to one after another.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 
@@ -29,6 +30,8 @@ pub struct RankLog {
     last_wanted: Option<u64>,
     /// What the latest process added after its last step. It is a step of its own only if no process follows.
     closing: Option<Step>,
+    /// What the latest process has resumed with, until its first step takes that along.
+    restored: Option<Arc<Step>>,
     /// The models as the latest process has left them.
     final_state: Option<Step>,
     /// The script and the arguments of the latest process.
@@ -84,6 +87,7 @@ impl RankLog {
             history: History::default(),
             last_wanted: None,
             closing: None,
+            restored: None,
             final_state: None,
             command: None,
             has_finished: false,
@@ -174,6 +178,10 @@ impl RankLog {
         }
         let resumed_from = resumed_from.unwrap_or(guess);
         // A resume has no step 0.
+        self.restored = (resumed_from > 0).then(|| {
+            let whole = arrival.initial.context.restored.as_deref().unwrap_or(arrival.initial);
+            Arc::new(Step { number: resumed_from, ..whole.clone() })
+        });
         let wish = match resumed_from {
             0 => self.take(arrival.initial)?,
             _ => self.wish_after(resumed_from, resumed_from.saturating_add(1), true),
@@ -204,6 +212,11 @@ impl RankLog {
     }
 
     fn push(&mut self, step: &Step) -> Result<Wish> {
+        if let Some(restored) = self.restored.take() {
+            let mut first = step.clone();
+            first.context.restored = Some(restored);
+            return self.push(&first);
+        }
         if self.history.add(step) {
             self.session.gap(&UnseenKind::FirstTakeDiffered.into())?;
         }

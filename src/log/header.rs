@@ -66,6 +66,8 @@ pub struct Header {
     pub config: Settings,
     /// What was found: versions, hardware, and flags as read back.
     pub environment: Settings,
+    #[serde(default, skip_serializing_if = "super::Code::is_unknown")]
+    pub code: super::Code,
     /// Faults injected on purpose, for `show`. No comparison reads them.
     pub injected: Vec<String>,
 }
@@ -135,6 +137,7 @@ impl Header {
             calibrated: false,
             config,
             environment,
+            code: super::Code::default(),
             injected: Vec::new(),
         }
     }

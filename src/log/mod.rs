@@ -3,6 +3,7 @@
 mod any;
 mod calibration;
 mod compression;
+mod context;
 mod destination;
 mod ends;
 mod error;
@@ -31,6 +32,7 @@ mod writer;
 pub use crate::fingerprint::{Part, Placement, Shape, element_count};
 pub use any::Log;
 pub use calibration::{Calibration, Noise};
+pub use context::{Code, Context};
 pub use destination::{check_access, check_path};
 pub use ends::{Progress, progress};
 pub use error::LogError;

@@ -10,7 +10,7 @@ use super::lines::SealedLines;
 use super::packed::{unpack, unpack_calibration, unpack_norms, unpack_tags};
 use super::read_ahead::Lines;
 use super::wire::{
-    DetailLine, FinalLine, LAYOUT_IDS, LayoutLine, Line, MAGIC, ShapesLine, StepLine, TensorEntry, Text,
+    DetailLine, LAYOUT_IDS, LayoutLine, Line, MAGIC, ShapesLine, StateLine, StepLine, TensorEntry, Text,
 };
 use super::{Attempt, Ending, Header, Layout, LogError, Outcome, RoleSummary, Shape, Slot, Step, Unseen};
 use crate::fingerprint::Fingerprint;
@@ -171,7 +171,7 @@ impl Decoder {
             }
             Line::Detail(line) => return self.add_detail(&line).map(Some),
             Line::Added(line) => self.add_added(&line)?,
-            Line::Final(line) => self.final_state = Some(final_state(line)?),
+            Line::Final(line) => self.final_state = Some(state(line)?),
             Line::Sums(sums) if sums.is_final => self.final_state = Some(sums.into_step()?),
             Line::Sums(sums) => {
                 ensure!(self.last_number < Some(sums.step), "step {} is out of order", sums.step);
@@ -264,6 +264,10 @@ impl Decoder {
             added: Vec::new(),
             milliseconds: line.ms,
             guarded: line.guard,
+            context: super::Context {
+                restored: line.restored.map(state).transpose()?.map(Arc::new),
+                ..line.context
+            },
             sums: None,
         };
         self.last_number = Some(step.number);
@@ -294,9 +298,9 @@ impl Decoder {
     }
 }
 
-fn final_state(line: FinalLine) -> Result<Step> {
+fn state(line: StateLine) -> Result<Step> {
     let (slots, shapes) = slots_and_shapes(line.tensors)?;
-    ensure!(slots.len() == line.fingerprints.len(), "the final state does not fit its tensors");
+    ensure!(slots.len() == line.fingerprints.len(), "the state does not fit its tensors");
     let layout = Layout::new(slots, Vec::new(), Vec::new())?.with_parts(line.parts)?;
     Ok(Step::of_tensors(line.step, layout, shapes, unpack_all(&line.fingerprints)?))
 }

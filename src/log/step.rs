@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Calibration, Guarded, Layout, Number, Phase, Role, Shape, Sums};
+use super::{Calibration, Context, Guarded, Layout, Number, Phase, Role, Shape, Sums};
 use crate::fingerprint::Fingerprint;
 use crate::fingerprint::keys::mix;
 
@@ -43,6 +43,7 @@ pub struct Step {
     pub guarded: Option<Box<Guarded>>,
     /// It is there if the step is one of a light log, or was left out on purpose.
     pub sums: Option<Box<Sums>>,
+    pub context: Context,
 }
 
 /// All tensors of one role together.
@@ -192,6 +193,7 @@ impl Step {
             added: Vec::new(),
             milliseconds: None,
             guarded: None,
+            context: Context::default(),
             sums: None,
             layout: Arc::new(layout),
         }

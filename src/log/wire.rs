@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attempt, Ending, Guarded, Header, Microbatch, Number, Part, Phase, Role, Shape, Sums, Unseen};
+use super::{
+    Attempt, Context, Ending, Guarded, Header, Microbatch, Number, Part, Phase, Role, Shape, Sums, Unseen,
+};
 use crate::fingerprint::Dtype;
 
 /// How many layouts a log may hold at once, so that alternating steps need not repeat their names.
@@ -31,7 +33,7 @@ pub enum Line<'a> {
     Detail(DetailLine<'a>),
     /// The fingerprints of the values that the script added, on a step that has no detail.
     Added(DetailLine<'a>),
-    Final(FinalLine<'a>),
+    Final(StateLine<'a>),
     Sums(Sums),
     Gap(Unseen),
     Attempt(Attempt),
@@ -105,6 +107,10 @@ pub struct StepLine<'a> {
     pub shares: Vec<(usize, String, String)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guard: Option<Box<Guarded>>,
+    #[serde(default, skip_serializing_if = "Context::is_blank")]
+    pub context: Context,
+    #[serde(default, borrow, skip_serializing_if = "Option::is_none")]
+    pub restored: Option<StateLine<'a>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -114,8 +120,9 @@ pub struct DetailLine<'a> {
     pub tensors: Vec<Text<'a>>,
 }
 
+/// Tensors that belong to no step.
 #[derive(Serialize, Deserialize)]
-pub struct FinalLine<'a> {
+pub struct StateLine<'a> {
     pub step: u64,
     pub tensors: Vec<TensorEntry>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]

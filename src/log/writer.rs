@@ -11,7 +11,7 @@ use super::destination::Destination;
 use super::packed::{pack, pack_calibration, pack_norms, pack_onto, pack_tags};
 use super::seal::Chain;
 use super::wire::{
-    DetailLine, FinalLine, HeaderLine, LAYOUT_IDS, LayoutLine, Line, ShapesLine, StepLine, TensorEntry, Text,
+    DetailLine, HeaderLine, LAYOUT_IDS, LayoutLine, Line, ShapesLine, StateLine, StepLine, TensorEntry, Text,
 };
 use super::{Attempt, Ending, FORMAT_VERSION, Header, Layout, Shape, Slot, Step, Sums, Unseen};
 use crate::fingerprint::Fingerprint;
@@ -141,6 +141,8 @@ impl Writer {
             noise: step.calibration.as_ref().map(pack_calibration),
             shares: if is_check_step && step.detail.is_some() { Vec::new() } else { shares(step) },
             guard: step.guarded.clone(),
+            context: step.context.clone(),
+            restored: step.context.restored.as_deref().map(state_line),
         }))?;
         self.held_detail = None;
         match &step.detail {
@@ -159,13 +161,7 @@ impl Writer {
         if let Some(sums) = &state.sums {
             return self.push(&Line::Sums((**sums).clone())).and_then(|()| self.flush());
         }
-        let fingerprints = state.detail.iter().flatten().map(|own| Text(pack(own).into())).collect();
-        self.push(&Line::Final(FinalLine {
-            step: state.number,
-            tensors: entries(state),
-            parts: state.layout.parts.clone(),
-            fingerprints,
-        }))?;
+        self.push(&Line::Final(state_line(state)))?;
         self.flush()
     }
 
@@ -265,6 +261,15 @@ impl Writer {
         self.broken = written.is_err();
         self.lines.clear();
         written
+    }
+}
+
+fn state_line(state: &Step) -> StateLine<'static> {
+    StateLine {
+        step: state.number,
+        tensors: entries(state),
+        parts: state.layout.parts.clone(),
+        fingerprints: state.detail.iter().flatten().map(|own| Text(pack(own).into())).collect(),
     }
 }
 

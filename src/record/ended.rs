@@ -7,7 +7,9 @@ use anyhow::{Context, Result};
 
 use super::metrics::Metrics;
 use crate::fingerprint::{Fingerprint, Observation, Round};
-use crate::log::{Guarded, Layout, Microbatch, Number, Part, Phase, RoleSummary, Shape, Slot, Step};
+use crate::log::{
+    self, Guarded, Layout, Microbatch, Number, Part, Phase, Role, RoleSummary, Shape, Slot, Step,
+};
 
 /// As many as a log holds at once.
 const RECENT_LAYOUTS: usize = 8;
@@ -23,6 +25,7 @@ pub struct Facts {
     /// What the gradients behind the metrics still carry of a loss scale.
     pub gradient_scale: Option<f64>,
     pub guarded: Option<Box<Guarded>>,
+    pub context: log::Context,
 }
 
 pub struct EndedStep {
@@ -78,7 +81,8 @@ impl Completion {
         let (setting_names, settings) = facts.settings.into_iter().unzip();
         let (metric_names, metrics) = metrics.into_iter().unzip();
         let layout = self.share_layout(slots, parts.collect(), setting_names, metric_names)?;
-        Ok(Step {
+        let step = Step {
+            context: facts.context,
             added: Vec::new(),
             norms: Vec::new(),
             calibration: None,
@@ -95,7 +99,8 @@ impl Completion {
             guarded: facts.guarded,
             sums: None,
             layout,
-        })
+        };
+        if number == 0 { with_state_set_apart(step) } else { Ok(step) }
     }
 
     fn share_layout(
@@ -117,6 +122,26 @@ impl Completion {
         self.recent_layouts.truncate(RECENT_LAYOUTS);
         Ok(layout)
     }
+}
+
+/// Some optimizers make their state before their first step, which is no difference. So it only explains one.
+fn with_state_set_apart(initial: Step) -> Result<Step> {
+    let Step { layout, shapes, detail, .. } = &initial;
+    let is_kept = |slot: &usize| !matches!(layout.slots[*slot].role, Role::State { .. });
+    let kept: Vec<_> = (0..layout.slots.len()).filter(is_kept).collect();
+    let Some(detail) = detail.as_ref().filter(|_| kept.len() < layout.slots.len()) else {
+        return Ok(initial);
+    };
+    let slots = kept.iter().map(|&slot| layout.slots[slot].clone()).collect();
+    let parts = (0..).zip(&kept).filter_map(|(new, old)| Some((new, layout.parts.get(old)?.clone())));
+    let mut step = Step::of_tensors(
+        0,
+        Layout::new(slots, Vec::new(), Vec::new())?.with_parts(parts.collect())?,
+        kept.iter().map(|&slot| shapes[slot].clone()).collect(),
+        kept.iter().map(|&slot| detail[slot]).collect(),
+    );
+    step.context.restored = Some(Arc::new(initial));
+    Ok(step)
 }
 
 /// The first `step` of a resume, with what the process before it added after its last, as an unbroken run has it.

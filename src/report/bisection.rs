@@ -5,7 +5,9 @@ use serde_json::json;
 use super::overview::table;
 use super::wording::{self, Remedies};
 use super::{Report, indented};
-use crate::bisect::{Bisection, Blame, DeadEnd, Operator, Repeatability, Search, Split, Weight};
+use crate::bisect::{
+    Bisection, Blame, Culprit, DeadEnd, Draw, Drawn, Operator, Repeatability, Search, Split, Weight,
+};
 use crate::log::Number;
 use crate::verdict::{Side, Verdict};
 
@@ -22,6 +24,7 @@ impl Report {
             "weights": null,
             "repeatability": null,
             "operator": null,
+            "draw": null,
             "settings": null,
             "remark": null,
         });
@@ -38,13 +41,15 @@ impl Report {
                     (splits.iter().map(split).collect(), json!(coarsest));
                 (fields["layer"], fields["weights"]) = (json!(layer), json!(weights));
             }
-            Search::Commands { repeatability, operator } => {
-                if let Ok(operator) = operator {
-                    report.add_operator(operator);
+            Search::Commands { repeatability, culprit } => {
+                match culprit {
+                    Ok(Culprit::Operator(operator)) => report.add_operator(operator),
+                    Ok(Culprit::Draw(draw)) => report.add_draw(draw),
+                    Err(_) => {}
                 }
                 report.body.extend(repeatability.map(|found| repeatability_line(found).into()));
                 report.view.bisect["repeatability"] = json!(repeatability);
-                report.add_dead_end(operator.as_ref().err());
+                report.add_dead_end(culprit.as_ref().err());
             }
             Search::Settings(found) => {
                 report.add_settings(found.as_deref().unwrap_or_default());
@@ -71,6 +76,34 @@ impl Report {
         self.view.bisect["operator"] = json!({"name": name, "backward_of": backward_of, "module": module, "source": source, "code": code, "text": text});
     }
 
+    fn add_draw(&mut self, Draw { line, only_in }: &Draw) {
+        let Drawn { generator, source, code, caller, functions, is_loader, .. } = line;
+        self.body.push(match only_in {
+            Some(side) => format!("Only the {} draws from {generator} here:", caller_name(*side)),
+            None => format!("This line leaves {generator} in another state on each side:"),
+        });
+        self.body.push(format!("  {source}: {code}"));
+        self.body.extend((functions.len() > 1).then(|| format!("  in {}", functions.join(", called by "))));
+        self.body.extend(caller.iter().map(|(source, code)| format!("  from {source}: {code}")));
+        let remedy = match only_in {
+            None => "It seeds otherwise, or takes another amount of numbers.",
+            Some(_) if *is_loader => {
+                "Iterating a DataLoader draws a seed, even without shuffling. Give it generator=torch.Generator(), or run \
+                 the evaluation inside torch.random.fork_rng()."
+            }
+            Some(_) if generator.starts_with("torch") => {
+                "Give it a generator of its own, or run it inside torch.random.fork_rng()."
+            }
+            Some(_) => "Give it a generator of its own.",
+        };
+        self.body.push(format!("  {remedy}"));
+        let called_from = caller.as_ref().map(|(source, _)| source);
+        self.view.bisect["draw"] = json!({
+            "generator": generator, "source": source, "code": code, "functions": functions, "called_from": called_from,
+            "only_in": only_in.map(caller_name), "text": remedy,
+        });
+    }
+
     fn add_settings(&mut self, names: &[String]) {
         self.view.bisect["settings"] = json!(names);
         if !names.is_empty() {
@@ -91,8 +124,10 @@ impl Report {
             DeadEnd::Transient => "A fault that does not repeat cannot be traced to its operator.".into(),
             DeadEnd::AfterDrift => "After rounding drift no operator has equal inputs; bisect in one environment to name it.".into(),
             DeadEnd::NoOperatorToBlame => {
-                "No operator of PyTorch made the difference: it comes from the data, a generator or a setting.".into()
+                "The trace shows no operator to blame. The value may come from outside PyTorch: a file, NumPy or a setting.".into()
             }
+            DeadEnd::NoDrawToBlame => "The trace shows no line to blame. Check that both sides set a seed, and the same one.".into(),
+            DeadEnd::BeforeFirstStep => "No operator is to blame, since the resume differs before it computes anything.".into(),
             DeadEnd::NotShownWhileTraced => "The difference did not show while operators were traced.".into(),
             DeadEnd::NoSettingDiffers => "No setting differs, so the cause is the environment or a fault of one run.".into(),
             DeadEnd::SettingsDoNotCauseIt => {
@@ -150,12 +185,16 @@ fn weight_table(weights: &[Weight]) -> Vec<String> {
     table(&rows)
 }
 
+fn caller_name(side: Side) -> &'static str {
+    if side == Side::Run { "command" } else { "reference" }
+}
+
 fn blame(operator: &Operator) -> String {
     let mut text = match operator.blame {
         Blame::OtherRandomNumbers => "It draws random numbers, and got other ones.".into(),
         Blame::OtherOutput => "Its inputs agree, and its output differs.".into(),
         Blame::OnlyCalledBy(side) => {
-            let caller = if side == Side::Run { "command" } else { "reference" };
+            let caller = caller_name(side);
             format!(
                 "Its inputs are values that both sides have, but only the {caller} makes this call with them."
             )

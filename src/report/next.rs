@@ -6,6 +6,8 @@ pub struct NextCommand {
     pub purpose: Purpose,
     /// The command, quoted for a shell.
     pub command: String,
+    /// The word that the user has to replace by their own command. Without one, it runs as it is pasted.
+    pub placeholder: Option<&'static str>,
 }
 
 /// What a next command is for.
@@ -21,11 +23,17 @@ pub enum Purpose {
     Repeat,
     ShowReferenceStep,
     ShowStep,
+    ShowLog,
+    Bisect,
 }
 
 impl Report {
-    pub fn with_next(mut self, next: Option<NextCommand>) -> Self {
-        let Some(NextCommand { purpose, command }) = next else { return self };
+    pub fn with_next(mut self, commands: impl IntoIterator<Item = NextCommand>) -> Self {
+        commands.into_iter().for_each(|command| self.add_next(command));
+        self
+    }
+
+    fn add_next(&mut self, NextCommand { purpose, command, placeholder }: NextCommand) {
         let purpose = match purpose {
             Purpose::CheckAgainstNewLog => "check a run against it",
             Purpose::AcceptRounding => "if the change is intended, accept rounding",
@@ -40,10 +48,15 @@ impl Report {
             }
             Purpose::Repeat => "see whether it repeats",
             Purpose::ShowReferenceStep => "look at that step of the reference",
+            Purpose::ShowLog => "look at it",
+            Purpose::Bisect => "find the line",
             Purpose::ShowStep => "look at that step",
         };
-        self.body.extend([format!("Next, {purpose}:"), format!("  {command}")]);
-        self.view.next = Some(command);
-        self
+        let hint =
+            placeholder.map(|word| format!(", with your own command in place of {word}")).unwrap_or_default();
+        self.body.extend([format!("Next, {purpose}{hint}:"), format!("  {command}")]);
+        if placeholder.is_none() {
+            self.view.next = Some(command);
+        }
     }
 }

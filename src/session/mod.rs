@@ -293,6 +293,7 @@ fn header_of_log(plan: &Plan, header: &Header) -> Header {
     let mut header = Header { calibrated: plan.twins.is_some(), ..header.clone() };
     if header.sampling().light {
         header.parameter_groups.clear();
+        header.code.classes.clear();
     }
     header
 }

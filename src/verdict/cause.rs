@@ -19,6 +19,8 @@ pub enum CauseKind {
     LossWeighting,
     BatchStatistics,
     NonFinite,
+    Restore,
+    GradientScale,
     Unknown,
 }
 
@@ -29,6 +31,27 @@ pub enum Cause {
     OtherStructure,
     OtherData,
     OtherGeneratorState,
+    /// The generator agreed at the end of the step before this one, and nothing else has differed since.
+    StrayDraw(Parting),
+    /// The data differs, after a generator has come into another state.
+    DataAfterDraw(Parting),
+    /// A resume from this step began with something other than the reference had.
+    Restore {
+        from: u64,
+        lost: Lost,
+    },
+    /// The run counts from step 0, with the weights that the reference has after this step.
+    UnnumberedResume(u64),
+    /// The same, with weights that are at about this distance from those.
+    NearLaterStep {
+        step: u64,
+        distance: f64,
+    },
+    /// Every gradient is this many times the reference's.
+    GradientScale {
+        factor: f64,
+        is_after_backward: bool,
+    },
     OtherHyperparameter,
     OtherForm,
     OtherState,
@@ -69,6 +92,7 @@ pub enum Cause {
     FactorOfRanks {
         factor: f64,
         is_world_size: bool,
+        is_of_all: bool,
     },
     /// `splits` are each side's microbatches per step, if they differ.
     Rounding {
@@ -143,7 +167,36 @@ pub enum Cause {
     RouterLoss {
         layer: String,
     },
-    UnexplainedSplit,
+    /// Its rows differ where they are padded otherwise, so either the padding or the other samples reach them.
+    LayerSeesPaddingOrSamples {
+        layer: String,
+    },
+    /// So many outputs agree, and the others could not be compared.
+    UnexplainedSplit {
+        agreeing: usize,
+        not_compared: Vec<String>,
+    },
+}
+
+/// A generator's states agreed at the end of the step before this one, and have not since.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Parting {
+    pub generator: String,
+    pub step: u64,
+}
+
+/// What a resume has not brought back.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Lost {
+    Weights,
+    OptimizerState,
+    /// The optimizer had no such state at all.
+    Optimizer,
+    Hyperparameter,
+    /// These are each side's counts of its schedulers' steps.
+    Schedule([Vec<i64>; 2]),
+    Generator,
+    DataPosition,
 }
 
 /// How two replicas came apart.
@@ -165,9 +218,18 @@ impl Cause {
             Self::Transient(kind) => *kind,
             Self::OtherStart
             | Self::OtherStructure
+            | Self::UnnumberedResume(_)
             | Self::Replicas { drift: ReplicaDrift::NeverAlike, .. } => CauseKind::Init,
-            Self::OtherData | Self::LossShift | Self::SplitChangesData { .. } => CauseKind::Data,
-            Self::OtherGeneratorState | Self::SplitChangesRandomDraws { .. } => CauseKind::Rng,
+            Self::Restore { .. } | Self::NearLaterStep { .. } => CauseKind::Restore,
+            Self::GradientScale { .. } | Self::FactorOfRanks { is_of_all: true, .. } => {
+                CauseKind::GradientScale
+            }
+            Self::OtherData | Self::DataAfterDraw(_) | Self::LossShift | Self::SplitChangesData { .. } => {
+                CauseKind::Data
+            }
+            Self::OtherGeneratorState | Self::StrayDraw(_) | Self::SplitChangesRandomDraws { .. } => {
+                CauseKind::Rng
+            }
             Self::OtherHyperparameter | Self::OtherLearningRate | Self::LearningRateJump(_) => {
                 CauseKind::Hyperparameter
             }
@@ -216,7 +278,8 @@ impl Cause {
             | Self::OtherRecomputation
             | Self::NotRecorded { .. }
             | Self::Replicas { drift: ReplicaDrift::Unknown | ReplicaDrift::NotReduced, .. }
-            | Self::UnexplainedSplit => CauseKind::Unknown,
+            | Self::LayerSeesPaddingOrSamples { .. }
+            | Self::UnexplainedSplit { .. } => CauseKind::Unknown,
         }
     }
 }
@@ -224,9 +287,18 @@ impl Cause {
 /// A setting that differs between two runs. A side that lacks it has null.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct SettingDifference {
-    /// `config`, `environment`, or in a vote `setup`.
+    /// `config`, `environment`, `code`, or in a vote `setup`.
     pub section: &'static str,
     pub name: String,
     pub reference: Value,
     pub run: Value,
+    /// It is there for a flag that has changed during a run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_step: Option<u64>,
+}
+
+impl SettingDifference {
+    pub fn new(section: &'static str, name: &str, [reference, run]: [Value; 2]) -> Self {
+        Self { section, name: name.into(), reference, run, from_step: None }
+    }
 }

@@ -22,6 +22,8 @@ pub struct Location {
     pub tensor: Option<String>,
     /// The run's name for it, if that is another.
     pub in_run: Option<String>,
+    /// The class of its module, if that has a mere number for a name.
+    pub class: Option<String>,
     /// The index of the only element that changed.
     pub element: Option<Vec<u64>>,
     /// The only bit of that element that changed, counting from the least significant.
@@ -101,6 +103,8 @@ pub enum Size {
     Relative(f64),
     /// The change is too small for a sketch of this resolution.
     BelowResolution(f64),
+    /// The run has nothing but zeros.
+    Zeroed,
     /// The reference is all zeros, so only this absolute distance is known.
     FromZeros(f64),
     /// These are each side's counts of NaN and of infinities.
@@ -138,6 +142,7 @@ impl Location {
             group: None,
             tensor: None,
             in_run: None,
+            class: None,
             element: None,
             bit: None,
             old: None,

@@ -13,7 +13,7 @@ mod steps;
 mod tests;
 mod warning;
 
-pub use cause::{Cause, CauseKind, ReplicaDrift, SettingDifference};
+pub use cause::{Cause, CauseKind, Lost, Parting, ReplicaDrift, SettingDifference};
 pub use coverage::Coverage;
 pub use gap::{Gap, Item, Side};
 pub use location::{Detail, Form, Location, Scope, Size, Spike, SpikeSubject, ValueChange};

@@ -215,6 +215,13 @@ impl Outcome {
     }
 
     /// A finding can be made more precise, but never taken back.
+    /// Adds the class of the module that the finding names.
+    pub fn name_class(&mut self, code: &crate::log::Code) {
+        if let Some(Finding { location, .. }) = self.finding_mut() {
+            location.class = location.tensor.as_deref().and_then(|tensor| code.class_of(tensor));
+        }
+    }
+
     pub fn finding_mut(&mut self) -> Option<&mut Finding> {
         match &mut self.evidence.observed {
             Observed::Fault(finding) | Observed::Rounding { onset: finding, .. } => Some(finding),

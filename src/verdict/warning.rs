@@ -36,6 +36,8 @@ pub enum Concern {
         limit: f64,
     },
     Spike(Spike),
+    /// After a resume, these are each side's counts of its schedulers' steps.
+    OtherSchedule([Vec<i64>; 2]),
 }
 
 impl Concern {
@@ -51,6 +53,7 @@ impl Concern {
             Self::SkippedStep => "skipped-step",
             Self::GradientNorm { .. } => "gradient-norm",
             Self::Spike(_) => "spike",
+            Self::OtherSchedule(_) => "schedule",
         }
     }
 }

@@ -106,11 +106,11 @@ class Watch:
             if place in differed and not doubt.is_listed:
                 self._doubts[place] = doubt._replace(is_listed=True)
                 tally.unrepeatable.append(place.describe())
-            elif place in agreed and place not in differed:
-                # Another shape may get another kernel, and a statistic may stand still for a step.
-                if not doubt.is_listed or (place.has_gradient and doubt.shape in agreed[place]):
-                    del self._doubts[place]
-                    _report(tally, "recomputed", place, doubt.device, self._steps - doubt.step)
+            # Another shape may get another kernel, and a statistic may stand still for a step.
+            is_telling = not doubt.is_listed or (place.has_gradient and doubt.shape in agreed.get(place, ()))
+            if place in agreed and place not in differed and is_telling:
+                del self._doubts[place]
+                _report(tally, "recomputed", place, doubt.device, self._steps - doubt.step)
         self._doubts = differed | self._doubts
         self._steady |= agreed.keys() - self._doubts.keys()
         tally.undecided = [place.describe() for place, doubt in self._doubts.items() if not doubt.is_listed]

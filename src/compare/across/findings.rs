@@ -79,7 +79,11 @@ pub fn rank_of(location: &Location, name: &str, steps: &[Step]) -> Option<u32> {
 }
 
 /// A gradient that is summed where it should be averaged, or the other way round.
-pub fn factor_of_ranks(location: &Location, steps: &[Step; 2], world_sizes: [usize; 2]) -> Option<Cause> {
+pub fn factor_of_ranks(
+    Finding { location, cause }: &Finding,
+    steps: &[Step; 2],
+    world_sizes: [usize; 2],
+) -> Option<Cause> {
     let norm = |step: &Step| {
         let is_it = |slot: &crate::log::Slot| {
             slot.role == Role::ReceivedGradient && Some(&slot.name) == location.tensor.as_ref()
@@ -95,6 +99,9 @@ pub fn factor_of_ranks(location: &Location, steps: &[Step; 2], world_sizes: [usi
     let factor = norm(&steps[1])? / norm(&steps[0])?;
     let ranks = factor.max(1.0 / factor).round();
     let size = world_sizes.into_iter().rev().find(|size| ranks >= 2.0 && size % ranks as usize == 0)?;
-    ((factor.max(1.0 / factor) / ranks - 1.0).abs() <= NEAR)
-        .then_some(Cause::FactorOfRanks { factor, is_world_size: size == ranks as usize })
+    ((factor.max(1.0 / factor) / ranks - 1.0).abs() <= NEAR).then_some(Cause::FactorOfRanks {
+        factor,
+        is_world_size: size == ranks as usize,
+        is_of_all: matches!(cause, Cause::GradientScale { .. }),
+    })
 }

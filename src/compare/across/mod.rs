@@ -365,7 +365,7 @@ impl Adapter {
             location.rank = rank as u32;
         }
         let world_sizes = self.headers.each_ref().map(Vec::len);
-        if let Some(cause) = findings::factor_of_ranks(location, &adapted.steps, world_sizes) {
+        if let Some(cause) = findings::factor_of_ranks(finding, &adapted.steps, world_sizes) {
             finding.cause = cause;
         }
     }

@@ -177,6 +177,7 @@ impl Builder {
             added: layout.added.iter().copied().map(own).collect(),
             milliseconds: None,
             guarded: None,
+            context: Default::default(),
             sums: None,
             layout,
         })

@@ -1,5 +1,6 @@
 //! Joins the steps of a run, as they come, with those of a reference log.
 
+mod causes;
 mod sampled;
 mod step;
 
@@ -7,6 +8,7 @@ use std::collections::VecDeque;
 
 use super::across::Adapter;
 use super::align::Alignment;
+use super::explain::Explainer;
 use super::judge::Judge;
 use super::lone::LoneTensors;
 use super::setup::Setup;
@@ -43,6 +45,7 @@ pub struct LiveComparison {
     judge: Judge,
     /// Follows the steps before `--steps`, since their drift is no fault of the steps after them.
     judge_before_range: Option<Judge>,
+    explainer: Explainer,
     coverage: Coverage,
     sampled: Sampled,
     lone: LoneTensors,
@@ -138,6 +141,7 @@ impl LiveComparison {
             judge_before_range: Some(Judge::new(setup.clone(), options.tolerance)),
             judge: Judge::new(setup, options.tolerance),
             tracer: options.trace.then(Tracer::new),
+            explainer: Explainer::default(),
             coverage,
             sampled,
             lone: LoneTensors::new(options.allow_rounding, [reference.header().compiled, run.compiled]),
@@ -179,7 +183,10 @@ impl LiveComparison {
         if steps.last.is_none_or(|last| run.number <= last) {
             self.skip_reference_before(run.number, run.number);
             match self.ahead.take_if(|reference| reference[0].number == run.number) {
-                Some(reference) => self.compare_ranks(&reference, ranks),
+                Some(reference) => {
+                    self.compare_ranks(&reference, ranks);
+                    self.leave_behind(reference);
+                }
                 None if self.is_repeat(run.number) => {}
                 None => self.take_lone_step(run),
             }
@@ -232,6 +239,7 @@ impl LiveComparison {
             let end = steps.last.map_or(u64::MAX, |last| last.saturating_add(1));
             self.skip_reference_before(end, self.latest_step.unwrap_or(0));
         }
+        self.explain_start();
         let is_to_the_end = !was_stopped && steps.last.is_none() && !self.options.only_parameters;
         let lone_final_state = is_to_the_end.then(|| self.compare_final_states()).flatten();
         let has_result = self.coverage.has_result() || was_stopped;
@@ -270,6 +278,7 @@ impl LiveComparison {
         );
         let mut outcome = Outcome::of(evidence);
         outcome.add_gaps(gaps);
+        outcome.name_class(&self.reference.header().code);
         Comparison {
             outcome,
             ranks: Some(self.ranks),
@@ -326,7 +335,8 @@ impl LiveComparison {
     /// A step that the run has left out on purpose is not missing, up to the step that it has `reached`.
     fn skip_reference_before(&mut self, number: u64, reached: u64) {
         while self.ahead.as_ref().is_none_or(|step| step[0].number < number) {
-            if let Some([skipped, ..]) = self.ahead.take().as_deref() {
+            if let Some(ranks) = self.ahead.take() {
+                let skipped = &ranks[0];
                 let is_on_purpose =
                     skipped.number <= reached && self.sampled.leaves_out(Side::Run, skipped.number);
                 if self.options.steps.contains(skipped.number)
@@ -335,6 +345,7 @@ impl LiveComparison {
                 {
                     self.coverage.add_lone_step(Side::Reference, skipped.number);
                 }
+                self.leave_behind(ranks);
             }
             match self.reference.next_steps() {
                 Ok(Some(step)) => self.ahead = Some(step),

@@ -3,6 +3,7 @@
 use super::{LiveComparison, Progress};
 use crate::compare::across::Adapter;
 use crate::compare::align::Alignment;
+use crate::compare::explain::Judged;
 use crate::compare::{Logs, differences, locate};
 use crate::log::Step;
 use crate::verdict::Concern;
@@ -61,6 +62,7 @@ impl LiveComparison {
 
     /// Draws the steps after the divergence, which change no finding.
     pub(super) fn trace_the_rest(&mut self, mut run: Logs) {
+        self.explain_start();
         if self.sampled.is_light() {
             return;
         }
@@ -123,6 +125,8 @@ impl LiveComparison {
                 self.judge.go_on_from(earlier);
             }
         }
+        self.explainer.see_both([reference, run]);
+        self.judge.setup.see_flags([reference, run]);
         let (known, is_new) = self.align(reference, run);
         let alignment = &self.alignments[known];
         let differences = differences::list(alignment, reference, run);
@@ -139,7 +143,17 @@ impl LiveComparison {
             );
         }
         let alignment = &self.alignments[known];
+        let was_sound = self.judge.divergence.is_none();
         self.judge.step(alignment, [reference, run], &differences);
+        if was_sound {
+            let judged = Judged {
+                steps: [reference, run],
+                differs: !differences.is_empty(),
+                is_strict: !self.options.allow_rounding && self.options.tolerance.is_none(),
+                epsilon: alignment.epsilon,
+            };
+            self.explainer.explain(&mut self.judge, &judged, &mut self.warnings);
+        }
 
         if is_new {
             self.lone.add(&mut self.coverage, &self.judge.noise, alignment, [reference, run]);

@@ -1,8 +1,8 @@
 //! What each cause means, and what to do about it.
 
-use super::{change, listing, location, percent, side};
+use super::{change, counted, listing, location, percent, side};
 use crate::log::{Number, Phase};
-use crate::verdict::{Cause, ReplicaDrift, SettingDifference};
+use crate::verdict::{Cause, Lost, Parting, ReplicaDrift, SettingDifference};
 
 const CORRUPTION: &str = "Looks like silent data corruption. Run again: a transient fault will not repeat.";
 
@@ -19,6 +19,44 @@ pub fn cause(found: &Cause) -> String {
         Cause::OtherGeneratorState => {
             "A random generator is in another state: it was seeded differently, drawn from more or less often, or not restored."
         }
+        Cause::StrayDraw(parting) => {
+            return format!("{} Look for an evaluation, a DataLoader or logging that only one side has.", drew(parting));
+        }
+        Cause::DataAfterDraw(parting) => {
+            return format!(
+                "The model was given other data. {} If shuffling or augmentation uses that generator, this is why.",
+                drew(parting)
+            );
+        }
+        Cause::Restore { from, lost } => return format!("The run has resumed from step {from}, {}", restore(lost)),
+        Cause::UnnumberedResume(step) => {
+            return format!(
+                "The run starts with the weights that the reference has after step {step}. If it is a resume, record it with \
+                 --first-step {}.",
+                step.saturating_add(1)
+            );
+        }
+        Cause::NearLaterStep { step, distance } => {
+            return format!(
+                "The run starts near the weights that the reference has after about step {step}, at an estimated relative L2 of \
+                 {:.2}: it seems to be a resume that has not restored them exactly. Check the dtype that they are saved in.",
+                Number(*distance)
+            );
+        }
+        Cause::GradientScale { factor, is_after_backward: true } => {
+            return format!(
+                "Backward agrees, and every gradient was multiplied by {:.4} before the optimizer. Check clipping, unscaling, \
+                 and any division by the number of microbatches or ranks.",
+                Number(*factor)
+            );
+        }
+        Cause::GradientScale { factor, is_after_backward: false } => {
+            return format!(
+                "Every gradient is {:.4} times the reference's. Check how the loss is reduced, and divided over microbatches \
+                 and ranks.",
+                Number(*factor)
+            );
+        }
         Cause::OtherHyperparameter => {
             "The optimizer was given another hyperparameter. Check its settings, the schedule, and what a resume restores."
         }
@@ -34,7 +72,7 @@ pub fn cause(found: &Cause) -> String {
              how it is updated, copied or called."
         }
         Cause::AfterLastStep => "Look at what the script does to its models after its last step.",
-        Cause::FactorOfRanks { factor, is_world_size } => {
+        Cause::FactorOfRanks { factor, is_world_size, .. } => {
             let ranks = if *is_world_size { "the world size" } else { "the size of a group of ranks" };
             return match factor {
                 1.0.. => format!("It is {factor:.2} times the reference, which is {ranks}: it is summed where it should be averaged."),
@@ -53,7 +91,7 @@ pub fn cause(found: &Cause) -> String {
             "Running statistics moved differently: the layer saw other batches, or ran more often, as under recomputation."
         }
         Cause::BeyondTolerance => "This is beyond --rtol and --atol. Without them, samerun says whether it is rounding.",
-        Cause::BeyondRounding => "Rounding cannot explain this. Look at the code that computes this tensor.",
+        Cause::BeyondRounding => "Rounding cannot explain this, and the logs do not tell why. Look at the code that computes this tensor.",
         Cause::BeyondDrift => "This jump is far above the drift that rounding had caused.",
         Cause::RoundingWithoutReason => {
             "The size is that of rounding, but the same program ran in the same environment, so no arithmetic was \
@@ -157,7 +195,7 @@ pub fn cause(found: &Cause) -> String {
         Cause::SplitChangesData { input } => return format!("The split changes the data itself: {input} differs."),
         Cause::SplitChangesRandomDraws { layer } => {
             return format!(
-                "The module {layer} draws random numbers, and each sample gets other ones under another split. That need not \
+                "The module {layer} draws random numbers, so dropout has other masks under another split. That need not \
                  harm training, but it hides other causes: turn dropout off and bisect again."
             );
         }
@@ -172,13 +210,62 @@ pub fn cause(found: &Cause) -> String {
                 "The auxiliary loss of the router {layer} balances the experts over each microbatch, not over the whole batch."
             );
         }
-        Cause::UnexplainedSplit => {
-            "No layer's output depends on the split, and no weighting of the microbatches gives the reference's \
-             gradient. Look for a loss that couples samples, or for work on the gradients between or after microbatches. \
-             If two runs at one size differ too, bisect without --microbatch-sizes."
+        Cause::LayerSeesPaddingOrSamples { layer } => {
+            return format!(
+                "The output of the module {layer} for one sample depends on how far its row is padded, or on the other samples \
+                 in its microbatch. Check that it masks the padding. To tell which, pad all rows to one length and bisect again."
+            );
+        }
+        Cause::UnexplainedSplit { agreeing, not_compared } => {
+            let next = match not_compared.is_empty() {
+                true => "Look for a loss that couples samples, or for work on the gradients between or after microbatches.".into(),
+                false => format!("These could not be compared, since their shapes depend on the split: {}.", listing(not_compared)),
+            };
+            return format!(
+                "The cause is unknown: {} agree under both splits, and no weighting of the microbatches gives the reference's \
+                 gradient. {next} If two runs at one size differ too, bisect without --microbatch-sizes.",
+                counted(*agreeing as u64, "output")
+            );
         }
     }
     .into()
+}
+
+fn drew(Parting { generator, step }: &Parting) -> String {
+    format!(
+        "Something drew from the generator {generator}, or seeded it, on one side only: it agreed at the end of step {}, and \
+         no longer in step {step}.",
+        step - 1
+    )
+}
+
+fn restore(lost: &Lost) -> String {
+    match lost {
+        Lost::Weights => {
+            "and this tensor is not what the reference had there. Check that the checkpoint holds it, in its own dtype, and \
+             that nothing changes it after loading."
+        }
+        Lost::OptimizerState => {
+            "and this state of the optimizer is not what the reference had there. Check how it is saved and loaded."
+        }
+        Lost::Optimizer => "without this state of the optimizer. Save optimizer.state_dict(), and load it.",
+        Lost::Hyperparameter => {
+            "with another hyperparameter. Save the scheduler after its step, and build it before you load it and the optimizer."
+        }
+        Lost::Schedule(counts) => return format!("and {}. Save scheduler.state_dict() after its step, and load it.", schedule(counts)),
+        Lost::Generator => {
+            "with this generator in another state. Save its state, and restore it last: building a model or iterating a \
+             DataLoader draws from it."
+        }
+        Lost::DataPosition => "with other data. Restore the position in the data set, and the generators that shuffle and augment it.",
+    }
+    .into()
+}
+
+pub(super) fn schedule(counts: &[Vec<i64>; 2]) -> String {
+    let [old, new] =
+        counts.each_ref().map(|side| side.iter().map(i64::to_string).collect::<Vec<_>>().join(", "));
+    format!("its scheduler then stood at step {new}, where the reference's stood at {old}")
 }
 
 fn against(factor: f64) -> String {
@@ -195,7 +282,7 @@ fn rounding(splits: Option<[u32; 2]>, settings: &[SettingDifference]) -> String 
     let settings = settings.iter().map(|setting| format!("{} ({})", setting.name, change(setting)));
     let changes: Vec<_> = split.into_iter().chain(settings).collect();
     let origin = match changes.len() {
-        0 => "The environments agree, so the code changed or an operator is not deterministic.".into(),
+        0 => "No version, file or flag that the logs know has changed, so the script did or an operator is not deterministic.".into(),
         1..=3 => format!("What changed: {}.", changes.join(", ")),
         count => format!("What changed: {}, and {} more.", changes[..3].join(", "), count - 3),
     };

@@ -11,11 +11,13 @@ pub fn place(location: &Location, ranks: Option<u32>) -> String {
         step if location.phase == Some(Phase::Final) => {
             format!("the end, after step {}", step.saturating_sub(1))
         }
+        step @ 1.. if location.phase == Some(Phase::Init) => format!("the resume before step {step}"),
         step => format!("step {step}"),
     }];
     parts.extend((ranks > Some(1)).then(|| format!("rank {}", location.rank)));
     parts.extend(location.microbatch.filter(|&index| index > 0).map(|index| format!("microbatch {index}")));
-    parts.extend(location.phase.filter(|&phase| phase != Phase::Final).map(|phase| phase.to_string()));
+    let is_said = |phase| phase == Phase::Final || (phase == Phase::Init && location.step > 0);
+    parts.extend(location.phase.filter(|&phase| !is_said(phase)).map(|phase| phase.to_string()));
     parts.extend(
         location.group.iter().filter(|group| *group != "other").map(|group| format!("group {group}")),
     );
@@ -24,7 +26,7 @@ pub fn place(location: &Location, ranks: Option<u32>) -> String {
 
 /// What was seen, starting with the tensor's name.
 pub fn location(location: &Location) -> String {
-    let name = location.tensor.as_deref().unwrap_or_default();
+    let name = named(location).unwrap_or_default();
     let text = match &location.detail {
         Detail::OnlyIn(side) => format!("{name}: only the {} has it", super::side(*side)),
         Detail::Form(forms) => format!("{name}: {}", super::change_of_form(forms)),
@@ -75,6 +77,18 @@ pub fn location(location: &Location) -> String {
     }
 }
 
+/// A module of an `nn.Sequential` has a number for a name, which would read as a count.
+fn named(Location { tensor, class, phase, .. }: &Location) -> Option<String> {
+    let name = tensor.as_deref()?;
+    let class = class.as_ref().map(|class| format!(" ({class})")).unwrap_or_default();
+    let is_output = !class.is_empty() || (*phase == Some(Phase::Forward) && name.parse::<u64>().is_ok());
+    Some(match name.strip_suffix(".grad") {
+        _ if !is_output => name.into(),
+        Some(module) => format!("the gradient of the output of module {module}{class}"),
+        None => format!("the output of module {name}{class}"),
+    })
+}
+
 fn sum(kind: SumKind, [old, new]: [f64; 2]) -> String {
     let name = match kind {
         SumKind::Inputs => "inputs",
@@ -96,11 +110,12 @@ fn mismatch(Mismatch { kind, module, operator, backward_of, source, .. }: &Misma
     let source = part(", at ", source);
     match kind {
         MismatchKind::Audited => {
-            let place = part("", operator) + &part(" of ", backward_of) + &part(" in ", module);
+            let place = part("", operator) + &part(" of ", backward_of) + &part(" in the module ", module);
             format!("{place}{source}: one run gave other bits than all further runs on the same inputs")
         }
         _ => {
-            let what = module.as_deref().unwrap_or("a checkpointed function");
+            let what =
+                module.as_ref().map_or("a checkpointed function".into(), |own| format!("the module {own}"));
             format!("{what}{source}: checkpointing has recomputed other bits than the forward pass had")
         }
     }
@@ -108,12 +123,13 @@ fn mismatch(Mismatch { kind, module, operator, backward_of, source, .. }: &Misma
 
 fn values(location: &Location, ValueChange { role, is_float, size }: &ValueChange) -> String {
     let role = super::role(role);
-    let name = location.tensor.clone().unwrap_or_else(|| format!("one of the {role}"));
+    let name = named(location).unwrap_or_else(|| format!("one of the {role}"));
     let what =
         location.element.as_ref().map_or(" differs".into(), |index| element(location, index, *is_float));
     let over =
         if location.measured_over == Some(Scope::Role) { format!(" over all {role}") } else { String::new() };
     let size = match *size {
+        Size::Zeroed => "; the run has only zeros".into(),
         _ if !is_float => String::new(),
         Size::Unknown => String::new(),
         Size::Relative(relative) => format!("; relative L2{over} {:.2}", Number(relative)),

@@ -73,7 +73,8 @@ pub fn setting_values(difference: &SettingDifference) -> [String; 2] {
 
 /// `reference → run`
 pub fn change(difference: &SettingDifference) -> String {
-    setting_values(difference).join(" → ")
+    let since = difference.from_step.map(|step| format!(" from step {step} on"));
+    setting_values(difference).join(" → ") + &since.unwrap_or_default()
 }
 
 /// The first few of these names, each once, and how many more there are.
@@ -130,6 +131,7 @@ pub fn concern(concern: &Concern) -> String {
             format!("{} is {:.3}, above {limit}", named(metric, "the gradient norm"), Number(*norm))
         }
         Concern::Spike(found) => spike(found),
+        Concern::OtherSchedule(counts) => format!("the run has resumed, and {}", cause::schedule(counts)),
     }
 }
 

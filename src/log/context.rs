@@ -1,0 +1,60 @@
+//! What a log keeps to explain a difference. None of it is a difference by itself.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Settings, Step};
+
+/// The circumstances of one step.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Context {
+    /// A checksum of each global generator's state at the end of the step.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub generators: BTreeMap<String, u32>,
+    /// How often each scheduler of the learning rate has been stepped, in rising order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub schedule: Vec<i64>,
+    /// The entries of the header's environment that have changed since.
+    #[serde(skip_serializing_if = "Settings::is_empty")]
+    pub flags: Settings,
+    /// What a process began with, on the first step of a resume, and on a step 0 whose optimizer had state.
+    #[serde(skip)]
+    pub restored: Option<Arc<Step>>,
+}
+
+impl Context {
+    /// Whether a log has nothing to write of it, beside what was restored.
+    pub(super) fn is_blank(&self) -> bool {
+        self.generators.is_empty() && self.schedule.is_empty() && self.flags.is_empty()
+    }
+}
+
+/// The code that a script ran, beyond its own file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Code {
+    /// The version of each distribution that it imported.
+    pub packages: BTreeMap<String, String>,
+    /// A hash of each module that it imported from elsewhere than an installed distribution.
+    pub files: BTreeMap<String, String>,
+    pub git_commit: Option<String>,
+    /// The class of each module whose name is a mere number.
+    pub classes: BTreeMap<String, String>,
+    /// The words of the command under `record`, unless they may hold a secret.
+    pub command: Option<Vec<String>>,
+}
+
+impl Code {
+    pub fn is_unknown(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// The class of the module that has this output, or the gradient of that.
+    pub fn class_of(&self, tensor: &str) -> Option<String> {
+        let output = tensor.strip_suffix(".grad").unwrap_or(tensor);
+        self.classes.get(output.split(['#', '[']).next()?).cloned()
+    }
+}
