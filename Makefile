@@ -9,13 +9,15 @@ export LIBTORCH_USE_PYTORCH := 1
 TORCH := $(VENV)/.installed-torch
 TOOLS := $(VENV)/.installed-tools-$(firstword $(shell cksum requirements-dev.txt))
 FRAMEWORKS := $(VENV)/frameworks-$(firstword $(shell cksum requirements-frameworks.txt))
+# The wheel needs no PyTorch, so its tools have an environment of their own.
+WHEEL_TOOLS := $(dir $(VENV))wheel-$(firstword $(shell cksum requirements-wheel.txt))
 SAMERUN := target/release/samerun
 DEMO_LOG := target/demo.jsonl
 
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo package golden test test-frameworks lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding stress
+.PHONY: build demo package wheel check-wheel chromium linters golden test test-frameworks lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding stress
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -38,7 +40,26 @@ package: $(TOOLS)
 	$(VENV)/bin/maturin build --release --out target/wheels
 	$(VENV)/bin/python -m pip install --force-reinstall target/wheels/*.whl
 
-test: package
+# One wheel for Python 3.10 and later. Zig links it against glibc 2.17, whatever this machine has.
+wheel: $(WHEEL_TOOLS)/.installed
+	rm -rf dist
+	PATH="$(WHEEL_TOOLS)/bin:$$PATH" maturin build --release --zig --compatibility manylinux2014 --out dist
+	$(WHEEL_TOOLS)/bin/auditwheel show dist/*.whl | tr '\n' ' ' | grep -E 'platform tag: +"manylinux_2_17_'
+
+# Installs that wheel, and then this commit by its git URL, and runs the README's example outside the checkout.
+check-wheel: wheel $(TORCH)
+	ci/check-install $(VENV) dist/*.whl
+	ci/check-install $(VENV) "git+file://$(CURDIR)@$$(git rev-parse HEAD)"
+
+# The tests of the HTML page look at it in a browser.
+chromium:
+	@ci/install-chromium
+
+linters:
+	cargo fmt --version || rustup component add rustfmt
+	cargo clippy --version || rustup component add clippy
+
+test: package chromium
 	cargo test $(CARGO_FLAGS)
 	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4
 
@@ -46,7 +67,7 @@ test: package
 test-frameworks: package $(FRAMEWORKS)
 	PYTHONPATH=$(FRAMEWORKS) $(VENV)/bin/pytest -m frameworks
 
-lint: $(TOOLS)
+lint: $(TOOLS) linters
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check fuzz/fuzz_targets/*.rs
 	cargo clippy $(CARGO_FLAGS) --all-targets --workspace -- -D warnings
@@ -93,6 +114,11 @@ $(TORCH):
 
 $(TOOLS): $(TORCH)
 	$(VENV)/bin/python -m pip install torch==$(TORCH_VERSION) -r requirements-dev.txt
+	touch $@
+
+$(WHEEL_TOOLS)/.installed:
+	$(PYTHON) -m venv $(WHEEL_TOOLS)
+	$(WHEEL_TOOLS)/bin/python -m pip install -r requirements-wheel.txt
 	touch $@
 
 $(FRAMEWORKS): | $(TOOLS)

@@ -31,7 +31,7 @@ class Case(NamedTuple):
     against: str = "none"
 
 
-CLIPPING = ("clip_grad_norm_",)
+CLIPPING = ("clip_grad_norm_", "clip_grads_with_norm_")
 BUGS = [
     *(Case(PLAIN, f"resume-{lost}", "restore") for lost in ("bfloat16", "zeroed", "no-optimizer", "data")),
     *(Case(PLAIN, f"resume-no-{lost}", "restore") for lost in ("scheduler", "generator")),
@@ -58,7 +58,17 @@ BUGS = [
     Case(TRAINER, "split-dropout", "rng", ("transformer.drop",)),
 ]
 # These were written after the code, which was not tuned on them.
-HELD_OUT: list[Case] = []
+HELD_OUT = [
+    *(Case(PLAIN, f"resume-{lost}", "restore") for lost in ("fresh-bias", "step-count")),
+    Case(PLAIN, "vocabulary", "data"),
+    Case(PLAIN, "temperature", "unknown"),
+    Case(PLAIN, "averaged-twice", "gradient-scale"),
+    Case(PLAIN, "preview", "rng"),
+    Case(PLAIN, "left-in-eval", "unknown", ("layers.2",)),
+    Case(TRAINER, "resume-no-generator", "restore"),
+    Case(TRAINER, "data-seed", "data"),
+    Case(TRAINER, "beta", "hyperparameter"),
+]
 HARMLESS = [
     *(Case(PLAIN, name, None) for name in ("resume", "logging", "own-generator", "forked-evaluation")),
     *(Case(PLAIN, name, None) for name in ("checkpointing", "foreach", "split")),

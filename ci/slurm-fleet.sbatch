@@ -14,9 +14,9 @@ mkdir "$logs" || exit 2
 # A task that fails must not stop the others.
 srun --kill-on-bad-exit=0 --wait=0 --label samerun train "$@" --generate-log "$logs/run.jsonl"
 trained=$?
-samerun vote "$logs" --html "$logs.html" --junit "$logs.xml" || exit
+samerun vote "$logs" --expect "$SLURM_NTASKS" --html "$logs.html" --junit "$logs.xml" || exit
 
-# A task that could not start has left no log to vote with.
+# A task can fail after its log is whole.
 if [ $trained -ne 0 ]; then
   echo "The logs agree, but a task failed: its error is above, after its rank." >&2
   exit 2

@@ -42,7 +42,7 @@ pub fn own_log(bytes: &[u8], reference: &[u8]) -> Option<()> {
 }
 
 pub fn foreign_log(bytes: &[u8]) {
-    let read = |bytes: &[u8]| match Log::new(Cursor::new(bytes.to_vec()), "log".into()) {
+    let read = |bytes: &[u8]| match Log::new(Cursor::new(bytes.to_vec()), "log".into(), &Default::default()) {
         Ok(Log::Foreign(nodes)) => nodes,
         _ => Vec::new(),
     };

@@ -217,6 +217,8 @@ def _recording(
             sink.disown()
     if recording.report is not None and not recording.report.passed:
         raise CheckFailed(recording.report)
+    if recording.report is not None and recording.report.data["run"]["replaced"]:
+        print(f"samerun: {recording.report}", file=sys.stderr)
     if clean_exit is not None:
         raise clean_exit
 
@@ -245,6 +247,7 @@ def compare(
     metrics: Mapping[str, str] | None = None,
     allow_drift: bool = False,
     rename: Mapping[str, str] | None = None,
+    step_from: str | None = None,
 ) -> Report:
     """Compares two logs, as `samerun compare` does. `metrics` maps the reference's names to the run's."""
     pairs = list((metrics or {}).items())
@@ -258,5 +261,6 @@ def compare(
         metrics=pairs,
         allow_drift=allow_drift,
         rename=list((rename or {}).items()),
+        step_from=step_from,
     )
     return parse(_native.compare(reference, run, options))

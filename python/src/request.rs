@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use samerun::compare::{MetricPair, Options, Tolerance};
 use samerun::launch::Hello;
+use samerun::log::import::Hints;
 use samerun::log::{Code, Header, ParameterGroup, Settings};
 use samerun::record::precision::Arithmetic;
 use serde::Deserialize;
@@ -21,12 +22,23 @@ pub struct Comparing {
     metrics: Vec<(String, String)>,
     #[serde(default)]
     rename: Vec<(String, String)>,
+    step_from: Option<String>,
 }
 
 impl Comparing {
     pub fn parse(json: &str) -> Result<Options> {
-        let Self { allow_rounding, allow_drift, steps, ignore, keep_going, rtol, atol, metrics, rename } =
-            serde_json::from_str(json)?;
+        let Self {
+            allow_rounding,
+            allow_drift,
+            steps,
+            ignore,
+            keep_going,
+            rtol,
+            atol,
+            metrics,
+            rename,
+            step_from,
+        } = serde_json::from_str(json)?;
         let allow_rounding = allow_rounding || allow_drift;
         ensure!(rtol.into_iter().chain(atol).all(|limit| limit >= 0.0), "rtol and atol must be at least 0");
         ensure!(
@@ -44,6 +56,7 @@ impl Comparing {
             allow_drift,
             keep_going,
             tolerance: Tolerance::new(rtol, atol),
+            hints: Hints { step_from: step_from.map(Into::into), wants_costs: !metrics.is_empty() },
             metrics: metrics.into_iter().map(|(reference, run)| MetricPair { reference, run }).collect(),
             renames: rename.iter().map(|(old, new)| format!("{old}={new}").parse()).collect::<Result<_>>()?,
             ..Options::default()

@@ -32,7 +32,7 @@ def test_vote_names_the_task_of_torchrun_that_flipped_a_bit(shell):
 
 @pytest.mark.parametrize(
     ("ranks", "flags", "exit_code"),
-    [("0 1 2", [], 0), ("0 1 2", ["--inject", "bit-flip@2,rank=1"], 1), ("0 1 1 2", [], 2)],
+    [("0 1 2", [], 0), ("0 1 2", ["--inject", "bit-flip@2,rank=1"], 1), ("0 1 1 2", [], 2), ("0 2", [], 2)],
 )
 def test_the_slurm_job_passes_only_if_every_task_ran_and_agreed(shell, ranks, flags, exit_code):
     srun = shell.folder / "srun"
@@ -43,7 +43,11 @@ def test_the_slurm_job_passes_only_if_every_task_ran_and_agreed(shell, ranks, fl
         done
         exit ${{status:-0}}""")
     srun.chmod(0o755)
-    variables = {"PATH": f"{shell.folder}:{BINARY.parent}:/usr/bin:/bin", "SLURM_JOB_ID": "7"}
+    variables = {
+        "PATH": f"{shell.folder}:{BINARY.parent}:/usr/bin:/bin",
+        "SLURM_JOB_ID": "7",
+        "SLURM_NTASKS": "3",
+    }
     job = subprocess.run([CI / "slurm-fleet.sbatch", *TRAIN, *flags], cwd=shell.folder, env=variables)
     assert job.returncode == exit_code
     assert (shell.folder / "samerun-7.html").exists()

@@ -47,7 +47,7 @@ onload = () => {
 
 def look(folder, is_dark=False):
     browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    assert browser, "these tests need Chromium; install it, as .ci/run does"
+    assert browser, "these tests need Chromium; make test installs it"
     page = html.escape((folder / "page.html").read_text())
     (folder / "parent.html").write_text(
         f'<meta charset="utf-8">{MEASURE}<iframe width="1000" height="800" srcdoc="{page}"></iframe>'

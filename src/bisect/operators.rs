@@ -11,8 +11,19 @@ use serde::Deserialize;
 
 use super::reruns::read_trace;
 use super::{Blame, Operator};
-use crate::log::Step;
+use crate::log::{Phase, Step};
 use crate::verdict::{Location, Side};
+
+/// These only put samples together. If a batch differs through them, other samples were chosen.
+const COLLATING: [&str; 7] = [
+    "aten.copy_",
+    "aten.stack",
+    "aten.cat",
+    "aten.full",
+    "aten.new_full",
+    "aten.fill_",
+    "aten.constant_pad_nd",
+];
 
 /// One line of a trace, as `_operators.py` writes it.
 #[derive(Deserialize)]
@@ -47,18 +58,20 @@ pub struct Trace {
     calls: Vec<Call>,
     /// The digest of the tensor that differs.
     target: Option<String>,
+    is_target_data: bool,
 }
 
 impl Trace {
     pub fn read(log: &Path, rank: u32) -> Result<Self> {
-        Ok(Self { calls: read_trace(log, rank)?, target: None })
+        Ok(Self { calls: read_trace(log, rank)?, target: None, is_target_data: false })
     }
 
     pub fn aimed_at(self, step: &Step, location: &Location) -> Self {
         let mut tensors = step.layout.slots.iter().zip(step.detail.iter().flatten());
         let place = (location.phase, location.microbatch, location.tensor.as_ref());
         let found = tensors.find(|(slot, _)| (Some(slot.phase), slot.microbatch, Some(&slot.name)) == place);
-        Self { target: found.map(|(_, fingerprint)| format!("{:016x}", fingerprint.digest())), ..self }
+        let target = found.map(|(_, fingerprint)| format!("{:016x}", fingerprint.digest()));
+        Self { target, is_target_data: location.phase == Some(Phase::Data), ..self }
     }
 
     /// The calls that made the target from values which `other` has too, earliest first.
@@ -99,19 +112,31 @@ impl Trace {
         while let Some(index) = open.pop_last() {
             open.extend(&parents[index]);
             let call = &self.calls[index];
-            if !call.is_transparent && call.inputs.iter().all(|input| known.contains(digest(input))) {
+            // A call that writes a part of a tensor may be the same on both sides, though the rest is not.
+            let is_innocent = || {
+                call.is_transparent
+                    || (self.is_target_data && COLLATING.contains(&call.name.as_str()))
+                    || other
+                        .calls_like(call)
+                        .any(|like| like.outputs.iter().map(digest).eq(call.outputs.iter().map(digest)))
+            };
+            if call.inputs.iter().all(|input| known.contains(digest(input))) && !is_innocent() {
                 origins.insert(0, call);
             }
         }
         origins
     }
 
+    fn calls_like<'a>(&'a self, call: &'a Call) -> impl Iterator<Item = &'a Call> {
+        self.calls.iter().filter(move |other| {
+            (&other.name, &other.arguments, other.is_evaluation)
+                == (&call.name, &call.arguments, call.is_evaluation)
+                && other.inputs.iter().map(digest).eq(call.inputs.iter().map(digest))
+        })
+    }
+
     fn has_call_like(&self, call: &Call) -> bool {
-        let is_like = |other: &Call| other.inputs.iter().map(digest).eq(call.inputs.iter().map(digest));
-        self.calls
-            .iter()
-            .filter(|other| other.is_evaluation == call.is_evaluation)
-            .any(|other| (&other.name, &other.arguments) == (&call.name, &call.arguments) && is_like(other))
+        self.calls_like(call).next().is_some()
     }
 
     fn count(&self, like: &Call) -> usize {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use super::advice;
+use super::flags::ReadingFlags;
 use super::invocation::Invocation;
 use super::unused::{GUARD_FLAGS, warn_of_unused};
 use crate::checkpoint::Checkpoint;
@@ -28,10 +29,15 @@ pub struct Arguments {
     #[arg(from_global)]
     html: Option<PathBuf>,
     #[command(flatten)]
+    reading: ReadingFlags,
+    #[command(flatten)]
     guards: Guards,
 }
 
-pub fn run(Arguments { file, range, html, guards }: &Arguments, typed: &Invocation) -> Result<Report> {
+pub fn run(
+    Arguments { file, range, html, reading, guards }: &Arguments,
+    typed: &Invocation,
+) -> Result<Report> {
     if Checkpoint::is_one(file) {
         ensure!(
             range.is_none(),
@@ -40,7 +46,7 @@ pub fn run(Arguments { file, range, html, guards }: &Arguments, typed: &Invocati
         warn_of_unused(typed, &GUARD_FLAGS, "on a checkpoint");
         return Ok(Report::of_checkpoint_check(&check_checkpoint(&Checkpoint::open(file)?)?));
     }
-    let log = match Log::open(file)? {
+    let log = match Log::open(file, &reading.hints(false))? {
         Log::Own(log) => *log,
         Log::Foreign(nodes) => {
             ensure!(range.is_none(), "--range needs a samerun log, which has the size of every tensor");

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::advice::Advisor;
-use super::flags::ComparisonFlags;
+use super::flags::{ComparisonFlags, ReadingFlags};
 use super::invocation::Invocation;
 use super::unused::warn_of_unused;
 use crate::checkpoint::Checkpoint;
@@ -26,11 +26,14 @@ pub struct Arguments {
     #[arg(long, value_name = "A=B", help_heading = "Comparison")]
     metric: Vec<MetricPair>,
     #[command(flatten)]
+    reading: ReadingFlags,
+    #[command(flatten)]
     comparison: ComparisonFlags,
 }
 
 pub fn run(arguments: Arguments, typed: &Invocation) -> Result<Report> {
-    let options = Options { metrics: arguments.metric, ..arguments.comparison.options() };
+    let hints = arguments.reading.hints(!arguments.metric.is_empty());
+    let options = Options { metrics: arguments.metric, hints, ..arguments.comparison.options() };
     let paths = [&arguments.reference, &arguments.run];
     if paths.iter().any(|path| Checkpoint::is_one(path)) {
         let [reference, run] = [Checkpoint::open(paths[0])?, Checkpoint::open(paths[1])?];

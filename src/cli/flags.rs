@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use crate::compare::{Options, Tolerance};
 use crate::health::Guards;
+use crate::log::import::{Hints, StepFrom};
 use crate::pattern::{Pattern, Rename};
 use crate::record::{GroupRule, Recording};
 use crate::session::Plan;
@@ -70,6 +71,21 @@ impl ComparisonFlags {
             || !self.rename.is_empty()
             || self.keep_going
             || self.rtol.or(self.atol).is_some()
+    }
+}
+
+/// How to read another tool's log.
+#[derive(clap::Args)]
+pub struct ReadingFlags {
+    /// In console output, take the step from the field with this name. Pass `fraction` for a count such as 12/100, or
+    /// `order` to count the lines [default: found from the log]
+    #[arg(long, value_name = "NAME")]
+    step_from: Option<StepFrom>,
+}
+
+impl ReadingFlags {
+    pub fn hints(&self, wants_costs: bool) -> Hints {
+        Hints { step_from: self.step_from.clone(), wants_costs }
     }
 }
 

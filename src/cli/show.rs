@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::flags::ReadingFlags;
 use crate::log::Log;
 use crate::report::overview::{LogOverview, ScalarsOverview, StepOverview};
 use crate::report::{Document, Format, csv};
@@ -18,10 +19,12 @@ pub struct Arguments {
     /// List this step's tensors in the order of execution
     #[arg(long, value_name = "N")]
     step: Option<u64>,
+    #[command(flatten)]
+    reading: ReadingFlags,
 }
 
-pub fn run(Arguments { log, step }: &Arguments, format: Format) -> Result<Document> {
-    Ok(match (Log::open(log)?, *step) {
+pub fn run(Arguments { log, step, reading }: &Arguments, format: Format) -> Result<Document> {
+    Ok(match (Log::open(log, &reading.hints(step.is_some() || format == Format::Csv))?, *step) {
         (Log::Own(reader), _) if format == Format::Csv => {
             csv::write(log, *reader, *step, std::io::stdout().lock())?;
             Document::listing(Vec::new(), &(), true)

@@ -1,12 +1,13 @@
 //! `samerun train`
 
 mod model_flags;
+mod reruns;
 pub mod settings;
 mod superbench;
-mod twins;
+mod superbench_flags;
 
 use std::num::NonZeroU64;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -19,11 +20,12 @@ use super::flags::{LogFlags, at_least_one};
 use super::invocation::Invocation;
 use super::launcher::Task;
 use super::unused;
-use crate::log::{Number, check_path};
+use crate::log::{Number, Reader, check_path};
 use crate::report::Report;
 use crate::session::Timing;
 use crate::train::{Config, Fault, Job, Resume, Saving, train};
 use settings::TrainFlags;
+use superbench_flags::SuperbenchFlags;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -66,6 +68,8 @@ pub struct Arguments {
     unrecorded: bool,
     #[command(flatten)]
     logs: LogFlags,
+    #[command(flatten)]
+    superbench: SuperbenchFlags,
 }
 
 impl Arguments {
@@ -90,16 +94,25 @@ impl Arguments {
 
 pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
     arguments.narrow_to_task()?;
+    arguments.superbench.check(typed)?;
     let logs = &arguments.logs;
     let mut plan = logs.plan()?;
     let resume = arguments.resume.as_deref().map(Resume::open).transpose()?;
     let reference = plan.check()?.map(|header| header.config_of::<Config>("train")).transpose()?;
+    let reference =
+        reference.zip(logs.compare_log.as_deref()).map(|(config, log)| (as_far_as_it_ran(config, log), log));
     let resumed = resume.as_ref().map(|resume| resume.config.clone()).zip(arguments.resume.as_deref());
     let mut config = match &arguments.config_json {
         Some(json) => serde_json::from_str(json)?,
-        None => arguments.settings.resolve(reference.zip(logs.compare_log.as_deref()).or(resumed))?,
+        None => arguments.settings.resolve(reference.or(resumed))?,
     };
     logs.override_recording(&mut config.recording);
+    arguments.superbench.apply(&mut config, logs.compare_log.is_some());
+    let repeats = arguments.superbench.run_count.get() - 1;
+    ensure!(
+        repeats == 0 || arguments.resume.is_none() || arguments.resume != arguments.save_checkpoint,
+        "each of the --run-count runs resumes from the same checkpoint, so save the new one under another name"
+    );
     if let Some(resume) = &resume {
         plan.options.steps.first.get_or_insert(resume.step.saturating_add(1));
     }
@@ -122,8 +135,13 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
     unused::warn_before_run(typed, logs, &also_used);
     unused::warn_of_settings(typed, &config);
 
-    let twins = logs.calibrate.then(|| twins::run(&config, arguments.resume.as_deref())).transpose()?;
+    let twins = logs.calibrate.then(|| reruns::twins(&config, arguments.resume.as_deref())).transpose()?;
     plan.twins = twins.as_ref().map(|logs| logs.twins.clone());
+    // Later runs need a log to be held to.
+    let scratch = (repeats > 0 && plan.generate.is_none() && plan.compare.is_none())
+        .then(tempfile::tempdir)
+        .transpose()?;
+    plan.generate = plan.generate.or(scratch.as_ref().map(|folder| folder.path().join("first.jsonl")));
     let interrupted = stop_on_signals()?;
     let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left")?;
     let progress =
@@ -149,9 +167,18 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
             progress.set_message(format!("loss {loss:.4}"));
         }
         progress.set_position(step.number);
+        if let Some(line) = arguments.superbench.line(step) {
+            progress.suspend(|| super::say(&line));
+        }
         ensure!(!interrupted.load(Ordering::Relaxed), "interrupted by a signal after step {}", step.number);
         Ok(())
     })?;
+
+    if let Some(reference) = plan.compare.as_ref().or(plan.generate.as_ref()).filter(|_| repeats > 0) {
+        progress.finish_and_clear();
+        run = reruns::repeat(run, repeats, &config, arguments.resume.as_deref(), reference, &plan.options)?;
+        run.facts.log.take_if(|_| scratch.is_some());
+    }
 
     let step_ms = (timed.0 > 0).then(|| timed.1 / timed.0 as f64);
     let timing = step_ms.map(|step_ms| Timing {
@@ -169,6 +196,15 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
     }
     let next = Advisor::of_live_run(typed).after_run(&run, logs.compare_log.as_deref());
     Ok(Report::of_run(&run).with_next(next))
+}
+
+/// A reference that `--duration` has ended holds fewer steps than its settings name.
+fn as_far_as_it_ran(config: Config, log: &Path) -> Config {
+    let last_step = || {
+        let mut reader = Reader::open(log).ok()?;
+        NonZeroU64::new(std::iter::from_fn(|| reader.next_step().ok()?).last()?.number)
+    };
+    Config { num_steps: config.duration.and_then(|_| last_step()).unwrap_or(config.num_steps), ..config }
 }
 
 /// The first signal lets the step and the log end properly; a second does not wait.

@@ -15,7 +15,7 @@ pub fn compare_files(
     run: &Path,
     options: &Options,
 ) -> Result<(Comparison, Option<String>)> {
-    match (Log::open(reference)?, Log::open(run)?) {
+    match (Log::open(reference, &options.hints)?, Log::open(run, &options.hints)?) {
         (Log::Own(reference_log), Log::Own(run_log)) => {
             ensure!(options.metrics.is_empty(), CompareError::MetricOfOwnLogs);
             let source = reference_log.header().source.clone();

@@ -23,6 +23,11 @@ impl Logs {
         [Ok(first)].into_iter().chain(others).collect::<Result<_>>().map(Self)
     }
 
+    /// `logs` are in the order of their ranks, and there is at least one.
+    pub fn of_all_ranks(logs: Vec<Reader>) -> Self {
+        Self(logs)
+    }
+
     pub fn header(&self) -> &Header {
         self.0[0].header()
     }

@@ -32,7 +32,7 @@ pub use checkpoints::{CheckpointComparison, compare_checkpoints};
 pub use error::CompareError;
 pub use files::compare_files;
 pub use limits::rounding_limit;
-pub use live::{LiveComparison, Progress, compare_logs};
+pub use live::{LiveComparison, Progress, compare_all, compare_logs};
 pub use logs::Logs;
 pub use options::{MetricPair, Options, Tolerance};
 pub use ranks::compare_sets;

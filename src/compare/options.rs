@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use anyhow::{Error, Result, ensure};
 
+use crate::log::import::Hints;
 use crate::pattern::{Pattern, Rename};
 use crate::verdict::StepRange;
 
@@ -30,6 +31,8 @@ pub struct Options {
     pub tolerance: Option<Tolerance>,
     /// Metrics of other tools' logs that are the same under two names.
     pub metrics: Vec<MetricPair>,
+    /// How to read other tools' logs.
+    pub hints: Hints,
     /// Whether to keep what the HTML page draws.
     pub trace: bool,
 }

@@ -9,7 +9,8 @@ use crate::log::{Code, Header, Settings, Step};
 use crate::verdict::SettingDifference;
 
 /// These change what is recorded, or on which of several equal devices, but never the arithmetic.
-const INERT_CONFIG: [&str; 12] = [
+const INERT_CONFIG: [&str; 13] = [
+    "duration",
     "guard",
     "sampling",
     "health",

@@ -56,6 +56,7 @@ fn check_scalars(log: &Scalars, guards: Guards, is_traced: bool) -> Check {
 
     let mut gaps = Vec::from_iter(results.is_empty().then_some(Gap::NoMetricToCheck));
     gaps.extend(log.unread.iter().cloned().map(Gap::UnreadInLog));
+    gaps.extend(Gap::of_numbering(log));
     gaps.push(Gap::ScalarsOnly);
     gaps.extend(loss.is_none().then_some(Gap::CourseOfLoss));
     let outcome = Outcome::of(Evidence {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::import::{self, Scalars, tensorboard};
+use super::import::{self, Hints, Scalars};
 use super::{Reader, compression};
 
 /// Enough for a byte-order mark and the start of a header, in UTF-16 too.
@@ -19,27 +19,29 @@ pub enum Log {
 }
 
 impl Log {
-    /// Opens a file, or a folder of TensorBoard events.
-    pub fn open(path: &Path) -> Result<Self> {
+    /// Opens a file, a folder of TensorBoard events, or a run of MLflow.
+    pub fn open(path: &Path, hints: &Hints) -> Result<Self> {
         let name = path.display().to_string();
         if path.is_dir() {
-            let scalars = tensorboard::read_folder(path).with_context(|| format!("cannot read {name}"))?;
-            return Ok(Self::Foreign(vec![scalars]));
+            return Ok(Self::Foreign(vec![
+                import::read_folder(path).with_context(|| format!("cannot read {name}"))?,
+            ]));
         }
-        Self::from_plain(compression::open(path)?, name)
+        Self::from_plain(compression::open(path)?, name, hints)
     }
 
     /// Reads a log from anywhere. Messages call it `name`.
-    pub fn new(input: impl Read + Send + 'static, name: String) -> Result<Self> {
-        Self::from_plain(compression::decompress(input).with_context(|| format!("cannot read {name}"))?, name)
+    pub fn new(input: impl Read + Send + 'static, name: String, hints: &Hints) -> Result<Self> {
+        let input = compression::decompress(input).with_context(|| format!("cannot read {name}"))?;
+        Self::from_plain(input, name, hints)
     }
 
-    fn from_plain(input: compression::Input, name: String) -> Result<Self> {
+    fn from_plain(input: compression::Input, name: String, hints: &Hints) -> Result<Self> {
         let cannot_read = || format!("cannot read {name}");
         let (start, input) = compression::peek(input, SNIFFED).with_context(cannot_read)?;
         if Reader::recognises(&start) {
             return Ok(Self::Own(Box::new(Reader::new(input, name)?)));
         }
-        Ok(Self::Foreign(import::read(&start, input, &name).with_context(cannot_read)?))
+        Ok(Self::Foreign(import::read(&start, input, &name, hints).with_context(cannot_read)?))
     }
 }

@@ -70,7 +70,7 @@ pub fn write(log: &Path, mut reader: Reader, only_step: Option<u64>, out: impl W
 /// Another tool's log. The columns of several nodes are named `NODE - METRIC`.
 pub fn write_scalars(nodes: &[Scalars], only_step: Option<u64>, out: impl Write) -> Result<()> {
     let mut columns = vec!["step".to_owned()];
-    let mut rows = BTreeMap::<u64, Vec<(usize, f64)>>::new();
+    let mut rows = BTreeMap::<u64, Vec<(usize, String)>>::new();
     for node in nodes {
         let prefix = node
             .host
@@ -80,7 +80,8 @@ pub fn write_scalars(nodes: &[Scalars], only_step: Option<u64>, out: impl Write)
             .unwrap_or_default();
         for series in &node.series {
             for point in series.latest().filter(|point| only_step.is_none_or(|only| only == point.step)) {
-                rows.entry(point.step).or_default().push((columns.len(), point.value));
+                let text = node.hash(point).map_or_else(|| Number(point.value).to_string(), escape::cell);
+                rows.entry(point.step).or_default().push((columns.len(), text));
             }
             columns.push(escape::cell(&format!("{prefix}{}", series.name)));
         }
@@ -90,7 +91,7 @@ pub fn write_scalars(nodes: &[Scalars], only_step: Option<u64>, out: impl Write)
     for (step, values) in rows {
         let mut row = vec![String::new(); columns.len()];
         row[0].extend((step != UNDATED).then(|| step.to_string()));
-        values.into_iter().for_each(|(column, value)| row[column] = Number(value).to_string());
+        values.into_iter().for_each(|(column, text)| row[column] = text);
         out.write_record(&row)?;
     }
     Ok(out.flush()?)

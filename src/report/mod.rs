@@ -102,8 +102,7 @@ impl Report {
         self.body.extend_from_slice(&self.warnings);
     }
 
-    /// Lists what differs in the settings, and what was left out.
-    fn add_context(&mut self) {
+    fn add_differences(&mut self) {
         let differences = &self.view.differences;
         if !differences.is_empty() {
             self.body.push("Settings that differ (reference → run):".into());
@@ -112,6 +111,11 @@ impl Report {
             };
             self.body.extend(indented(shortened(differences.iter().map(line))));
         }
+    }
+
+    /// Lists what differs in the settings, and what was left out.
+    fn add_context(&mut self) {
+        self.add_differences();
         if !self.view.not_compared.is_empty() {
             let is_check = self.outcome.evidence().question == Question::IsHealthy;
             self.body.push(if is_check { "Not checked:" } else { "Not compared:" }.into());

@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::Report;
 use super::wording::{self, Remedies, steps};
+use super::{Document, Report, indented};
+use crate::compare::Comparison;
 use crate::log::{Attempt, Number};
-use crate::session::{Judgement, Kept, Run, RunFacts};
+use crate::session::{Judgement, Kept, Replacement, Run, RunFacts};
 
 impl Report {
     pub fn of_run(Run { facts, judgement }: &Run) -> Self {
@@ -20,11 +21,17 @@ impl Report {
         };
         let unseen: Vec<_> = facts.unseen.iter().map(wording::unseen).collect();
         let [first_loss, last_loss] = [0, 1].map(|end| facts.losses.map(|losses| Number(losses[end])));
+        let against_old = match &facts.replacement {
+            Some(Replacement::Done(comparison)) => Some(Self::of_replacement(comparison)),
+            _ => None,
+        };
         report.view.run = json!({
             "steps": facts.steps,
             "first_loss": first_loss,
             "last_loss": last_loss,
             "log": facts.log.as_ref().map(|path| path.to_string_lossy()),
+            "unchanged": matches!(facts.replacement, Some(Replacement::Needless)),
+            "replaced": against_old.as_ref().map(|report| &report.view),
             "restarts": facts.attempts.iter().map(|attempt| attempt.resumed_from).collect::<Vec<_>>(),
             "notes": unseen,
             "warnings": facts.warnings,
@@ -36,6 +43,10 @@ impl Report {
         let has_verdict = judgement.outcome().verdict().is_some();
         report.body.extend(facts.warnings.iter().map(|warning| format!("Warning: {warning}")));
         report.body.extend(what_ran(facts, has_verdict));
+        if let Some(against_old) = against_old {
+            report.body.push("Compared with the log that it replaces:".into());
+            report.body.extend(indented(Document::from(against_old).lines));
+        }
         if let Some(Attempt { number, resumed_from, .. }) = facts.attempts.last() {
             report.body.push(format!(
                 "  The run took {number} attempts, and the last resumed from step {resumed_from}."
@@ -61,12 +72,22 @@ impl Report {
         }
         report
     }
+
+    /// A few lines, for the pull request that holds the new log.
+    fn of_replacement(comparison: &Comparison) -> Self {
+        let mut report = Self::start_comparison(comparison, Remedies { can_choose_steps: false });
+        report.add_differences();
+        report
+    }
 }
 
 fn what_ran(facts: &RunFacts, has_verdict: bool) -> Option<String> {
     let loss = facts.losses.map(|[first, last]| format!(", loss {:.4} → {:.4}", Number(first), Number(last)));
     let summary = format!("{}{}", steps(facts.steps), loss.unwrap_or_default());
     match &facts.log {
+        Some(path) if matches!(facts.replacement, Some(Replacement::Needless)) => {
+            Some(format!("Left {} as it is, since the new log holds nothing new: {summary}", path.display()))
+        }
         Some(path) => Some(format!("Wrote {}: {summary}", path.display())),
         None if has_verdict => None,
         None => {

@@ -28,7 +28,9 @@ fn flipped() -> Report {
 
 /// A space ends a row.
 fn table(rows: &str) -> Vec<Scalars> {
-    let Log::Foreign(nodes) = Log::new(Cursor::new(rows.replace(' ', "\n")), "table".into()).unwrap() else {
+    let Log::Foreign(nodes) =
+        Log::new(Cursor::new(rows.replace(' ', "\n")), "table".into(), &Default::default()).unwrap()
+    else {
         panic!()
     };
     nodes
@@ -113,7 +115,7 @@ fn a_vote() {
     for (name, rows) in [("a", "1,2\n2,1"), ("b", "1,2\n2,1"), ("c", "1,2\n2,3"), ("d", "1,2")] {
         std::fs::write(folder.path().join(format!("{name}.csv")), format!("step,loss\n{rows}\n")).unwrap();
     }
-    let shown = texts([Report::of_vote(&vote(&[folder.path().into()], &Options::default()).unwrap())]);
+    let shown = texts([Report::of_vote(&vote(&[folder.path().into()], None, &Options::default()).unwrap())]);
     insta::assert_snapshot!(shown);
 }
 

@@ -1,6 +1,7 @@
 //! Ends the sessions of all ranks together, since their logs replace the old ones together or not at all.
 
 use super::golden::{self, Kept, NotReplaced};
+use super::replacement::{self, Replacement};
 use super::{Judgement, Run, Session};
 use crate::failure::Failure;
 use crate::log::{self, Ending, UnseenKind, ranks};
@@ -65,11 +66,19 @@ pub fn finish(first: Session, others: Vec<Session>, End { mut failure, length, w
         match &kept {
             Some(Kept::Faulty) => {}
             Some(reason) => failure = Some(NotReplaced { set: set.clone(), reason: reason.clone() }.into()),
-            None => match golden::replace_set(set, header, &own) {
-                Ok(true) => facts.log = Some(ranks::path(set, header.rank)),
-                Ok(false) => facts.awaits_other_ranks = true,
-                Err(error) => failure = Some(error.into()),
-            },
+            None => {
+                let replacement = plan.force.then(|| replacement::judge(set, header, &own));
+                let is_done = match replacement {
+                    Some(Replacement::Needless) => golden::discard_partials(set, &own).map(|()| true),
+                    _ => golden::replace_set(set, header, &own),
+                };
+                match is_done {
+                    Ok(true) => facts.log = Some(ranks::path(set, header.rank)),
+                    Ok(false) => facts.awaits_other_ranks = true,
+                    Err(error) => failure = Some(error.into()),
+                }
+                facts.replacement = replacement.filter(|_| failure.is_none());
+            }
         }
         facts.kept = kept;
     }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::log::{Header, Outcome, Progress, Reader, Role, Step, progress, ranks, replace};
 
@@ -80,6 +80,12 @@ pub fn steps_of(log: &Path) -> u64 {
         Ok(steps)
     };
     count().unwrap_or(0)
+}
+
+pub fn discard_partials(set: &Path, own: &[u32]) -> Result<()> {
+    own.iter().map(|&rank| replace::partial(&ranks::path(set, rank))).try_for_each(|partial| {
+        std::fs::remove_file(&partial).with_context(|| format!("cannot remove {}", partial.display()))
+    })
 }
 
 /// Puts the partial logs of the run with this `header` in place. Returns false if other launchers have yet to finish.

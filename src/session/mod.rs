@@ -5,6 +5,7 @@ mod end;
 mod gathering;
 mod golden;
 mod plan;
+mod replacement;
 mod replicas;
 mod result;
 
@@ -18,6 +19,7 @@ pub use end::{End, Length, finish};
 pub use gathering::Gathering;
 pub use golden::Kept;
 pub use plan::Plan;
+pub use replacement::Replacement;
 pub use replicas::LiveReplicas;
 pub use result::{Judgement, Run, RunFacts, Timing};
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::Kept;
+use super::{Kept, Replacement};
 use crate::compare::Comparison;
 use crate::health::Check;
 use crate::log::{Attempt, Unseen};
@@ -37,6 +37,8 @@ pub struct RunFacts {
     pub awaits_other_ranks: bool,
     /// Why the new log has not replaced the old one.
     pub kept: Option<Kept>,
+    /// How the new log compares with an old one that `--force` was to replace.
+    pub replacement: Option<Replacement>,
     /// The restarts.
     pub attempts: Vec<Attempt>,
     /// What the recorder could not see.

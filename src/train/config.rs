@@ -48,6 +48,12 @@ pub struct Config {
     pub determinism: bool,
     pub portable: bool,
     pub num_warmup: u64,
+    /// After this many seconds the run ends, whatever `num_steps` says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub duration: Option<NonZeroU64>,
+    /// It is set only without `determinism`, which includes it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub force_fp32: bool,
     #[serde(flatten)]
     pub recording: Recording,
 }
@@ -135,6 +141,8 @@ impl Config {
             determinism: true,
             portable: false,
             num_warmup: 0,
+            duration: None,
+            force_fp32: false,
             recording: Recording::default(),
         })
     }

@@ -15,6 +15,9 @@ mod runtime;
 mod steps;
 mod trainer;
 
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, anyhow, ensure};
 
 pub use config::{Action, Config, OptimizerKind, Precision, Weighting};
@@ -80,9 +83,13 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
     let mut session = Session::start(plan, &header, &config.recording)?;
 
     let may_stop = plan.may_stop();
+    let (began, duration) =
+        (Instant::now(), config.duration.map(|seconds| Duration::from_secs(seconds.get())));
+    // The step that begins once the time is up is the last.
+    let last = Cell::new(last);
     let is_saved = |number: u64| {
         let is_due =
-            |saving: &Saving| number == last || saving.every.is_some_and(|every| number % every == 0);
+            |saving: &Saving| number == last.get() || saving.every.is_some_and(|every| number % every == 0);
         saving.as_ref().is_some_and(is_due)
     };
     let mut hand_over = |trainer: &Trainer, mut step: Step| -> Result<bool> {
@@ -104,10 +111,13 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
                 return Ok(());
             }
         }
-        for number in (first..=last).skip(1) {
+        for number in (first..).skip(1).take_while(|&number| number <= last.get()) {
+            if duration.is_some_and(|duration| began.elapsed() >= duration) {
+                last.set(number);
+            }
             let taken = trainer.step(number);
             // Otherwise the next step begins while a GPU is still working on this one.
-            let must_wait = may_stop || number == last || is_saved(number) || taken.is_err();
+            let must_wait = may_stop || number == last.get() || is_saved(number) || taken.is_err();
             while let Some(step) = trainer.next_arrived(must_wait).map_err(without_backtrace)? {
                 if !hand_over(&trainer, step)? {
                     return Ok(());

@@ -107,6 +107,9 @@ pub fn start(config: &Config, operators: Vec<Operator>) -> Result<(Settings, Opt
     if config.determinism {
         libtorch::make_strict()?;
     }
+    if config.determinism || config.force_fp32 {
+        libtorch::use_full_float32()?;
+    }
     if config.portable {
         libtorch::avoid_tuned_kernels()?;
     }

@@ -127,6 +127,11 @@ pub enum Gap {
     LogsWithoutVerdict {
         count: usize,
     },
+    /// Fewer logs than the user expects were each checked against another.
+    LogsMissing {
+        checked: usize,
+        expected: usize,
+    },
     /// No microbatch size of a bisection cut the batch otherwise than this one.
     NoSplit {
         base: u32,
@@ -198,6 +203,8 @@ pub enum Gap {
         log: String,
         other: String,
     },
+    /// Console output does not simply name its steps.
+    InferredSteps(import::Numbering),
     CourseOfLoss,
     SizeOfUpdates,
     WarmUp(u64),
@@ -208,6 +215,10 @@ pub enum Gap {
 }
 
 impl Gap {
+    pub fn of_numbering(log: &import::Scalars) -> Option<Self> {
+        log.numbering.clone().filter(import::Numbering::is_inferred).map(Self::InferredSteps)
+    }
+
     /// What the user left out and what neither side could see pass. What could hide a difference does not.
     pub fn withholds_pass(&self) -> bool {
         match self {
@@ -247,6 +258,7 @@ impl Gap {
             | Self::StoppedForAnother
             | Self::NoTwoLogsAlike
             | Self::LogsWithoutVerdict { .. }
+            | Self::LogsMissing { .. }
             | Self::NoSplit { .. }
             | Self::SizeIgnored { .. } => true,
             Self::OutsideRange(_)
@@ -279,6 +291,7 @@ impl Gap {
             | Self::StepsBetweenLogs
             | Self::Restart
             | Self::Renumbered { .. }
+            | Self::InferredSteps(_)
             | Self::CourseOfLoss
             | Self::SizeOfUpdates
             | Self::WarmUp(_)

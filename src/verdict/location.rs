@@ -62,6 +62,7 @@ pub enum Detail {
     /// Over all ranks, the step has other samples. These are their counts, if those differ.
     OtherSamples(Option<[u64; 2]>),
     Metric([Point; 2]),
+    Hash([String; 2]),
     NonFiniteValues {
         nan: u64,
         infinite: u64,

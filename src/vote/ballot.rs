@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::compare::{CompareError, Comparison, Options, compare_logs, compare_scalars, is_inert_config};
-use crate::log::import::{Kind, Scalars};
+use crate::log::import::{Format, Kind, Scalars};
 use crate::log::{Layout, Log, Reader, Settings, ranks};
 
 /// Who cast a ballot.
@@ -48,6 +48,10 @@ pub enum Content {
 }
 
 impl Content {
+    pub fn is_console(&self) -> bool {
+        matches!(self, Self::Foreign(log) if log.format == Format::Console)
+    }
+
     /// How many values it holds, and how many digits. Of our own logs, a calibrated one holds more.
     pub fn detail(&self) -> (usize, i32) {
         let log = match self {
@@ -75,7 +79,7 @@ impl Content {
 }
 
 pub fn cast(path: &Path, options: &Options) -> Result<Vec<Ballot>> {
-    Ok(match Log::open(path)? {
+    Ok(match Log::open(path, &options.hints)? {
         Log::Own(log) => {
             ranks::require_own_set(path, &log)?;
             vec![of_own(path, *log, options)]

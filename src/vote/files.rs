@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result};
 
-use crate::log::import::Unrecognised;
 use crate::log::import::tensorboard::is_event_file;
+use crate::log::import::{Unrecognised, mlflow};
 
 pub struct Candidate {
     pub path: PathBuf,
@@ -36,8 +36,8 @@ impl Search {
         if !self.seen.insert(path.canonicalize().unwrap_or_else(|_| path.into())) {
             return Ok(());
         }
-        if !path.is_dir() {
-            self.found.push(Candidate { path: path.into(), is_named });
+        if !path.is_dir() || mlflow::metrics_folder(path).is_some() {
+            self.found.push(Candidate { path: path.into(), is_named: is_named || path.is_dir() });
             return Ok(());
         }
         let mut entries = path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;

@@ -16,6 +16,7 @@ pub use ballot::Voter;
 use crate::compare::{Comparison, Options, list_differences};
 use crate::log::Settings;
 use crate::verdict::{Concern, Finding, Gap, Location, Outcome, Question, SettingDifference};
+use ballot::Ballot;
 use election::{Class, Election};
 
 /// The result of a vote.
@@ -93,7 +94,8 @@ impl SetupGroup {
     }
 }
 
-pub fn vote(paths: &[PathBuf], options: &Options) -> Result<Vote> {
+/// `expected` is how many logs there should be, if the user knows.
+pub fn vote(paths: &[PathBuf], expected: Option<usize>, options: &Options) -> Result<Vote> {
     let mut tally = Tally::default();
     let (mut groups, skipped) = gather(paths, options, &mut tally)?;
     let count = groups.iter().map(SetupGroup::size).sum::<usize>() + tally.incomplete.len();
@@ -116,7 +118,7 @@ pub fn vote(paths: &[PathBuf], options: &Options) -> Result<Vote> {
 
     let mut comparison = Comparison::merge(all);
     comparison.outcome.revise(|evidence| {
-        evidence.gaps.splice(0..0, tally.gaps());
+        evidence.gaps.splice(0..0, tally.gaps(expected));
         evidence.gaps.extend((!skipped.is_empty()).then_some(Gap::FilesThatAreNoLogs(skipped)));
     });
     Ok(Vote { comparison, tally })
@@ -126,14 +128,20 @@ pub fn vote(paths: &[PathBuf], options: &Options) -> Result<Vote> {
 fn gather(paths: &[PathBuf], options: &Options, tally: &mut Tally) -> Result<(Vec<SetupGroup>, Vec<String>)> {
     let (mut groups, mut by_setup) = (Vec::<SetupGroup>::new(), HashMap::new());
     let (mut failures, mut logs) = (Vec::new(), Vec::new());
+    let mut cast = Vec::new();
     for candidate in files::find(paths)? {
-        let ballots = match ballot::cast(&candidate.path, options) {
-            Ok(ballots) => ballots,
-            Err(error) => {
-                failures.push((candidate, error));
-                continue;
-            }
-        };
+        match ballot::cast(&candidate.path, options) {
+            Ok(ballots) => cast.push((candidate, ballots)),
+            Err(error) => failures.push((candidate, error)),
+        }
+    }
+    // A job's output often lies in the folder of its logs, and must not vote beside them.
+    let is_console = |ballots: &[Ballot]| ballots.iter().all(|ballot| ballot.content.is_console());
+    let has_other_logs = cast.iter().any(|(_, ballots)| !is_console(ballots));
+    let outputs: Vec<_> = cast
+        .extract_if(.., |(file, ballots)| has_other_logs && !file.is_named && is_console(ballots))
+        .collect();
+    for (candidate, ballots) in cast {
         logs.push(candidate.path);
         for ballot in ballots {
             let mut key = Value::Object(ballot.setup.clone());
@@ -155,7 +163,8 @@ fn gather(paths: &[PathBuf], options: &Options, tally: &mut Tally) -> Result<(Ve
         let outcome = Outcome::of_failure(Question::IsSame, error);
         tally.incomplete.push(Incomplete { voter: Voter::new(&file.path, None, None), outcome });
     }
-    Ok((groups, skipped.iter().map(|(file, _)| file.path.display().to_string()).collect()))
+    let skipped = skipped.iter().map(|(file, _)| file).chain(outputs.iter().map(|(file, _)| file));
+    Ok((groups, skipped.map(|file| file.path.display().to_string()).collect()))
 }
 
 /// The page shows the earliest outlier against the majority.
@@ -225,7 +234,7 @@ impl Tally {
     }
 
     /// What the vote has left out, beside what its comparisons have.
-    fn gaps(&self) -> Vec<Gap> {
+    fn gaps(&self, expected: Option<usize>) -> Vec<Gap> {
         let is_alone = |camp: &&Camp| camp.standing == Standing::Alone;
         let mut gaps = Vec::new();
         if !self.incomplete.is_empty() {
@@ -233,6 +242,12 @@ impl Tally {
         } else if self.camps.iter().all(|camp| is_alone(&camp)) {
             gaps.push(Gap::NoTwoLogsAlike);
         }
+        let checked = self.camps.iter().filter(|camp| !is_alone(camp)).map(|camp| camp.members.len()).sum();
+        gaps.extend(
+            expected
+                .filter(|&expected| checked < expected)
+                .map(|expected| Gap::LogsMissing { checked, expected }),
+        );
         let alone: Vec<_> =
             self.camps.iter().filter(is_alone).flat_map(|camp| camp.members.clone()).collect();
         gaps.extend((!alone.is_empty()).then_some(Gap::LogsAlone(alone)));

@@ -225,3 +225,65 @@ fn a_metric_that_was_asked_for_and_not_compared_is_no_pass() {
     folder.refuse("compare a b --metric acc --ignore acc", "nothing was compared");
     folder.refuse("compare a b --metric acc --metric acc=top1", "twice");
 }
+
+#[test]
+fn console_output_is_compared_checked_and_shown() {
+    let folder = Folder::new();
+    let log = |losses: [&str; 3], time: u32| {
+        let line = |(step, loss)| format!("12:00:{time} INFO step {step}/3 | loss {loss} | {time}.5 ms\n");
+        (1..).zip(losses).map(line).collect::<String>()
+    };
+    folder.write("a", log(["3.5", "2.5", "1.5"], 10));
+    folder.write("b", log(["3.5", "2.5", "1.5"], 20));
+    folder.write("c", log(["3.5", "nan", "nan"], 30));
+    assert_eq!(folder.pass("compare a b")["metrics"], json!(["loss"]));
+    assert_eq!(folder.fail("compare a c")["first"]["step"], 2);
+    assert_eq!(folder.fail("compare a b --metric ms")["first"]["step"], 1);
+    assert_eq!(folder.fail("check c")["first"]["step"], 2);
+    assert_eq!(folder.fail("vote a b c")["outliers"][0]["log"], "c");
+    assert!(folder.text("show a").contains("The steps are taken from step."));
+
+    folder.write("unnumbered", "{'loss': 3.5, 'lr': 0.1}\n{'loss': 2.5, 'lr': 0.2}\n");
+    folder.write("table", "step,loss,learning_rate\n10,3.5,0.1\n20,2.5,0.3\n");
+    let report = folder.fail("compare table unnumbered");
+    assert_eq!(json!([report["first"]["step"], report["first"]["tensor"]]), json!([20, "learning_rate"]));
+    assert!(report["not_compared"].to_string().contains("the order of the lines"));
+}
+
+#[test]
+fn bars_that_were_drawn_at_other_steps_compare_where_both_were() {
+    let folder = Folder::new();
+    let bar = |steps: &[u32]| {
+        steps.iter().map(|step| format!("\r{step}/9 [====>.....] - loss: 0.{step}")).collect::<String>()
+    };
+    folder.write("a", bar(&[1, 3, 4, 9]));
+    folder.write("b", bar(&[1, 2, 4, 7, 9]));
+    folder.write("short", bar(&[1, 2, 4]));
+    assert_eq!(folder.pass("compare a b")["steps_compared"], 3);
+    folder.refuse("compare a short", "step 9");
+}
+
+#[test]
+fn hashes_are_compared_as_text_at_any_tolerance() {
+    let folder = Folder::new();
+    folder.write("a", "step,loss,param_hash,git_sha\n1,2.5,1e9999,ab\n2,2.4,ef34ab,ab\n");
+    folder.write("b", "step,loss,param_hash,git_sha\n1,2.5,1e9999,cd\n2,2.4,ff99ee,cd\n");
+    assert_eq!(folder.fail("compare a b --rtol 9")["first"]["text"], "param_hash: ef34ab became ff99ee");
+    folder.pass("check a");
+}
+
+#[test]
+fn runs_of_mlflow_are_read_as_folders_and_as_files() {
+    let folder = Folder::new();
+    for (run, last) in [("a", "1.5"), ("b", "1.5"), ("c", "nan")] {
+        std::fs::create_dir_all(folder.path(&format!("0/{run}/metrics/train"))).unwrap();
+        let lines = format!("1700000000000 2.5 1\n1700000000500 {last} 2 set 9f\n");
+        folder.write(&format!("0/{run}/metrics/train/loss"), lines);
+        folder.write(&format!("0/{run}/meta.yaml"), "status: 3\n");
+    }
+    assert_eq!(folder.pass("compare 0/a 0/b/metrics/train/loss")["metrics"], json!(["train/loss"]));
+    assert_eq!(folder.fail("compare 0/a/metrics 0/c")["first"]["step"], 2);
+    assert_eq!(folder.fail("vote 0")["outliers"][0]["log"], "0/c");
+    folder.write("0/c/metrics/train/loss", "1700000000000 2.5 1\n17000\n");
+    folder.refuse("check 0/c", "line 2 is not a time");
+}

@@ -111,3 +111,15 @@ fn in_a_folder_only_what_never_was_a_log_is_passed_over() {
     folder.write("c.json.gz", b"\x1f\x8b\x08");
     folder.refuse("vote .", "c.json.gz");
 }
+
+#[test]
+fn a_vote_that_expects_more_logs_than_were_checked_has_no_verdict() {
+    let folder = Folder::new();
+    for (name, flags) in [("a", ""), ("b", ""), ("alone", "--seed 1")] {
+        folder.pass(&format!("train --model lenet --num-steps 2 --generate-log {name}.jsonl {flags}"));
+    }
+    folder.write("job.out", "step 1 loss 2.5\nstep 2 loss 1.5\n");
+    assert_eq!(folder.pass("vote . --expect 2")["camps"].as_array().unwrap().len(), 2);
+    folder.refuse("vote . --expect 3", "2 of the 3 expected logs");
+    folder.refuse("vote a.jsonl b.jsonl a.jsonl --expect 3", "2 of the 3 expected logs");
+}

@@ -67,10 +67,14 @@ if change.startswith("resume"):
     model.load_state_dict(
         {name: each.bfloat16() for name, each in weights.items()} if "bfloat16" in change else weights
     )
+    if change == "resume-fresh-bias":
+        model.mix.bias.data.zero_()
     if "no-optimizer" not in change:
         optimizer.load_state_dict(saved["optimizer"])
     for state in optimizer.state.values() if change == "resume-zeroed" else ():
         state["exp_avg"].zero_()
+    for state in optimizer.state.values() if change == "resume-step-count" else ():
+        state["step"].zero_()
     if change != "resume-no-scheduler":
         scheduler.load_state_dict(saved["scheduler"])
     if change != "resume-no-generator":
@@ -82,12 +86,13 @@ for step in range(first, 9):
     if change.startswith("shuffled"):
         batch = [rows[index] for index in np.random.permutation(32)[:4]]
     tokens = sum(map(len, batch))
-    if change != "no-zero-grad":
-        optimizer.zero_grad()
+    optimizer.zero_grad()
     for part in range(0, 4, size):
         ids = collate(batch[part : part + size])
         ids = ids.flip(0) if change == "order" and step == 3 else ids  # order
+        ids = ids.clamp(max=10) if change == "vocabulary" and step == 5 else ids  # vocabulary
         logits, labels = model(ids).flatten(0, 1), ids.flatten()
+        logits = logits / on("temperature", 1.05, 1.0)  # temperature
         ignored = on("padding-counts", -100, 0)
         loss = F.cross_entropy(logits, labels, ignore_index=ignored, reduction="sum")  # padding-counts
         count = (ids > 0).sum() * (4 // size) if change == "split-mean" else tokens
@@ -96,6 +101,8 @@ for step in range(first, 9):
     if change == "bit-flip" and step == 6:
         model.head.weight.grad.view(torch.int32)[3, 3] ^= 1 << 20  # bit-flip
     nn.utils.clip_grad_norm_(model.parameters(), on("clipping", 0.05, 0.1))  # clipping
+    for parameter in model.parameters() if change == "averaged-twice" else ():
+        parameter.grad /= 2  # averaged-twice
     optimizer.step()
     scheduler.step()
     if change == "precision" and step == 3:
@@ -104,6 +111,10 @@ for step in range(first, 9):
         print(f"loss {loss.item()}, norm {model.head.weight.norm()}, sample {random.random()}")
     if change == "shuffled-sample" and step == 4:
         print(np.random.choice(32))  # shuffled-sample
+    if change == "preview" and step == 2:
+        print(torch.multinomial(torch.ones(20), 1))  # preview
+    if change == "left-in-eval" and step == 3:
+        model.eval()
     if step % 4 == 0 and change in ("evaluation", "own-generator"):
         evaluate(torch.Generator() if change == "own-generator" else None)
     if change == "forked-evaluation":

@@ -19,6 +19,7 @@ ARGUMENTS = {
     "evaluation": {"eval_strategy": "steps", "eval_steps": 4},
     "warm-up": {"warmup_steps": 2},
     "data-seed": {"data_seed": 1},
+    "beta": {"adam_beta2": 0.95},
     "checkpointing": {"gradient_checkpointing": True},
     "logging": {"logging_steps": 1},
 }
@@ -42,6 +43,8 @@ def damaged_checkpoint():
         torch.save(saved, folder / "optimizer.pt")
     elif change == "resume-no-optimizer":
         (folder / "optimizer.pt").unlink()
+    elif change == "resume-no-generator":
+        (folder / "rng_state.pth").unlink()
     return str(folder)
 
 

@@ -27,6 +27,9 @@ pub struct TrainFlags {
     /// A preset (see samerun models) or a Hugging Face folder [default: gpt2-nano]
     #[arg(long, value_name = "PRESET|DIR")]
     model: Option<String>,
+    /// SuperBench's name for --model
+    #[arg(long, hide = true)]
+    model_type: Option<String>,
     /// Train, or only run forward passes [default: train]
     #[arg(long, value_name = "ACTION")]
     model_action: Option<Action>,
@@ -127,7 +130,13 @@ fn device_choice(text: &str) -> Result<DeviceChoice> {
 impl TrainFlags {
     /// An earlier run's settings and the file that held them, or else the model's defaults,
     /// overridden by every flag given.
-    pub fn resolve(self, earlier: Option<(Config, &Path)>) -> Result<Config> {
+    pub fn resolve(mut self, earlier: Option<(Config, &Path)>) -> Result<Config> {
+        if let Some((model, other)) =
+            self.model.as_ref().zip(self.model_type.as_ref()).filter(|(model, other)| model != other)
+        {
+            bail!("--model {model} and --model-type {other} both name the model; give one of them");
+        }
+        self.model = self.model.or(self.model_type.take());
         let is_fresh = earlier.is_none();
         let mut config = match earlier {
             Some((config, file)) => self.replay(config, file)?,

@@ -27,6 +27,12 @@ pub fn explain(Finding { location, cause }: &mut Finding, judged: &Judged, drift
     if residual > limit || residual >= SHARE_OF_CHANGE * gap / factor.max(1.0) {
         return None;
     }
+    // A change before the loss, such as a temperature, can scale the gradients much as a factor would.
+    if let (Role::Loss, Some((old, new))) = (&change.role, location.old.zip(location.new))
+        && (new.0 / old.0 - factor).abs() >= SHARE_OF_CHANGE * gap
+    {
+        return None;
+    }
     let in_backward = fit(judged.steps, &Role::Gradient).map(|(factor, _)| factor);
     let is_after_backward = role == Role::ReceivedGradient
         && in_backward.is_some_and(|own| (own - 1.0).abs() < SHARE_OF_CHANGE * gap);

@@ -76,12 +76,7 @@ pub fn compare_logs(reference: Reader, run: Reader, options: Options) -> Compari
 }
 
 /// With `is_across_layouts`, each side has all its ranks.
-pub(super) fn compare_all(
-    reference: Logs,
-    mut run: Logs,
-    options: Options,
-    is_across_layouts: bool,
-) -> Comparison {
+pub fn compare_all(reference: Logs, mut run: Logs, options: Options, is_across_layouts: bool) -> Comparison {
     let needs_metrics = needs_metrics(&options, &reference) || run.format() == 1;
     if !needs_metrics {
         run.skip_metrics();

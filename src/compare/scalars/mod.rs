@@ -16,7 +16,7 @@ pub use nodes::compare_nodes;
 use super::setup::list_differences;
 use super::{Comparison, Options};
 use crate::log::Number;
-use crate::log::import::{Format, Point, Scalars, Series, UNDATED, names};
+use crate::log::import::{Format, Point, Scalars, Series, StepSource, UNDATED, names};
 use crate::trace::relative_difference;
 use crate::verdict::{Cause, Concern, Coverage, Detail, Finding, Gap, Location, Observed, Outcome, Warnings};
 use agreement::{Agreement, Resolution};
@@ -37,13 +37,14 @@ pub fn compare_scalars(reference: &Scalars, run: &Scalars, options: &Options) ->
         let [old, new] = pair.sides;
         let resolution = Resolution::new(old, new);
         rounded.extend(resolution.rounded.map(|_| old.name.clone()));
+        let is_hash = names::is_hash(&old.name) && old.precision.decimals <= 0;
         let mut course = Course { sides: pair.sides, steps: Vec::new() };
         for points in steps.pair(&pair) {
             let (step, values) = (points[0].step, points.map(|point| point.value));
-            let agreement = resolution.judge(points, options.tolerance);
+            let agreement = resolution.judge(points, options.tolerance.filter(|_| !is_hash));
             if agreement == Agreement::Different {
                 if differing.first().is_none_or(|&first| step < first) {
-                    observed = Observed::Fault(finding(old, points));
+                    observed = Observed::Fault(finding(old, points, [&reference, &run]));
                 }
                 differing.insert(step);
             } else if agreement == Agreement::WithinTolerance && differing.is_empty() {
@@ -62,6 +63,7 @@ pub fn compare_scalars(reference: &Scalars, run: &Scalars, options: &Options) ->
     remarks.extend((!rounded.is_empty()).then_some(Gap::Digits(rounded)));
     remarks.extend(steps.compared().any(|step| step == UNDATED).then_some(Gap::OnlyMeans));
     remarks.extend(options.allow_rounding.then_some(Gap::RoundingOfScalars));
+    remarks.extend([&reference, &run].into_iter().filter_map(|log| Gap::of_numbering(log)));
     remarks.push(Gap::ScalarsOnly);
     let step_gaps = steps.finish(&mut coverage);
     let reached_the_end = options.steps.last.is_some() && options.steps.last == coverage.last_step();
@@ -94,6 +96,9 @@ pub fn compare_scalars(reference: &Scalars, run: &Scalars, options: &Options) ->
 
 /// Our steps count from 1. Beside a tool whose loss counts from 0, they take its numbers.
 fn renumbered<'a>(log: &'a Scalars, other: &Scalars, gaps: &mut Vec<Gap>) -> Cow<'a, Scalars> {
+    if let Some(log) = with_steps_of(log, other) {
+        return Cow::Owned(log);
+    }
     let counts_from_zero = other.loss().is_some_and(|loss| other.series[loss].points[0].step == 0);
     if log.format != Format::Samerun || !counts_from_zero {
         return Cow::Borrowed(log);
@@ -106,7 +111,30 @@ fn renumbered<'a>(log: &'a Scalars, other: &Scalars, gaps: &mut Vec<Gap>) -> Cow
     Cow::Owned(log)
 }
 
-fn finding(series: &Series, points: [Point; 2]) -> Finding {
+/// Lines that have no steps take, in order, those at which the other log has its loss.
+fn with_steps_of(log: &Scalars, other: &Scalars) -> Option<Scalars> {
+    let is_in_order =
+        |log: &Scalars| log.numbering.as_ref().is_some_and(|own| own.source == StepSource::Order);
+    let loss = &other.series[other.loss().filter(|_| is_in_order(log) && !is_in_order(other))?];
+    let steps: Vec<_> = loss.by_step().map(|points| points[0].step).filter(|&step| step != UNDATED).collect();
+    let (&last, mut log) = (steps.last()?, log.clone());
+    for point in log.series.iter_mut().flat_map(|series| &mut series.points).filter(|point| point.step > 0) {
+        let beyond = point.step.saturating_sub(steps.len() as u64);
+        point.step = steps.get(point.step as usize - 1).copied().unwrap_or(last.saturating_add(beyond));
+    }
+    Some(log)
+}
+
+fn finding(series: &Series, points: [Point; 2], logs: [&Scalars; 2]) -> Finding {
+    let hashes = [0, 1].map(|side| logs[side].hash(points[side]));
+    if hashes.iter().any(Option::is_some) {
+        let texts = [0, 1].map(|side| hashes[side].map_or_else(|| points[side].to_string(), String::from));
+        let location = Location::new(points[0].step, 0, series.phase, Detail::Hash(texts));
+        return Finding {
+            location: Location { tensor: Some(series.name.clone()), ..location },
+            cause: Cause::OtherMetric,
+        };
+    }
     let [old, new] = points.map(|point| point.value);
     let location = Location {
         tensor: Some(series.name.clone()),

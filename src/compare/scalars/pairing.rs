@@ -122,6 +122,15 @@ fn find_partners(reference: &Scalars, run: &Scalars, options: &Options) -> Resul
     if let Some((old, new)) = reference.loss().zip(run.loss()) {
         partners.join(old, new);
     }
+    partners.join_by(reference, run, |name| names::normal(name).replace("learningrate", "lr"));
+    let only_rate = |log: &Scalars| {
+        let mut rates =
+            (0..log.series.len()).filter(|&index| names::is_learning_rate(&log.series[index].name));
+        rates.next().filter(|_| rates.next().is_none())
+    };
+    if let Some((old, new)) = only_rate(reference).zip(only_rate(run)) {
+        partners.join(old, new);
+    }
     Ok((partners, asked_for))
 }
 

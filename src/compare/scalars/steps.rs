@@ -62,8 +62,15 @@ impl StepPairing {
                     }
                     Ok(_) => {}
                     Err(after)
-                        if intervals[other] > intervals[own]
-                            && is_between_logs(step, &by_step[other], after, intervals[other]) =>
+                        if (intervals[other] > intervals[own]
+                            && is_between_logs(step, &by_step[other], after, intervals[other]))
+                            || was_not_drawn(
+                                step,
+                                pair.sides[other],
+                                after,
+                                by_step[other].len(),
+                                intervals[other],
+                            ) =>
                     {
                         self.skip_step(side, pair.sides[own], points[points.len() - 1])
                     }
@@ -136,4 +143,9 @@ impl StepPairing {
 fn is_between_logs(step: u64, logged: &[&[Point]], after: usize, interval: u64) -> bool {
     let neighbours = &logged[after.saturating_sub(1)..logged.len().min(after + 1)];
     neighbours.iter().all(|points| points[0].step.abs_diff(step) < interval)
+}
+
+/// Whether a progress bar may have passed over `step`, which falls before index `after` of the `count` that it shows.
+fn was_not_drawn(step: u64, bar: &Series, after: usize, count: usize, interval: u64) -> bool {
+    bar.is_sampled && after < count && (after > 0 || bar.points[0].step - step <= 2 * interval)
 }

@@ -11,7 +11,8 @@ use crate::verdict::Verdict;
 
 /// A space ends a row.
 fn read(rows: &str) -> Vec<Scalars> {
-    match Log::new(std::io::Cursor::new(rows.replace(' ', "\n")), "file".into()).unwrap() {
+    match Log::new(std::io::Cursor::new(rows.replace(' ', "\n")), "file".into(), &Default::default()).unwrap()
+    {
         Log::Foreign(nodes) => nodes,
         Log::Own(_) => panic!("taken for a samerun log"),
     }

@@ -1,6 +1,7 @@
 //! Numbers as tools print them, and how precise that is.
 
 use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
 
 const BLANKS: [&str; 8] = ["", "-", "--", "null", "none", "na", "n/a", "#n/a"];
 /// Every whole number up to this is exact in a float64.
@@ -57,6 +58,13 @@ impl Reading {
         }
     }
 
+    /// A number that stands for the text of a hash. It is whole, and too large to be taken for another.
+    pub fn of_hash(text: &str) -> Self {
+        let digest = Sha256::digest(text.trim().to_lowercase());
+        let whole = digest.iter().take(8).fold(0, |whole: u64, &byte| whole << 8 | u64::from(byte)) | 1 << 63;
+        Self::parse(&whole.to_string()).unwrap_or(Self::float64(f64::NAN))
+    }
+
     /// `None` for text.
     pub fn parse(text: &str) -> Option<Self> {
         let text = unwrapped(text.trim()).trim_end_matches('%');
@@ -89,8 +97,17 @@ impl Reading {
 /// The number in `tensor(2.5, device='cuda:0')` and the like.
 fn unwrapped(text: &str) -> &str {
     let call = text.strip_suffix(')').and_then(|text| text.split_once('('));
-    let call = call.filter(|(name, _)| *name == "tensor" || name.starts_with("np."));
-    call.and_then(|(_, arguments)| arguments.split(',').next()).unwrap_or(text)
+    let call = call.filter(|(name, _)| is_wrapper(name));
+    let number = call.and_then(|(_, arguments)| arguments.split(',').next()).unwrap_or(text).trim();
+    // Of a list of several numbers, the first has no closing bracket.
+    let inner = number.trim_start_matches('[').trim_end_matches(']');
+    if call.is_some() && number.starts_with('[') == number.ends_with(']') { inner } else { number }
+}
+
+/// Whether a library prints its numbers inside a call of this name.
+pub fn is_wrapper(name: &str) -> bool {
+    ["tensor", "array", "Array", "DeviceArray", "Tensor", "tf.Tensor"].contains(&name)
+        || name.starts_with("np.")
 }
 
 /// The spellings of C, Python, JavaScript, YAML, Windows and spreadsheets.

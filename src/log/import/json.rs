@@ -16,9 +16,23 @@ const MOST_ITEMS: usize = 1 << 22;
 /// A string, or a bare word or number.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| regex(r#""(?:[^"\\\n]|\\.)*"?|[^\s"{}\[\],:\\]+"#));
 static START: LazyLock<Regex> = LazyLock::new(|| regex(r#"(?m)^[ \t]*(\[\s*)?\{\s*""#));
+/// A line that no JSON text has, unless it is damaged.
+static OTHER_LINE: LazyLock<Regex> = LazyLock::new(|| {
+    regex(
+        r#"(?m)^[\[\]{}, \t]*([-+.\d][-+.,eE\d \t\[\]{}]*[^-+.,eE\d\s\[\]{}"]|[^-+.,\d\s\[\]{}"tfnNI\u{feff}]|t[^r]|f[^a]|n[^u]|N[^a]|I[^n])"#,
+    )
+});
 
 /// An object, and the line or the entry at which it stands.
 pub type Record = Result<(usize, Settings)>;
+
+/// Whether all but a title is JSON.
+pub fn recognises(text: &str) -> bool {
+    let start = START.find(text).map(|found| text.split_at(found.start()));
+    start.is_some_and(|(title, rest)| {
+        title.matches('\n').count() < MOST_TITLE_LINES && !OTHER_LINE.is_match(rest)
+    })
+}
 
 pub fn read(text: &str) -> Result<Option<Vec<Scalars>>> {
     let Some(start) = START.find(text).map(|found| found.start()) else { return Ok(None) };

@@ -1,10 +1,12 @@
 //! Megatron-LM's golden values: each metric has `values` by step, or in old files a list and its interval.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::cell::{self, Reading};
-use super::{Format, Scalars, Unread};
+use super::{Format, Scalars, Series, Unread, names};
 use crate::log::Settings;
 
 pub fn recognises(metrics: &Settings) -> bool {
@@ -33,6 +35,7 @@ pub fn read(metrics: &Settings) -> Result<Vec<Scalars>> {
         }
     }
     drop_steps_not_run(&mut scalars);
+    drop_padding(&mut scalars);
     Ok(vec![scalars.finish()])
 }
 
@@ -46,5 +49,23 @@ fn drop_steps_not_run(scalars: &mut Scalars) {
     scalars.series.iter_mut().for_each(|series| series.points.retain(|point| point.step >= first));
     if count(scalars) < before {
         scalars.leave_out(Unread::StepsNotRun { before: first });
+    }
+}
+
+/// In a run that went NaN, the counts and the timings are still numbers. If they too are "nan", the step was not logged.
+fn drop_padding(scalars: &mut Scalars) {
+    let steps = |series: &Series, is_nan: bool| -> Vec<u64> {
+        series.points.iter().filter(|point| point.value.is_nan() == is_nan).map(|point| point.step).collect()
+    };
+    let logged: BTreeSet<_> = scalars.series.iter().flat_map(|series| steps(series, false)).collect();
+    let counts = scalars.series.iter().filter(|series| !names::is_score(&series.name));
+    let padded: BTreeSet<_> =
+        counts.flat_map(|series| steps(series, true)).filter(|step| !logged.contains(step)).collect();
+    if let Some(&first) = padded.first().filter(|_| !logged.is_empty()) {
+        scalars
+            .series
+            .iter_mut()
+            .for_each(|series| series.points.retain(|point| !padded.contains(&point.step)));
+        scalars.leave_out(Unread::PaddedSteps { first });
     }
 }

@@ -1,33 +1,42 @@
 //! Other tools' logs, recognised by content. `docs/other-logs.md` lists the formats.
 
+mod blanks;
 mod cell;
+mod console;
 mod delimited;
 mod hugging_face;
 mod json;
 mod megatron;
+pub mod mlflow;
 pub mod names;
 mod piranha;
 mod rows;
 mod scalars;
+mod steps;
 mod superbench;
 pub mod tensorboard;
 #[cfg(test)]
 mod tests;
 mod torchtitan;
 
-use std::io::Read;
+use std::io::{BufReader, Read};
+use std::path::Path;
 use std::sync::LazyLock;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use regex::Regex;
 
 pub use cell::Precision;
 pub use scalars::{Format, Kind, Point, Scalars, Series, UNDATED, Unread};
+pub use steps::{Hints, Numbering, StepFrom, StepSource};
 
 use super::compression::Input;
 use crate::text::{self, Decoded};
 
-/// Such a log is held in memory.
+/// A text's format is told by this much of it.
+const HEAD: u64 = 8 << 20;
+/// A log of any format but console output is held in memory.
 const LARGEST_TEXT: u64 = 256 << 20;
 /// How far down a header or a first record may be.
 const MOST_TITLE_LINES: usize = 100;
@@ -37,8 +46,9 @@ static COLOUR_CODES: LazyLock<Regex> = LazyLock::new(|| regex(r"\x1b\[[0-9;?]*[A
 /// The file is of no format that samerun knows.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "it is not a samerun log, nor one of SuperBench, Megatron-LM, torchtitan, Hugging Face, TensorBoard or \
-     Piranha, nor CSV, TSV or JSON Lines with a column named step; make one with --generate-log"
+    "it is not a samerun log, nor console output with repeated lines of names and numbers, nor CSV or TSV with a \
+     column named step, nor a log of SuperBench, Megatron-LM, torchtitan, Hugging Face, TensorBoard, MLflow or \
+     Piranha; make one with --generate-log"
 )]
 pub struct Unrecognised;
 
@@ -53,13 +63,18 @@ enum ImportFailure {
         "{name} ends at step {last} while the rows go on to {end}; if it became NaN, save the file with nan for the blanks"
     )]
     LossStops { name: String, last: u64, end: u64 },
+    #[error(
+        "{unit} {number} has no {name}, though rows like it do; if it was NaN, save the file with nan for the blanks, as \
+         to_csv(na_rep=\"nan\") does"
+    )]
+    BlankLoss { name: String, unit: &'static str, number: usize },
 }
 
 /// `start` is a copy of the first bytes of `input`.
-pub fn read(start: &[u8], input: Input, name: &str) -> Result<Vec<Scalars>> {
+pub fn read(start: &[u8], input: Input, name: &str, hints: &Hints) -> Result<Vec<Scalars>> {
     let mut nodes = match tensorboard::recognises(start) {
         true => vec![tensorboard::read_file(input)?],
-        false => read_file(input)?,
+        false => read_file(input, Path::new(name), hints)?,
     };
     ensure!(
         nodes.iter().any(|node| !node.series.is_empty()),
@@ -69,36 +84,89 @@ pub fn read(start: &[u8], input: Input, name: &str) -> Result<Vec<Scalars>> {
     Ok(nodes)
 }
 
-fn read_file(input: Input) -> Result<Vec<Scalars>> {
+/// Reads the events of TensorBoard, or the metrics of one MLflow run.
+pub fn read_folder(folder: &Path) -> Result<Scalars> {
+    let mut scalars = match mlflow::metrics_folder(folder) {
+        Some(metrics) => mlflow::read_folder(&metrics)?,
+        None => tensorboard::read_folder(folder)?,
+    };
+    scalars.name = folder.display().to_string();
+    Ok(scalars)
+}
+
+fn read_file(input: Input, path: &Path, hints: &Hints) -> Result<Vec<Scalars>> {
+    let mut input = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
     let mut bytes = Vec::new();
-    input.take(LARGEST_TEXT + 1).read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() as u64 <= LARGEST_TEXT,
-        "it is larger than the limit of {} MiB for another tool's log; split it by steps",
-        LARGEST_TEXT >> 20
-    );
-    let Decoded { text, has_stray_bytes } = text::decode(&bytes);
-    // Without its NULs, UTF-16 that has no byte-order mark is plain text.
-    let text = text::with_unix_line_ends(COLOUR_CODES.replace_all(&text.replace('\0', ""), "").into_owned());
-    let mut nodes = read_text(&text)?;
+    let mut is_whole = (input.by_ref().take(HEAD).read_to_end(&mut bytes)? as u64) < HEAD;
+    if !is_whole && has_known_format(&plain_text(&bytes).text) {
+        input.by_ref().take(LARGEST_TEXT - HEAD + 1).read_to_end(&mut bytes)?;
+        is_whole = bytes.len() as u64 <= LARGEST_TEXT;
+        // JSON Lines are console output too.
+        ensure!(
+            is_whole || bytes.trim_ascii_start().starts_with(b"{\""),
+            "it is larger than the limit of {} MiB for a table; split it by steps",
+            LARGEST_TEXT >> 20
+        );
+    }
+    if !is_whole {
+        let scalars = console::read(BufReader::new(std::io::Cursor::new(bytes).chain(input)), hints)?;
+        return Ok(vec![scalars.ok_or(Unrecognised)?]);
+    }
+    let Decoded { text, has_stray_bytes } = plain_text(&bytes);
+    let mut nodes = read_text(&text, path, || console::read(&bytes[..], hints))?;
     if has_stray_bytes {
         nodes.iter_mut().for_each(|node| node.mark_damaged_names(&text));
     }
     Ok(nodes)
 }
 
-fn read_text(text: &str) -> Result<Vec<Scalars>> {
+fn plain_text(bytes: &[u8]) -> Decoded {
+    let Decoded { text, has_stray_bytes } = text::decode(bytes);
+    // Without its NULs, UTF-16 that has no byte-order mark is plain text.
+    let text = text::with_unix_line_ends(COLOUR_CODES.replace_all(&text.replace('\0', ""), "").into_owned());
+    Decoded { text, has_stray_bytes }
+}
+
+fn has_known_format(head: &str) -> bool {
+    let head = head.rsplit_once('\n').map_or(head, |(whole_lines, _)| whole_lines);
+    [superbench::is_console, piranha::recognises, json::recognises, mlflow::recognises]
+        .iter()
+        .any(|is| is(head))
+        || [delimited::read, torchtitan::read]
+            .iter()
+            .any(|read| read(head).is_ok_and(|nodes| nodes.is_some()))
+}
+
+fn read_text(
+    text: &str,
+    path: &Path,
+    read_console: impl FnOnce() -> Result<Option<Scalars>>,
+) -> Result<Vec<Scalars>> {
     // Read as plain JSON Lines, it could pass on its loss alone.
     ensure!(
         !text.contains("\"seal\":"),
         "it is a samerun log that was edited or damaged in its header; restore it or generate it again"
     );
-    for read in [superbench::read_console, piranha::read, json::read, delimited::read, torchtitan::read] {
+    if mlflow::recognises(text) {
+        return Ok(vec![mlflow::read_file(text, path)?]);
+    }
+    for read in [superbench::read_console, piranha::read] {
         if let Some(nodes) = read(text)? {
             return Ok(nodes);
         }
     }
-    bail!(Unrecognised)
+    // Console output often holds a piece of JSON, or a line that looks like a header.
+    let is_json = json::recognises(text);
+    let table = json::read(text)
+        .and_then(|nodes| nodes.map_or_else(|| delimited::read(text), |nodes| Ok(Some(nodes))));
+    let is_settled = match &table {
+        Ok(nodes) => nodes.iter().flatten().any(|node| !node.series.is_empty()),
+        Err(_) => is_json,
+    };
+    if !is_settled && let Some(scalars) = read_console()? {
+        return Ok(vec![scalars]);
+    }
+    Ok(table?.map_or_else(|| torchtitan::read(text), |nodes| Ok(Some(nodes)))?.ok_or(Unrecognised)?)
 }
 
 /// The lines that are not blank, trimmed, with their numbers.

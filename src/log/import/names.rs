@@ -20,7 +20,7 @@ const STEPS: [&str; 14] = [
     "epoch",
 ];
 /// Best first: Hugging Face's `train_loss` is only the mean of its `loss`.
-const LOSSES: [&str; 8] = [
+const LOSSES: [&str; 9] = [
     "loss",
     "lmloss",
     "trainlossstep",
@@ -29,15 +29,39 @@ const LOSSES: [&str; 8] = [
     "losstrain",
     "lossmetricsglobalavgloss",
     "deterministicloss",
+    "totalloss",
 ];
-const COSTS: &str = "time times timing timings timer timers timestamp ts created runtime walltime wall clock date \
-    datetime elapsed duration dt eta latency sec secs second seconds ms throughput speed tps wps ups ips fps sps \
-    tflops flops mfu hfu util utilization system mem memory vram bytes mb mib gb gib allocated reserved";
+/// Any of these in a name makes it that of a cost, unless a score is in it too.
+const COSTS: &str = "time times timing timings timer timers timestamp runtime walltime datetime elapsed duration eta \
+    latency sec secs seconds ms throughput tps wps ups ips fps sps tflops tflop flops mfu hfu util utilization utilisation \
+    mem memory vram ram rss bytes mb mib gb gib allocated reserved took spent watt watts";
+/// These have other meanings too, as in `second_moment`. They count only at the end of a name, or of a part of it.
+const WEAK_COSTS: &str =
+    "ts created wall clock date dt second speed system power hours minutes remaining gpu cpu";
+/// These may follow a weak word for a cost.
+const QUALIFIERS: &str =
+    "at avg mean max min peak total draw usage used temp temperature percent percentage rank w s";
+/// A name of nothing but these, with one of the first six, times a part of the step.
+const PARTS_OF_A_STEP: &str = "data forward backward fwd bwd reader avg cost compute load loading pass";
+/// All under these is a cost, as in `timing/reward`.
+const COST_FOLDERS: &str = "timing timings timer timers perf system";
+/// After a score, these still make a cost, as in `loss_time`.
+const TIMES: &str = "time runtime elapsed sec secs seconds ms";
 /// These make a result of a name such as `time_loss` or `ms_ssim`.
-const SCORES: &str = "loss acc accuracy error mae mse rmse ssim score";
+const SCORES: &str = "loss losses acc accuracy error err mae mse rmse ssim score reward rewards rew return norm gnorm \
+    perplexity ppl kl entropy xent nll logloss mlogloss bpb bpc elbo auc recall precision prec bleu rouge wer cer psnr \
+    iou miou ap dice fid top correct";
+/// These make a setting of a name such as `loss_weight`.
+const SETTINGS: &str =
+    "weight weights scale coef coeff every interval freq factor threshold eps epsilon steps type";
 /// A name of nothing but these counts something.
 const COUNTERS: &str = "epoch epochs step steps iter iteration batch idx index size global train trainer \
     consumed seen samples tokens num input world total flos";
+const UNITS: &str = "s sec secs second seconds ms us µs μs ns m min mins minute minutes h hr hrs hour hours day days kb mb \
+    gb tb kib mib gib tib bytes w kw watts hz mhz tflops gflops fps tps wps mfu";
+const HASHES: &str = "hash checksum digest sha md crc fingerprint";
+/// Equal runs may differ in a hash that has one of these in its name.
+const OTHER_HASHES: &str = "git commit run id config code";
 
 /// Without case, spacing and punctuation.
 pub fn normal(name: &str) -> String {
@@ -60,25 +84,70 @@ pub fn is_gradient_norm(name: &str) -> bool {
     ["gradnorm", "gradientnorm", "gnorm"].iter().any(|known| name.ends_with(known))
 }
 
+/// Whether `word` is in a list with spaces between its words.
+pub(super) fn is_among(list: &str, word: &str) -> bool {
+    list.split(' ').any(|known| known == word && !word.is_empty())
+}
+
 pub fn kind(name: &str) -> Kind {
-    let words = words(name);
-    let words: Vec<_> = words.split_whitespace().collect();
-    let is_in = |list: &str, word: &str| list.split(' ').any(|known| known == word);
-    let last_of = |list: &str| words.iter().rposition(|word| is_in(list, word));
-    let is_rate = matches!(words[..], [.., "per" | "it", "s"]) || name.ends_with("/s");
-    // The last word says what a name is about, so `loss_time` is a time.
-    match last_of(COSTS) {
-        _ if is_rate => Kind::Cost,
-        Some(cost) if last_of(SCORES).is_none_or(|score| score < cost && cost + 1 == words.len()) => {
-            Kind::Cost
-        }
+    let all = words(name);
+    let words: Vec<_> = all.split_whitespace().collect();
+    match () {
+        _ if is_cost(name, &words) => Kind::Cost,
         _ if is_learning_rate(name)
-            || (!words.is_empty() && words.iter().all(|word| is_in(COUNTERS, word))) =>
+            || (!words.is_empty() && words.iter().all(|word| is_among(COUNTERS, word))) =>
         {
             Kind::Bookkeeping
         }
         _ => Kind::Result,
     }
+}
+
+fn is_cost(name: &str, all: &[&str]) -> bool {
+    let folder = name.split_once('/').map(|(folder, _)| words(folder)).unwrap_or_default();
+    let is_rate = matches!(all, [.., "per" | "it", "s"]) || name.trim_end_matches([')', ']']).ends_with("/s");
+    if is_rate || folder.split_whitespace().next().is_some_and(|first| is_among(COST_FOLDERS, first)) {
+        return true;
+    }
+    // The last word says what a name is about.
+    if all.iter().any(|word| is_among(SCORES, word)) {
+        return all.last().is_some_and(|last| is_among(TIMES, last));
+    }
+    let ends_weakly = |part: &str| {
+        let part = words(part);
+        part.split_whitespace()
+            .rfind(|word| !is_among(QUALIFIERS, word))
+            .is_some_and(|last| is_among(WEAK_COSTS, last))
+    };
+    let is_part_of_step = all.iter().all(|word| is_among(PARTS_OF_A_STEP, word))
+        && PARTS_OF_A_STEP.split(' ').take(6).any(|part| all.contains(&part));
+    let unit = name.strip_suffix([')', ']']).and_then(|name| name.rsplit(['(', '[']).next());
+    all.iter().any(|word| is_among(COSTS, word))
+        || name.split('/').any(ends_weakly)
+        || is_part_of_step
+        || all.ends_with(&["batch", "cost"])
+        || unit.is_some_and(is_cost_unit)
+        || (name.contains('/') && is_cost_unit(name))
+}
+
+/// Whether this is a unit of time, memory or power, or a rate such as `tok/s` or `s/it`.
+pub(super) fn is_cost_unit(unit: &str) -> bool {
+    let is_unit = |part: &str| UNITS.split(' ').any(|known| known.eq_ignore_ascii_case(part));
+    !unit.is_empty() && unit != "M" && unit.split('/').take(2).any(is_unit)
+}
+
+/// Whether the name is that of a loss, an accuracy or the like, which no sentence or setting has by chance.
+pub(super) fn is_score(name: &str) -> bool {
+    let words = words(name);
+    let is_setting = words.split_whitespace().last().is_some_and(|last| is_among(SETTINGS, last));
+    !is_setting && (is_loss(name) || words.split_whitespace().any(|word| is_among(SCORES, word)))
+}
+
+/// Whether the name is that of a hash of something that the training computed.
+pub fn is_hash(name: &str) -> bool {
+    let might_be = name.bytes().any(|letter| b"hHcCdDfF".contains(&letter));
+    let has = |list| words(name).split(' ').any(|word| is_among(list, word));
+    might_be && has(HASHES) && !has(OTHER_HASHES)
 }
 
 pub fn is_learning_rate(name: &str) -> bool {
@@ -87,7 +156,7 @@ pub fn is_learning_rate(name: &str) -> bool {
 }
 
 /// In lower case and between spaces, also where the name is in camel case.
-fn words(name: &str) -> String {
+pub(super) fn words(name: &str) -> String {
     let mut words = String::new();
     for (before, letter) in [' '].into_iter().chain(name.chars()).zip(name.chars()) {
         words.extend(

@@ -12,8 +12,12 @@ use crate::log::Phase;
 static STATISTICS: LazyLock<Regex> =
     LazyLock::new(|| regex(r"(?i),\s*(fw activation|bw input delta)\s*,\s*min\s*,"));
 
+pub fn recognises(text: &str) -> bool {
+    STATISTICS.is_match(text)
+}
+
 pub fn read(text: &str) -> Result<Option<Vec<Scalars>>> {
-    if !STATISTICS.is_match(text) {
+    if !recognises(text) {
         return Ok(None);
     }
     let mut scalars = Scalars::new(Format::Piranha);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::{Result, bail, ensure};
 
+use super::blanks::Blanks;
 use super::cell::{self, Reading};
 use super::scalars::Nodes;
 use super::{Format, ImportFailure, Kind, Scalars, Series, Unread, names};
@@ -20,6 +21,7 @@ const NODE_COLUMNS: [&str; 6] = ["host", "hostname", "node", "run", "runid", "ru
 enum Column {
     Step,
     Epoch,
+    Iteration,
     Qualifier,
     Node,
     MetricName,
@@ -40,6 +42,9 @@ pub struct Rows {
     /// The first row without a step in which each column held a result.
     undated: BTreeMap<String, usize>,
     previous: Option<(u64, f64)>,
+    /// The step of the last row that had an `iter` beside it.
+    last_iteration: Option<u64>,
+    blanks: Blanks,
     has_nulls: bool,
 }
 
@@ -53,6 +58,8 @@ impl Rows {
             texts: BTreeMap::new(),
             undated: BTreeMap::new(),
             previous: None,
+            last_iteration: None,
+            blanks: Blanks::default(),
             has_nulls: false,
         }
     }
@@ -61,10 +68,16 @@ impl Rows {
         self.has_nulls |= cells
             .iter()
             .any(|&(name, text)| !text.is_empty() && cell::is_blank(text) && names::is_loss(name));
+        self.blanks.add(number, cells);
         let filled = cells.iter().filter(|(_, text)| !cell::is_blank(text));
         let cells: Vec<_> = filled.map(|&(name, text)| (self.column(name), name, text)).collect();
         let find = |wanted| cells.iter().find(|(column, ..)| *column == wanted).map(|&(_, _, text)| text);
-        let step = find(Column::Step).map(|text| cell::require_step(text, number)).transpose()?;
+        let mut step = find(Column::Step).map(|text| cell::require_step(text, number)).transpose()?;
+        match find(Column::Iteration) {
+            Some(_) => self.last_iteration = step,
+            // MMEngine's rows of validation have no `iter`, and their `step` counts epochs.
+            None => step = step.map(|step| step.max(self.last_iteration.unwrap_or(0))),
+        }
         if let Some((step, epoch)) = step.zip(find(Column::Epoch).and_then(Reading::parse)) {
             self.check_order(number, step, epoch.value)?;
         }
@@ -96,6 +109,7 @@ impl Rows {
                 Column::Redundant
             }
             "epoch" => Column::Epoch,
+            "iter" => Column::Iteration,
             "value" => Column::Value,
             known if QUALIFIERS.contains(&known) => Column::Qualifier,
             known if NODE_COLUMNS.contains(&known) => Column::Node,
@@ -124,7 +138,13 @@ impl Rows {
         [metric, suffix]: [&str; 2],
         text: &str,
     ) -> Result<()> {
-        match (Reading::parse(text), step) {
+        let is_number = text.contains('.') || text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
+        let mut reading = Reading::parse(text);
+        if !is_number && names::is_hash(metric) && !text.eq_ignore_ascii_case("nan") {
+            let hash = reading.insert(Reading::of_hash(text));
+            self.nodes.get(run).hashes.insert(hash.value.to_bits(), text.chars().take(128).collect());
+        }
+        match (reading, step) {
             (Some(reading), Some(step)) if suffix.is_empty() => {
                 _ = self.nodes.get(run).add(metric, step, reading)?
             }
@@ -162,9 +182,13 @@ impl Rows {
                 .then(|| Unread::ValuesWithoutStep(self.undated.keys().cloned().collect())),
             self.has_nulls.then_some(Unread::NullLosses),
         ];
+        let blank = self
+            .blanks
+            .first()
+            .map(|(number, name)| Failure::from(ImportFailure::BlankLoss { name, unit, number }));
         for node in &mut nodes {
             node.unread.extend(unread.iter().flatten().cloned());
-            (node.has_nulls, node.failure) = (self.has_nulls, loss_that_stops(node));
+            (node.has_nulls, node.failure) = (self.has_nulls, loss_that_stops(node).or(blank.clone()));
         }
         // Plain columns beside those of named runs, such as the epoch, are no run of their own.
         if nodes.len() > 1 {

@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use anyhow::{Result, ensure};
 
 use super::cell::{Precision, Reading};
-use super::names;
+use super::{Numbering, names};
 use crate::failure::Failure;
 use crate::log::{Phase, Reader, Settings};
 
-const MOST_SERIES: usize = 1 << 16;
+pub(super) const MOST_SERIES: usize = 1 << 16;
 const LONGEST_NAME: usize = 4096;
 
 /// The step of a value that sums up a whole run.
@@ -28,6 +28,8 @@ pub enum Format {
     Tensorboard,
     Piranha,
     Table,
+    Console,
+    Mlflow,
 }
 
 /// What an importer left out.
@@ -44,6 +46,15 @@ pub enum Unread {
     StepsNotRun {
         before: u64,
     },
+    /// It writes that for the steps after the last one too, and for those that it did not log.
+    PaddedSteps {
+        first: u64,
+    },
+    NumbersWithoutName {
+        line: usize,
+    },
+    /// Only the first timings of a long log are kept.
+    LaterCosts,
     OtherRanks {
         log: String,
         rank: u32,
@@ -51,7 +62,7 @@ pub enum Unread {
 }
 
 /// What a metric can tell about a run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     /// Something that training computed.
@@ -78,6 +89,10 @@ pub struct Scalars {
     pub failure: Option<Failure>,
     /// Some losses are `null`, which several JSON writers make of NaN.
     pub has_nulls: bool,
+    /// Only console output has one.
+    pub numbering: Option<Numbering>,
+    /// The text of each hash, by the bits of the number that stands for it.
+    pub(super) hashes: HashMap<u64, String>,
     index: HashMap<String, usize>,
 }
 
@@ -91,6 +106,8 @@ pub struct Series {
     pub points: Vec<Point>,
     /// Most steps have several values in a row, as of ranks or batches, so none replaces another.
     pub is_interleaved: bool,
+    /// It comes from a progress bar, which shows the steps that it happens to be drawn in.
+    pub is_sampled: bool,
     /// The line on which its name, or its node's, has a byte that is not UTF-8.
     pub damaged_on_line: Option<usize>,
 }
@@ -125,6 +142,10 @@ impl Series {
         if gaps.len() < 2 { 0 } else { gaps[(gaps.len() - 1) / 2] }
     }
 
+    pub(super) fn sort_within_steps(&mut self) {
+        self.points.sort_by(|a, b| a.step.cmp(&b.step).then(a.value.total_cmp(&b.value)));
+    }
+
     /// Without the values that a restart has replaced.
     pub fn latest(&self) -> impl Iterator<Item = Point> + Clone {
         self.by_step()
@@ -144,6 +165,8 @@ impl Scalars {
             unread: Vec::new(),
             failure: None,
             has_nulls: false,
+            numbering: None,
+            hashes: HashMap::new(),
             index: HashMap::new(),
         }
     }
@@ -165,13 +188,38 @@ impl Scalars {
     }
 
     pub(super) fn add(&mut self, name: &str, step: u64, reading: Reading) -> Result<&mut Series> {
+        let series = self.series_named(name, reading.precision)?;
+        series.points.push(Point { step, value: reading.value, excess: reading.excess });
+        Ok(series)
+    }
+
+    pub(super) fn extend(
+        &mut self,
+        name: &str,
+        precision: Precision,
+        mut points: Vec<Point>,
+    ) -> Result<&mut Series> {
+        let series = self.series_named(name, precision)?;
+        // The points of a long log are moved, and not copied.
+        if series.points.is_empty() {
+            std::mem::swap(&mut series.points, &mut points);
+        }
+        series.points.append(&mut points);
+        Ok(series)
+    }
+
+    /// The hash that a value stands for, if it does.
+    pub fn hash(&self, point: Point) -> Option<&str> {
+        self.hashes.get(&point.value.to_bits()).map(String::as_str)
+    }
+
+    fn series_named(&mut self, name: &str, precision: Precision) -> Result<&mut Series> {
         let index = match self.index.get(name) {
             Some(&index) => index,
-            None => self.add_series(name, reading.precision)?,
+            None => self.add_series(name, precision)?,
         };
         let series = &mut self.series[index];
-        series.precision = series.precision.finer(reading.precision);
-        series.points.push(Point { step, value: reading.value, excess: reading.excess });
+        series.precision = series.precision.finer(precision);
         Ok(series)
     }
 
@@ -187,6 +235,7 @@ impl Scalars {
             precision,
             points: Vec::new(),
             is_interleaved: false,
+            is_sampled: false,
             damaged_on_line: None,
         });
         Ok(self.series.len() - 1)
@@ -216,7 +265,7 @@ impl Scalars {
     pub(super) fn finish(mut self) -> Self {
         for series in &mut self.series {
             let repeated = series.by_step().filter(|points| points.len() > 1).count();
-            series.is_interleaved = 2 * repeated > series.by_step().count();
+            series.is_interleaved |= 2 * repeated > series.by_step().count();
             series.points.sort_by_key(|point| point.step);
         }
         self.series.retain(|series| !series.points.is_empty());

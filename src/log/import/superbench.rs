@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::cell::{self, Reading};
 use super::json::{Record, setting};
 use super::scalars::Nodes;
-use super::{Format, Kind, Scalars, UNDATED, lines, regex};
+use super::{Format, Kind, Scalars, Series, UNDATED, lines, regex};
 use crate::log::Settings;
 
 static VALUE: LazyLock<Regex> = LazyLock::new(|| regex(r"(?i)\b(Loss|ActMean) at step ([0-9]+):[ \t]*(\S*)"));
@@ -103,8 +103,13 @@ fn add(node: &mut Scalars, name: &str, text: &str) -> Result<()> {
     Ok(())
 }
 
+/// Other scripts print `Loss at step` too, but not behind SuperBench's prefix or beside its other lines.
+pub fn is_console(text: &str) -> bool {
+    VALUE.is_match(text) && (PROCESS.is_match(text) || MODEL.is_match(text) || text.contains("ActMean"))
+}
+
 pub fn read_console(text: &str) -> Result<Option<Vec<Scalars>>> {
-    if !VALUE.is_match(text) {
+    if !is_console(text) {
         return Ok(None);
     }
     let models: HashSet<_> = MODEL.captures_iter(text).map(|found| found.extract::<1>().1[0]).collect();
@@ -127,8 +132,10 @@ pub fn read_console(text: &str) -> Result<Option<Vec<Scalars>>> {
     }
     let mut nodes = nodes.finish();
     // The ranks of one node print in any order.
-    for series in nodes.iter_mut().flat_map(|node| &mut node.series).filter(|_| interleaves) {
-        series.points.sort_by(|a, b| a.step.cmp(&b.step).then(a.value.total_cmp(&b.value)));
-    }
+    nodes
+        .iter_mut()
+        .flat_map(|node| &mut node.series)
+        .filter(|_| interleaves)
+        .for_each(Series::sort_within_steps);
     Ok(Some(nodes))
 }

@@ -89,10 +89,13 @@ pub(super) fn read_file(input: Input) -> Result<Scalars> {
 }
 
 /// The files in order of name, and so of time. Those of a subfolder have its name before their tags.
-pub fn read_folder(folder: &Path) -> Result<Scalars> {
+pub(super) fn read_folder(folder: &Path) -> Result<Scalars> {
     let mut files = Vec::new();
     find_event_files(folder, 0, &mut files)?;
-    ensure!(!files.is_empty(), "it is a folder without TensorBoard events; name a log inside it");
+    ensure!(
+        !files.is_empty(),
+        "it is a folder without TensorBoard events, and no run of MLflow; name a log or a run inside it"
+    );
     // A lone subfolder is usually named after the date and the host, which no other run shares.
     let is_flat = files.iter().all(|file| file.parent() == files[0].parent());
     let mut scalars = Scalars::new(Format::Tensorboard);
@@ -104,7 +107,6 @@ pub fn read_folder(folder: &Path) -> Result<Scalars> {
             .with_context(|| format!("in {}", file.display()))?;
     }
     ensure!(!scalars.series.is_empty(), "its events hold no scalar; check that the run logged any");
-    scalars.name = folder.display().to_string();
     Ok(scalars.finish())
 }
 

@@ -247,7 +247,8 @@ fn the_notes_of_format_1_get_their_codes() {
 fn a_reader_tells_its_gaps_and_how_the_log_ended() {
     let bytes = written(&steps(2));
     for (length, is_whole) in [(bytes.len(), true), (bytes.len() - 1, false)] {
-        let Log::Own(mut reader) = Log::new(Cursor::new(bytes[..length].to_vec()), "log".into()).unwrap()
+        let Log::Own(mut reader) =
+            Log::new(Cursor::new(bytes[..length].to_vec()), "log".into(), &Default::default()).unwrap()
         else {
             panic!()
         };

@@ -21,6 +21,8 @@ pub struct ScalarsOverview {
 struct Node {
     host: Option<String>,
     config: Settings,
+    /// How console output has got its steps.
+    steps: Option<String>,
     metrics: Vec<Metric>,
     notes: Vec<String>,
 }
@@ -36,10 +38,13 @@ struct Metric {
     first: Number,
     last: Number,
     first_non_finite_step: Option<u64>,
+    /// The first and the last value, if they stand for texts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hashes: Option<[String; 2]>,
 }
 
 impl Metric {
-    fn new(series: &Series, only: Option<u64>) -> Option<Self> {
+    fn new(log: &Scalars, series: &Series, only: Option<u64>) -> Option<Self> {
         let points: Vec<_> =
             series.latest().filter(|point| only.is_none_or(|only| only == point.step)).collect();
         let (first, last) = points.first().zip(points.last())?;
@@ -54,6 +59,7 @@ impl Metric {
             first: Number(first.value),
             last: Number(last.value),
             first_non_finite_step: points.iter().find(|point| !point.value.is_finite()).and_then(step),
+            hashes: log.hash(*first).zip(log.hash(*last)).map(|(first, last)| [first.into(), last.into()]),
         })
     }
 }
@@ -63,7 +69,8 @@ impl ScalarsOverview {
         let node = |log: &Scalars| Node {
             host: log.host.clone(),
             config: log.config.clone(),
-            metrics: log.series.iter().filter_map(|series| Metric::new(series, step)).collect(),
+            steps: log.numbering.as_ref().map(wording::numbering),
+            metrics: log.series.iter().filter_map(|series| Metric::new(log, series, step)).collect(),
             notes: log.unread.iter().map(wording::unread).collect(),
         };
         let nodes: Vec<_> = logs.iter().map(node).collect();
@@ -100,6 +107,7 @@ impl ScalarsOverview {
                     .map(|(index, metric)| self.cells(metric, origin == Some(index))),
             );
             lines.extend(table(&rows).into_iter().map(|row| format!("  {row}")));
+            lines.extend(node.steps.iter().map(|steps| format!("  The steps are {steps}.")));
             list_settings(&node.config, "  ", &mut lines);
             lines.extend(node.notes.iter().map(|note| format!("  Not read: {note}")));
         }
@@ -110,13 +118,17 @@ impl ScalarsOverview {
     fn cells(&self, metric: &Metric, is_origin: bool) -> Vec<String> {
         let mut cells = vec![metric.name.clone()];
         if self.step.is_some() {
-            cells.push(metric.first.to_string());
+            cells.push(
+                metric.hashes.as_ref().map_or_else(|| metric.first.to_string(), |[first, _]| first.clone()),
+            );
             cells.extend(is_origin.then(|| "<-- the first that is not finite".into()));
             return cells;
         }
         let span = metric.first_step.zip(metric.last_step);
         cells.push(span.map_or("mean".into(), |(first, last)| format!("{first}-{last} ({})", metric.count)));
-        cells.extend([metric.first, metric.last].map(|value| format!("{value:.7}")));
+        cells.extend(
+            metric.hashes.clone().unwrap_or([metric.first, metric.last].map(|value| format!("{value:.7}"))),
+        );
         cells.extend(match metric.kind {
             Kind::Cost => Some("not compared".into()),
             _ => metric.first_non_finite_step.map(|step| format!("not finite at step {step}")),
@@ -135,6 +147,8 @@ fn title(format: Format) -> &'static str {
         Format::HuggingFace => "A Hugging Face trainer state",
         Format::Tensorboard => "TensorBoard events",
         Format::Piranha => "Piranha debug output",
+        Format::Console => "Console output",
+        Format::Mlflow => "Metrics of MLflow",
         Format::Table => "A table of metrics",
     }
 }

@@ -1,8 +1,8 @@
 //! What was left out, and why that may withhold a pass.
 
-use super::{listing, side};
+use super::{listing, numbering, side, unread};
 use crate::checkpoint;
-use crate::log::import::{UNDATED, Unread};
+use crate::log::import::UNDATED;
 use crate::log::{LogError, Sampling, Unseen, UnseenKind};
 use crate::verdict::{Gap, Item, Names, Outcome, Question, Side, Spans, StepRange};
 
@@ -128,6 +128,10 @@ fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
                 .into()
         }
         Gap::LogsWithoutVerdict { count } => format!("{count} of the logs could not be compared"),
+        Gap::LogsMissing { checked, expected } => format!(
+            "{checked} of the {expected} expected logs were checked against another; find the machines that left no log, \
+             or one of another setup, and run them again"
+        ),
         Gap::NoSplit { base } => format!(
             "no size split the batch otherwise than size {base}, so nothing was tested; give sizes below the batch size, \
              and check that the workload uses them"
@@ -209,7 +213,7 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::ScalarsOnly => {
             "tensors: a few scalars can hide a fault, or show it only steps later; samerun record sees every tensor".into()
         }
-        Gap::Costs(metrics) => format!("{}: timings and memory figures, unless --metric names them", listing(metrics)),
+        Gap::Costs(metrics) => format!("{}: timings, rates and resources, unless --metric names them", listing(metrics)),
         Gap::Digits(metrics) => format!("digits of {} that only one side has", listing(metrics)),
         Gap::OnlyMeans => "single steps: SuperBench keeps only their mean, except in its console output".into(),
         Gap::RoundingOfScalars => "whether it is rounding, which scalars cannot tell: use --rtol, not --allow".into(),
@@ -218,6 +222,7 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::Renumbered { log, other } => {
             format!("step numbers: {other} counts from 0, so its step 0 was taken for step 1 of {log}")
         }
+        Gap::InferredSteps(own) => format!("step numbers, which are {}", numbering(own)),
         Gap::CourseOfLoss => "the course of the loss: no metric clearly is it".into(),
         Gap::SizeOfUpdates => "the size of updates, which needs samerun record --health".into(),
         Gap::WarmUp(steps) => format!("all but gross faults in the first {steps} steps"),
@@ -303,19 +308,6 @@ pub fn unseen(Unseen { code, subject }: &Unseen) -> String {
 }
 
 /// What an importer left out.
-pub fn unread(unread: &Unread) -> String {
-    match unread {
-        Unread::Text(columns) => format!("text: {}", listing(columns)),
-        Unread::ValuesWithoutStep(columns) => format!("values without a step: {}", listing(columns)),
-        Unread::NullLosses => "losses written as null or NA, which may stand for NaN".into(),
-        Unread::OtherEvents => "histograms, images, text and whatever has a negative step".into(),
-        Unread::StepsNotRun { before } => {
-            format!("\"nan\" before step {before}, which Megatron-LM writes for steps that a leg did not run")
-        }
-        Unread::OtherRanks { log, rank } => format!("all ranks of {log} but {rank}"),
-    }
-}
-
 fn spans(Spans { spans, goes_on }: &Spans) -> String {
     let span = |&[first, last]: &[u64; 2]| {
         if first == last { format!("{first}") } else { format!("{first}-{last}") }

@@ -50,6 +50,7 @@ pub fn location(location: &Location) -> String {
                 location.relative_l2.map(|relative| format!("; relative difference {:.2}", Number(relative)));
             format!("{name}: {old} became {new}{}", size.unwrap_or_default())
         }
+        Detail::Hash([old, new]) => format!("{name}: {old} became {new}"),
         Detail::NonFiniteValues { nan, infinite, is_first_in_step } => {
             let first = if *is_first_in_step { ", the first in this step" } else { "" };
             format!("{name}: {nan} NaN and {infinite} infinite values{first}")

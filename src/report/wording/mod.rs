@@ -2,13 +2,15 @@
 
 mod cause;
 mod gap;
+mod import;
 mod location;
 mod pairing;
 
 use serde_json::Value;
 
 pub use cause::cause;
-pub use gap::{Remedies, left_out, obstacle, unread, unseen};
+pub use gap::{Remedies, left_out, obstacle, unseen};
+pub use import::{numbering, unread};
 pub use location::{location, place};
 pub use pairing::pairing;
 

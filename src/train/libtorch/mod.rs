@@ -26,6 +26,7 @@ unsafe extern "C" {
     safe fn samerun_avoid_tuned_kernels() -> Failure;
     fn samerun_add(target: *const C_tensor, other: *const C_tensor, alpha: f64) -> Failure;
     safe fn samerun_make_strict() -> Failure;
+    safe fn samerun_use_full_float32() -> Failure;
     safe fn samerun_read_flags(json: &mut *const c_char) -> Failure;
     fn samerun_generator_state(cuda_index: c_int, state: *mut C_tensor) -> Failure;
     fn samerun_on_gradient(
@@ -67,6 +68,10 @@ pub fn set_variable(name: &str, value: &str) -> Result<()> {
 
 pub fn make_strict() -> Result<()> {
     check(samerun_make_strict())
+}
+
+pub fn use_full_float32() -> Result<()> {
+    check(samerun_use_full_float32())
 }
 
 pub fn avoid_tuned_kernels() -> Result<()> {

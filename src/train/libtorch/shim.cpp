@@ -88,9 +88,6 @@ const char *samerun_make_strict() {
     context.setDeterministicCuDNN(true);
     context.setBenchmarkCuDNN(false);
     context.setDeterministicMkldnn(true);
-    for (auto [backend_name, backend] : BACKENDS)
-      for (auto [operator_name, op] : OPERATORS)
-        context.setFloat32Precision(backend, op, at::Float32Precision::IEEE);
     context.setAllowFP16ReductionCuBLAS(false, true);
     context.setAllowBF16ReductionCuBLAS(false, true);
     context.setAllowFP16AccumulationCuBLAS(false);
@@ -99,6 +96,15 @@ const char *samerun_make_strict() {
     context.setSDPUseFlash(false);
     context.setSDPUseMemEfficient(false);
     context.setSDPUseCuDNN(false);
+  });
+}
+
+const char *samerun_use_full_float32() {
+  return guarded([] {
+    auto &context = at::globalContext();
+    for (auto [backend_name, backend] : BACKENDS)
+      for (auto [operator_name, op] : OPERATORS)
+        context.setFloat32Precision(backend, op, at::Float32Precision::IEEE);
   });
 }
 

@@ -124,3 +124,13 @@ fn ranks_that_print_in_turns_are_sorted_and_a_restart_is_not() {
     assert_eq!(values([(7, 1, 9), (8, 1, 8), (7, 2, 7), (7, 2, 6)]), [8.0, 9.0, 6.0, 7.0]);
     assert_eq!(values([(7, 1, 9), (7, 2, 7), (8, 1, 8), (8, 2, 6)]), [9.0, 8.0, 7.0, 6.0]);
 }
+
+#[test]
+fn megatron_pads_with_nan_in_every_metric_and_a_broken_run_does_not() {
+    let golden = |zeros: &str| {
+        let metric = |last: &str| format!(r#"{{"start_step": 1, "values": {{"1": 3, "2": {last}}}}}"#);
+        brief(format!(r#"{{"lm loss": {}, "num-zeros": {}}}"#, metric("\"nan\""), metric(zeros)))
+    };
+    assert_eq!(golden("\"nan\""), "lm loss 1:3; num-zeros 1:3");
+    assert_eq!(golden("7"), "lm loss 1:3 2:NaN; num-zeros 1:3 2:7");
+}

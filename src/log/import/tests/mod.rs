@@ -1,4 +1,5 @@
 mod cells;
+mod console;
 mod events;
 mod formats;
 mod tables;
@@ -7,7 +8,7 @@ use super::{Scalars, UNDATED};
 use crate::log::Log;
 
 fn read(bytes: impl Into<Vec<u8>>) -> anyhow::Result<Vec<Scalars>> {
-    match Log::new(std::io::Cursor::new(bytes.into()), "file".into())? {
+    match Log::new(std::io::Cursor::new(bytes.into()), "file".into(), &Default::default())? {
         Log::Foreign(nodes) => Ok(nodes),
         Log::Own(_) => panic!("taken for a samerun log"),
     }

@@ -133,3 +133,31 @@ fn only_brackets_outside_strings_count_as_nesting() {
     assert!(list("[],", 1 << 21).contains("more items than the limit"));
     assert!(brief(row(&nested(64))).contains("nested deeper than the limit"));
 }
+
+#[test]
+fn a_blank_among_rows_that_have_a_loss_may_be_a_nan() {
+    let failure = |losses: &str| {
+        let rows = (1..).zip(losses.split(',')).map(|(step, loss)| format!("{step},{loss},0.1\n"));
+        only(&format!("step,loss,lr\n{}", rows.collect::<String>()))
+            .failure
+            .map(|failure| failure.to_string())
+    };
+    assert!(failure("4,3,,1").unwrap().contains("line 4 has no loss"));
+    assert!(failure("4,3,2,").unwrap().contains("line 5 has no loss"));
+    assert_eq!([",,2,1", "4,,2,,1", "4,3,,,2,,,1"].map(failure), [None, None, None]);
+}
+
+#[test]
+fn a_row_of_validation_without_an_iteration_has_that_of_the_row_before() {
+    let rows = "{\"loss\": 2, \"iter\": 20, \"step\": 20}\n{\"top1\": 50, \"step\": 1}\n";
+    assert_eq!(brief(rows), "loss 20:2; iter 20:20; top1 20:50");
+}
+
+#[test]
+fn a_tensor_of_one_number_is_that_number() {
+    assert_eq!(
+        brief("step,loss\n1,tensor([1.5])\n2,\"tensor([[nan]], device='cuda:0')\""),
+        "loss 1:1.5 2:NaN"
+    );
+    assert!(brief("step,loss\n1,\"tensor([1.5, 2.5])\"").contains("where a number belongs"));
+}

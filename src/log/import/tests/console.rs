@@ -1,0 +1,225 @@
+//! Console output.
+
+use super::{brief, only};
+use crate::log::Log;
+use crate::log::import::{Format, Hints, Kind, Scalars, StepSource, Unread};
+
+/// Three lines, in which `S` is the step and `L` the loss.
+fn three(line: &str) -> String {
+    [("10", "2.5"), ("20", "1.25"), ("30", "nan")]
+        .map(|(step, loss)| line.replace("$S", step).replace("$L", loss) + "\n")
+        .concat()
+}
+
+/// Each series that is compared.
+fn compared(log: &Scalars) -> String {
+    let series = log.series.iter().filter(|series| series.kind != Kind::Cost).map(|series| {
+        let points = series.latest().map(|point| format!(" {}:{}", point.step, point.value));
+        series.name.to_lowercase() + &points.collect::<String>()
+    });
+    series.collect::<Vec<_>>().join("; ")
+}
+
+fn results(text: &str) -> String {
+    compared(&only(text))
+}
+
+fn with_step_from(text: &str, name: &str) -> String {
+    let hints = Hints { step_from: Some(name.to_owned().into()), ..Hints::default() };
+    match Log::new(std::io::Cursor::new(text.to_owned()), "file".into(), &hints) {
+        Ok(Log::Foreign(nodes)) => compared(&nodes[0]),
+        Ok(Log::Own(_)) => unreachable!(),
+        Err(error) => format!("{error:#}"),
+    }
+}
+
+const READ: &str = "loss 10:2.5 20:1.25 30:NaN";
+
+#[test]
+fn every_spelling_of_a_line_reads_the_same() {
+    for line in [
+        "step: $S  loss: $L",
+        "step=$S, loss=$L",
+        "step $S loss $L",
+        "loss = $L, step = $S (0.5 sec)",
+        "| iteration   $S/   90 | loss $L |",
+        "iter $S: loss $L, time 30.5ms, mfu -100.00%",
+        "Step $S of 90, loss is $L",
+        "Loss at step $S: $L",
+        "{'loss': '$L', 'global_step': $S, 'time': 0.$S}",
+        "INFO {\"step\": $S, \"loss\": $L}",
+        "step $S loss tensor($L, device='cuda:0', grad_fn=<MeanBackward0>)",
+        "step $S loss: tensor([$L])",
+        "[$S/90] loss: $L",
+        "loss: $L  [ $S/60000]",
+        "[$S]\tloss:$L",
+        "n=$S loss=$L",
+        "Train: 0 [ $S/900 ( 1%)]  Loss: $L (+nanz)  Time: 0.3$S s, 4$S.5/s",
+        "  Step   GPU_mem   loss\nnoise\n  $S   4.$SG   $L",
+        " 11%|█  | $S/90 [00:01<00:09, 9.1it/s]{'loss': $L}",
+        "[rank0]:[job] 2026-05-19 22:08:$S,039 - root - INFO - \x1b[31mstep: $S \x1b[38;2;1;2;3mloss: $L\x1b[39m",
+        "I0102 03:04:$S.123456 1399$S train.py:77] step $S, loss: $L",
+        "05/$S 10:11:12 - mine - INFO - Iter(train) [ $S/90]  eta: 0:$S:33  loss: $L",
+        "(Worker pid=4$S) step:$S - loss:$L - timing_s/reward:0.$S",
+        "node7:47$S step $S | loss $L | 3$S.5 ms | 1,3$S tok/s | memory: 1$S.5GiB(9.1%) | 2$S W",
+        "step:$S/90 loss:$L step_avg:nanms",
+        "step $S | elapsed per iteration (ms): 7$S.0 | loss: $L | samples per second: 2.$S | power/gpu: 6$S.5",
+        "  3%|▎  5 | 0/90 [00:00<?, ?it/s]\r 11%|█  | $S/90 [00:01<00:09,  9.1it/s, loss=$L, v_num=$S]",
+        "$S/90 [==>...........] - ETA: 5s - loss: $L\x08\x08\x08",
+        "Saved 4 shards at step $S\nstep $S loss $L\nKilling subprocess 4$S\nWrote it in 3.$S seconds",
+    ] {
+        assert_eq!(results(&three(line)), READ, "{line}");
+    }
+}
+
+#[test]
+fn a_log_reads_the_same_however_it_was_saved() {
+    let clean = three("step $S loss $L");
+    let source = "import torch\nval_loss = 0.0\nbest = dict(step=0, loss=9.5)\n# step 10 loss 7.5\n\
+                  print(f\"step {step} loss {loss:.4f}\")\n{\n \"layers\": 2\n}\nepoch,step\n";
+    let utf16: Vec<_> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let texts = [
+        clean.replace('\n', "\r\n"),
+        clean.trim().into(),
+        clean.replace('.', ","),
+        source.to_owned() + &clean,
+    ];
+    for bytes in
+        texts.map(String::into_bytes).into_iter().chain([utf16, [b"R\xe9\n", clean.as_bytes()].concat()])
+    {
+        assert_eq!(brief(bytes.clone()), READ, "{}", String::from_utf8_lossy(&bytes));
+    }
+}
+
+#[test]
+fn json_lines_among_other_output_are_read() {
+    let log = only(&three("{\"step\": $S, \"loss\": $L}\nWarning: the cache is cold"));
+    assert_eq!((compared(&log), log.format), (READ.into(), Format::Console));
+}
+
+#[test]
+fn every_result_of_a_line_is_kept() {
+    for (line, expected) in [
+        ("step 1 Loss 2.5 (3.5) Acc@1 40.0", "loss 1:2.5; loss[1] 1:3.5; acc@1 1:40"),
+        ("step 1 loss 2.5 valid's l2: 0.5", "loss 1:2.5; valid's l2 1:0.5"),
+        ("step 1 loss 2.5\nRecall @[ area=all ] = 0.5", "loss 1:2.5; recall 1:0.5"),
+        ("step=1, loss=2.5, lr=[0.1, 0.2]", "loss 1:2.5; lr 1:0.1; lr[1] 1:0.2"),
+        (
+            "step 1 | lm loss: 2.5 | number of nan iterations: 0",
+            "lm loss 1:2.5; number of nan iterations 1:0",
+        ),
+        (
+            "step 1 loss 2.5 skew nan time_loss 0.5 tokens 1.5K",
+            "loss 1:2.5; skew 1:NaN; time_loss 1:0.5; tokens 1:1500",
+        ),
+        ("x {'step': 1, 'loss': 2.5, 'val': {'loss': 3.5}}", "loss 1:2.5; val.loss 1:3.5"),
+    ] {
+        assert_eq!(results(line), expected);
+    }
+    assert_eq!(only("step 1 loss 2.5 | 0.75").unread, [Unread::NumbersWithoutName { line: 1 }]);
+    let hashed = only("step 1 loss 2.5 weights_hash 0e12ab");
+    assert_eq!(hashed.hash(hashed.series[1].points[0]), Some("0e12ab"));
+}
+
+#[test]
+fn an_evaluation_has_the_step_of_the_line_before_it_unless_it_names_one() {
+    let log = "val loss 9.5\nstep 5 loss 3.5\nTest: [0/2] loss 7.5\nTest: [1/2] loss 6.5\nstep 10 loss 2.5\nval loss 8.5\n\
+               validation at step 12 | loss: 5.5\nloss: 3.0\n";
+    assert_eq!(
+        results(log),
+        "val loss 4:9.5 10:8.5; loss 5:3.5 10:2.5; test loss 5:6.5 5:7.5; validation loss 12:5.5; loss[other lines] 10:3"
+    );
+}
+
+#[test]
+fn steps_count_on_through_the_epochs() {
+    for (log, steps) in [
+        ("Epoch: [0][0/4] Loss 1.5\nEpoch: [0][2/4] Loss 1.5\nEpoch: [1][0/4] Loss 1.5\n", [0, 2, 4]),
+        ("Epoch [3][2/4] loss 1.5\nEpoch [3][4/4] loss 1.5\nEpoch [5][2/4] loss 1.5\n", [10, 12, 18]),
+        ("[1,  50] loss: 1.5\n[1, 100] loss: 2.5\n[2,  50] loss: 1.5\n", [50, 100, 150]),
+        (
+            "Epoch 1/3\n9/9 - 1s - loss: 1.5\nEpoch 2/3\n9/9 - 1s - loss: 1.5\nEpoch 3/3\n9/9 - 1s - loss: 1.5\n",
+            [9, 18, 27],
+        ),
+        (
+            "epoch 1 step 5 updates 5 loss 1.5\nepoch 1 step 9 updates 9 loss 1.5\nepoch 2 step 1 updates 11 loss 1.5\n",
+            [5, 9, 11],
+        ),
+        ("epoch 1 loss 1.5\nepoch 2 loss 1.5\nepoch 3 loss 1.5\n", [1, 2, 3]),
+        ("[batch=2/9]:\n loss: 1.5\n[batch=4/9]:\n loss: 1.6\n[batch=6/9]:\n loss: 1.7\n", [2, 4, 6]),
+    ] {
+        let log = only(log);
+        assert_eq!(
+            log.series[log.loss().unwrap()].points.iter().map(|point| point.step).collect::<Vec<_>>(),
+            steps
+        );
+    }
+}
+
+#[test]
+fn lines_without_a_step_are_counted_and_a_timestamp_is_no_step() {
+    let log = only(&three("17000000$S {'loss': $L, 'epoch': 0.$S}"));
+    assert_eq!(compared(&log), "loss 1:2.5 2:1.25 3:NaN; epoch 1:0.1 2:0.2 3:0.3");
+    assert_eq!(log.numbering.unwrap().source, StepSource::Order);
+}
+
+#[test]
+fn ranks_are_kept_apart_or_sorted() {
+    let log = "[rank1]: step 1 loss 4.5\n[rank1]: step 2 loss 3.5\n[rank0]: step 1 loss 2.5\n[rank0]: step 2 loss 1.5\n";
+    assert_eq!(results(log), "loss 1:2.5 2:1.5; loss[rank 1] 1:4.5 2:3.5");
+    assert_eq!(
+        results("step 1 loss 4.5\nstep 1 loss 2.5\nstep 2 loss 1.5\nstep 2 loss 3.5\n"),
+        "loss 1:2.5 1:4.5 2:1.5 2:3.5"
+    );
+}
+
+#[test]
+fn what_reads_in_two_ways_is_refused_until_a_flag_settles_it() {
+    let bar = |count, loss| format!("\r 10%|# | {count}/9 [00:01<00:09, loss={loss}]");
+    let lagging = [bar(0, 4.5), bar(0, 3.5), bar(0, 2.5), bar(3, 2.5), bar(3, 1.5)].concat();
+    for (log, complaint, name, settled) in [
+        (
+            three("step $S loss $L") + "step 10 loss 0.5\n",
+            "line 4 goes back to step 10",
+            "step",
+            "loss 10:0.5 20:1.25 30:NaN",
+        ),
+        (
+            three("a=$S b=1$S loss=$L"),
+            "line 1 has no step, and both a and b count up",
+            "a",
+            "b 10:110 20:120 30:130; loss 10:2.5 20:1.25 30:NaN",
+        ),
+        (lagging, "several steps under one count", "order", "loss 1:4.5 2:3.5 3:2.5 4:1.5"),
+    ] {
+        let refusal = brief(log.clone());
+        assert!(refusal.contains(complaint) && refusal.contains("--step-from"), "{refusal}");
+        assert_eq!(with_step_from(&log, name), settled);
+    }
+    assert!(with_step_from(&three("step $S loss $L"), "iter").contains("they have step, loss"));
+}
+
+#[test]
+fn a_run_that_never_trained_is_no_log() {
+    for text in [
+        "Namespace(step=0, lr=0.1, loss_scale=1024.0)\nTraining starts at step 1\nTraceback (most recent call last):\n",
+        "val_loss = 0.0\nx = 1\nval_loss = 0.0\n",
+        "{\n \"dropout\": 0.1,\n \"inner\": {\n  \"dropout\": 0.2\n }\n}\n",
+        "step 1 took 3.5 s\nstep 2 took 3.6 s\n",
+    ] {
+        assert!(brief(text).contains("not a samerun log"), "{text}");
+    }
+}
+
+#[test]
+fn a_log_beyond_the_head_is_read_to_its_end() {
+    let log = "unrelated text\r".repeat(700_000) + &three("step $S loss $L");
+    assert_eq!(results(&log), READ);
+}
+
+proptest::proptest! {
+    #[test]
+    fn no_line_makes_the_reader_panic(text in r"(step|loss|epoch|nan|tensor|hash|ms|é|[0-9]{1,3}|[-+.,:=/|%e'()\[\]{} \n\r]| of ){0,60}") {
+        _ = super::read(format!("{text}\n{text}"));
+    }
+}
