@@ -1,4 +1,4 @@
-"""How fast logs are read, and how time and memory grow with the input: reading.py [speed|growth|runs]"""
+"""How fast logs are read, and how time and memory grow with the input: reading.py [speed|console|growth|runs]"""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import base64
 import hashlib
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -85,6 +86,26 @@ def speed() -> None:
         )
 
 
+def console() -> None:
+    line = (
+        "[rank0]: 2026-01-02 03:04:05,678 - INFO - iteration {0:8}/ 9000000 | consumed samples: {1:10} | elapsed time "
+        "per iteration (ms): 752.4 | learning rate: 2.4E-07 | lm loss: {2:.6E} | grad norm: 1.250 | samples per "
+        "second: 27.215 | TFLOPs: 149.10 |\n[rank0]: 2026-01-02 03:04:05,679 - INFO - Read shard {0} of the data\n"
+    )
+    with open("console", "w") as log:
+        log.writelines(line.format(step, 8 * step, 2 + 1 / step) for step in range(1, 3_000_001))
+    started = time.perf_counter()
+    with open("console") as log:
+        for text in log:
+            re.findall(r"(\w+): +([-\d.E+]+)", text)
+    python = time.perf_counter() - started
+    seconds, memory = run("check console")
+    print(f"check of {Path('console').stat().st_size / 1e6:.0f} MB of console output, with 3 million steps:")
+    print(
+        f"  {python / seconds:.2f} times as fast as one regular expression in Python ({seconds:.0f} s), in {memory:.0f} MB"
+    )
+
+
 def write_table(name: str, rows: int) -> None:
     Path(name).write_text("step,loss,acc\n" + "".join(f"{row},{1 / (row + 1)},0.5\n" for row in range(rows)))
 
@@ -155,7 +176,7 @@ def growth_of_runs() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "growth": growth, "runs": growth_of_runs}
+    parts = {"speed": speed, "console": console, "growth": growth, "runs": growth_of_runs}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for part in sys.argv[1:] or parts:

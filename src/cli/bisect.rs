@@ -37,7 +37,7 @@ pub struct Arguments {
     /// Two train logs: find the smallest set of settings that makes them diverge
     #[arg(num_args = 2, value_name = "LOG", conflicts_with_all = ["microbatch_sizes", "against", "command"])]
     compared: Vec<PathBuf>,
-    /// Compare each of these sizes with the first; in a command, {} stands for the size
+    /// Train with each of these microbatch sizes, and compare with the first; in a command, {} stands for the size
     #[arg(long, value_name = "N,N,…", value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..))]
     microbatch_sizes: Vec<u32>,
     /// The command to take as the reference, split into words but not run by a shell [default: the same command]

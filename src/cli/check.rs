@@ -21,7 +21,7 @@ use crate::report::{Purpose, Report};
   samerun check trainer_state.json
   samerun check model.safetensors")]
 pub struct Arguments {
-    /// A log (ours, rank 0's for a distributed run, or another tool's), a checkpoint, or a folder of weights
+    /// A log of any tool (rank 0's for a distributed run), console output, a checkpoint, or a folder of weights
     file: PathBuf,
     /// Say instead which tensors would overflow or vanish in fp16, fp8-e4m3, fp8-e5m2 or fixed:TOTAL:FRACTION
     #[arg(long, value_name = "FORMAT")]

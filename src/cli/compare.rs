@@ -14,6 +14,7 @@ use crate::report::Report;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
+  samerun compare yesterday.log today.log
   samerun compare golden.jsonl today.jsonl --allow rounding --html report.html
   samerun compare old/trainer_state.json new/trainer_state.json --rtol 1e-4
   samerun compare metrics.csv runs/tensorboard --metric val_loss=eval/loss")]

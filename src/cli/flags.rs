@@ -15,9 +15,9 @@ use crate::verdict::StepRange;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Allowance {
-    /// Differences of the size that reordered floating-point arithmetic causes
+    /// The small differences that another kernel, GPU or order of additions causes
     Rounding,
-    /// The same, and also the steps in which drift could hide a fault
+    /// The same, even in late steps where the runs have drifted too far apart to show a fault
     Drift,
 }
 
@@ -27,13 +27,13 @@ pub struct ComparisonFlags {
     /// Let this kind of difference pass
     #[arg(long, value_name = "WHAT")]
     allow: Vec<Allowance>,
-    /// Compare only these steps, both ends included; with nothing to compare, record keeps only these
+    /// Compare only these steps, as in 10..20, 10.. or ..20; without --compare-log, record keeps only these
     #[arg(long, value_name = "A..B")]
     pub steps: Option<StepRange>,
-    /// Leave out the tensors and hyperparameters under this name; * stands for any text
+    /// Leave out what has this name or lies under it, as in head or 'layers.*.norm'
     #[arg(long, value_name = "PATTERN")]
     ignore: Vec<Pattern>,
-    /// Pair the tensors under the reference's name OLD with those under NEW; * carries over
+    /// Pair the reference's tensors under OLD with the run's under NEW, as in 'h.*.ln_1=layers.*.norm1'
     #[arg(long, value_name = "OLD=NEW")]
     rename: Vec<Rename>,
     /// Go on to the end after a divergence, or a fault under --guard
@@ -96,7 +96,7 @@ pub struct LogFlags {
     /// Write the run to a log [default FILE: samerun.jsonl]
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "samerun.jsonl")]
     pub generate_log: Option<PathBuf>,
-    /// Replace an existing log or checkpoint; a run that fails replaces no log
+    /// Replace an existing log or checkpoint, and say how the new log differs; a run that fails replaces no log
     #[arg(long)]
     pub force: bool,
     /// Measure the run's own rounding noise and keep it in the new log; the training runs several times
@@ -105,16 +105,16 @@ pub struct LogFlags {
     /// Check the run against this log, and take from it the settings that no flag gives
     #[arg(long, value_name = "FILE")]
     pub compare_log: Option<PathBuf>,
-    /// Keep every tensor's own fingerprint on every N-th step [default: 100]
+    /// Keep more of every N-th step, so that a difference there is sized tensor by tensor [default: 100]
     #[arg(long, value_name = "N", value_parser = at_least_one::<NonZeroU64>)]
     pub check_frequency: Option<NonZeroU64>,
-    /// Do so on these steps as well
+    /// Keep as much of these steps too
     #[arg(long, value_name = "STEP", value_delimiter = ',')]
     pub check_step: Vec<u64>,
-    /// Put the tensors that match PATTERN into a group of your own
+    /// Report the tensors that match PATTERN as one group, as in 'adapter=*.lora_*'
     #[arg(long, value_name = "GROUP=PATTERN")]
     pub group: Vec<GroupRule>,
-    /// Watch the run as samerun check does, and stop it on a fault
+    /// Apply the rules of samerun check while the run goes, and stop it on a fault
     #[arg(long)]
     pub check_health: bool,
     #[command(flatten)]

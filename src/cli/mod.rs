@@ -37,7 +37,7 @@ const NO_VERDICT: u8 = 2;
     name = "samerun",
     version,
     about = "Finds the step and the tensor at which a training run first differed from a reference",
-    after_help = "Example:\n  samerun record --generate-log ref.jsonl -- python train.py\n  samerun record --compare-log ref.jsonl -- python train.py\n\nExit codes: 0 passed, 1 a difference or fault was found, 2 no verdict.",
+    after_help = "Examples:\n  samerun record --generate-log ref.jsonl -- python train.py\n  samerun record --compare-log ref.jsonl -- python train.py\n  samerun compare yesterday.log today.log\n\nExit codes: 0 passed, 1 a difference or fault was found, 2 no verdict.",
     max_term_width = 110
 )]
 struct Arguments {
@@ -49,7 +49,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Train a built-in model strictly, to make a reference log or to check against one
+    /// Train a built-in model, to write a reference log or to check this machine against one
     #[cfg(feature = "train")]
     Train(Box<train::Arguments>),
     #[cfg(not(feature = "train"))]
@@ -58,19 +58,19 @@ enum Command {
         #[arg(allow_hyphen_values = true)]
         ignored: Vec<OsString>,
     },
-    /// Do the same for your own PyTorch script, unmodified
+    /// Run your own PyTorch script, unmodified, to write a reference log or to check it against one
     Record(Box<record::Arguments>),
-    /// Compare two logs, ours or another tool's, or two checkpoints
+    /// Compare two logs or two checkpoints; a log may be samerun's, another tool's, or console output
     Compare(compare::Arguments),
-    /// Find the nodes that disagree with the majority, from their logs of one workload
+    /// Find the machines that disagree with the majority, from their logs of the same training
     Vote(vote::Arguments),
-    /// Rerun as needed to find the cause: a microbatch split, a setting or an operator
+    /// Rerun a training to find out why it differs: a microbatch split, an operator or a setting
     Bisect(Box<bisect::Arguments>),
-    /// Check one log or checkpoint with no reference: when and where did it go wrong
+    /// Find where a run went wrong, from one log or checkpoint and with no reference
     Check(check::Arguments),
     /// Summarise a log, or list one step tensor by tensor
     Show(show::Arguments),
-    /// Check this machine, with no files at hand
+    /// Check that this machine computes correctly, against references that are built in
     #[cfg(feature = "train")]
     Selftest(selftest::Arguments),
     /// List the built-in models

@@ -14,7 +14,7 @@ use crate::report::{Document, Format, csv};
   samerun show golden.jsonl --step 100
   samerun show runs/tensorboard --format csv")]
 pub struct Arguments {
-    /// The log, ours or another tool's
+    /// The log: samerun's, another tool's, or console output
     log: PathBuf,
     /// List this step's tensors in the order of execution
     #[arg(long, value_name = "N")]

@@ -16,7 +16,7 @@ use crate::vote::vote;
   samerun vote logs --expect 8
   samerun vote results-summary.jsonl")]
 pub struct Arguments {
-    /// Logs of one workload, or folders of them
+    /// Logs of the same training on several machines, or folders of them
     #[arg(required = true, value_name = "LOG")]
     logs: Vec<PathBuf>,
     /// Give no verdict unless this many logs were each checked against another; a machine that died leaves no log

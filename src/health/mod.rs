@@ -44,10 +44,10 @@ pub struct Guards {
     /// Warn of a gradient norm above this
     #[arg(long, value_name = "NORM", default_value_t = Guards::DEFAULT.max_grad_norm, value_parser = limit)]
     pub max_grad_norm: f64,
-    /// Warn of a loss above this that is also a jump
+    /// Warn of a loss above this, if it is also above --loss-jump
     #[arg(long, value_name = "LOSS", default_value_t = Guards::DEFAULT.max_loss, value_parser = limit)]
     pub max_loss: f64,
-    /// A jump is this many times the mean of the last five losses
+    /// How many times the mean of the last five losses such a loss must be
     #[arg(long, value_name = "FACTOR", default_value_t = Guards::DEFAULT.loss_jump, value_parser = limit)]
     pub loss_jump: f64,
     /// The data is shuffled, so a lasting shift of the loss is a fault and not just a warning
