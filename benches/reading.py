@@ -1,4 +1,4 @@
-"""How fast logs are read, and how time and memory grow with the input: reading.py [speed|console|growth|runs]"""
+"""How fast logs are read, and how their cost grows: reading.py [speed|console|growth|runs]"""
 
 from __future__ import annotations
 
@@ -88,9 +88,10 @@ def speed() -> None:
 
 def console() -> None:
     line = (
-        "[rank0]: 2026-01-02 03:04:05,678 - INFO - iteration {0:8}/ 9000000 | consumed samples: {1:10} | elapsed time "
-        "per iteration (ms): 752.4 | learning rate: 2.4E-07 | lm loss: {2:.6E} | grad norm: 1.250 | samples per "
-        "second: 27.215 | TFLOPs: 149.10 |\n[rank0]: 2026-01-02 03:04:05,679 - INFO - Read shard {0} of the data\n"
+        "[rank0]: 2026-01-02 03:04:05,678 - INFO - iteration {0:8}/ 9000000 | consumed samples: {1:10} | "
+        "elapsed time per iteration (ms): 752.4 | learning rate: 2.4E-07 | lm loss: {2:.6E} | "
+        "grad norm: 1.250 | samples per second: 27.215 | TFLOPs: 149.10 |\n"
+        "[rank0]: 2026-01-02 03:04:05,679 - INFO - Read shard {0} of the data\n"
     )
     with open("console", "w") as log:
         log.writelines(line.format(step, 8 * step, 2 + 1 / step) for step in range(1, 3_000_001))
@@ -101,9 +102,8 @@ def console() -> None:
     python = time.perf_counter() - started
     seconds, memory = run("check console")
     print(f"check of {Path('console').stat().st_size / 1e6:.0f} MB of console output, with 3 million steps:")
-    print(
-        f"  {python / seconds:.2f} times as fast as one regular expression in Python ({seconds:.0f} s), in {memory:.0f} MB"
-    )
+    print(f"  {python / seconds:.2f} times as fast as one regular expression in Python")
+    print(f"  {seconds:.0f} s, in {memory:.0f} MB")
 
 
 def write_table(name: str, rows: int) -> None:

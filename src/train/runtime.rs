@@ -200,6 +200,7 @@ mod tests {
     #[test]
     fn each_flag_that_did_not_take_is_refused_by_name() {
         libtorch::make_strict().unwrap();
+        libtorch::use_full_float32().unwrap();
         let mut strict = libtorch::read_flags().unwrap();
         strict.insert("threads".into(), 1.into());
         strict.insert(CUBLAS_WORKSPACE.0.into(), CUBLAS_WORKSPACE.1.into());

@@ -233,7 +233,7 @@ fn tensors_are_left_out_only_by_name() {
         Verdict::Diverged,
         5,
         "embed.weight.grad",
-        CauseKind::Unknown,
+        CauseKind::GradientScale,
     );
 }
 

@@ -258,7 +258,10 @@ impl<'a> Parser<'a> {
     }
 
     fn is_word_nan(&self) -> bool {
-        let Some(name) = self.name.clone() else { return self.follows == Follows::Nothing };
+        let Some(name) = self.name.clone() else {
+            let is_announced = self.text[..self.tokens.start].trim_end().ends_with([':', '=']);
+            return self.follows == Follows::Nothing && !is_announced;
+        };
         let before = self.text[name].rsplit(' ').next().unwrap_or_default();
         !self.has_separator()
             && (BEFORE_WORDS.split(' ').any(|word| word.eq_ignore_ascii_case(before))
