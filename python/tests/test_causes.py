@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import samerun
@@ -45,6 +46,7 @@ def shell(tmp_path_factory):
     ("change", "step", "tensor", "words"),
     [
         ("bfloat16", 5, "embed.weight", "not what the reference had"),
+        ("no-weights", 5, "embed.weight", "not what the reference had"),
         ("zeroed", 5, "embed.weight.exp_avg", "state of the optimizer"),
         ("no-optimizer", 5, "embed.weight.step", "optimizer.state_dict()"),
         ("no-generator", 5, "torch.cpu", "generator in another state"),
@@ -89,7 +91,7 @@ def train(after_backward=None, loss_factor=1, last=nn.Tanh, after_step=None):
             parameter.grad *= after_backward(index)
         optimizer.step()
         if after_step:
-            after_step(step)
+            after_step(step, model)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +108,44 @@ def test_only_one_factor_for_all_gradients_is_their_scale(twice, options, words)
     assert cause["kind"] == ("gradient-scale" if words else "unknown") and (words or "") in cause["text"]
 
 
+def clipped(parts=1, early=1, late=1, scale=None):
+    model, data = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(8, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale or 1.0, enabled=scale is not None)
+    for _ in range(3):
+        optimizer.zero_grad()
+        for part in data.chunk(parts):
+            scaler.scale(model(part).sub(3).square().mean() / early).backward()
+        scaler.unscale_(optimizer)
+        for parameter in model.parameters():
+            parameter.grad /= late
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def test_clipping_does_not_hide_a_missing_division_by_the_microbatches(twice):
+    for division in ({"early": 4}, {"late": 4}):
+        assert twice.compare(clipped, partial(clipped, 4, **division), allow="rounding").passed
+    cause = twice.compare(clipped, partial(clipped, 4), allow="rounding").data["cause"]
+    assert (cause["kind"], "4 times" in cause["text"]) == ("gradient-scale", True)
+
+
+def test_another_loss_scale_is_named_and_its_remedy_works(twice):
+    scaled = partial(clipped, scale=1024.0)
+    assert "multiplies the gradients by 1024" in twice.compare(clipped, scaled).data["cause"]["text"]
+    assert twice.compare(clipped, scaled, ignore=["*.grad", "loss_scale"]).passed
+
+
+def test_a_change_to_a_weight_between_steps_is_not_called_small(twice):
+    def shrink(step, model):
+        if step == 3:
+            model[-1].weight.data.mul_(0.9)
+
+    report = twice.compare(train, partial(train, after_step=shrink))
+    assert report.data["cause"]["text"].startswith("Rounding cannot explain this")
+
+
 def test_a_numbered_module_is_named_with_its_class(twice):
     report = twice.compare(train, lambda: train(last=nn.Sigmoid))
     assert report.first["tensor"] == "1" and "the output of module 1 (Tanh) differs" in report.text
@@ -114,7 +154,7 @@ def test_a_numbered_module_is_named_with_its_class(twice):
 def test_a_flag_that_changes_during_the_run_is_listed(twice):
     try:
         report = twice.compare(
-            train, lambda: train(after_step=lambda step: torch.backends.cuda.enable_flash_sdp(step < 3))
+            train, lambda: train(after_step=lambda step, _: torch.backends.cuda.enable_flash_sdp(step < 3))
         )
     finally:
         torch.backends.cuda.enable_flash_sdp(True)
@@ -122,7 +162,7 @@ def test_a_flag_that_changes_during_the_run_is_listed(twice):
 
 
 def test_data_that_differs_after_a_draw_says_so(twice):
-    cause = twice.compare(train, lambda: train(after_step=lambda step: step == 2 and torch.rand(1))).data[
+    cause = twice.compare(train, lambda: train(after_step=lambda step, _: step == 2 and torch.rand(1))).data[
         "cause"
     ]
     assert cause["kind"] == "data" and "torch.cpu" in cause["text"] and "end of step 2" in cause["text"]
@@ -187,6 +227,8 @@ def test_an_upgrade_an_edited_module_and_the_commit_are_listed(tmp_path):
         *command,
     ]
     assert run_next(shell, report, [1])["first"] == report["first"]
+    # The old code is gone, so bisect would run the new one on both sides.
+    assert "bisect" not in shell.run("record --compare-log ref", *command[:-1], "-2")["next"]
 
 
 def test_the_other_next_commands_run_as_pasted(shell):

@@ -165,18 +165,19 @@ impl<'a> SplitStep<'a> {
             if (slot.phase, &slot.role) == (Phase::Rng, &Role::Custom) {
                 drawer = Some(slot.name.clone());
             }
+            // A draw that leaves its module's output as it is, as LayerDrop's mostly does, is not to blame.
+            drawer.take_if(|drawer| *drawer == slot.name && differs == Some(false));
             if differs != Some(true) {
                 continue;
             }
             let name = &slot.name;
+            let by_statistics = self.running_statistics().filter(|found| found.layer.as_ref() == Some(name));
             return Some(match (&slot.role, drawer) {
                 (Role::Input, _) => explanation(Cause::SplitChangesData { input: name.clone() }, None),
-                (_, Some(layer)) => {
+                (_, Some(layer)) if by_statistics.is_none() => {
                     explanation(Cause::SplitChangesRandomDraws { layer: layer.clone() }, Some(layer))
                 }
                 _ if self.is_padded_unlike() => {
-                    let by_statistics =
-                        self.running_statistics().filter(|found| found.layer.as_ref() == Some(name));
                     let cause = Cause::LayerSeesPaddingOrSamples { layer: name.clone() };
                     by_statistics.unwrap_or_else(|| explanation(cause, Some(name.clone())))
                 }

@@ -12,7 +12,7 @@ use crate::log::{Header, Phase, Reader, ranks};
 use crate::report::{NextCommand, Purpose};
 use crate::secret::harmless;
 use crate::session::{Judgement, Run};
-use crate::verdict::{Cause, CauseKind, Finding, Gap, Location, Outcome, Verdict};
+use crate::verdict::{Cause, CauseKind, Finding, Gap, Location, Outcome, SettingDifference, Verdict};
 
 const PLACEHOLDER: &str = "COMMAND";
 /// These say where a run begins.
@@ -92,12 +92,14 @@ impl<'a> Advisor<'a> {
             }
             CauseKind::Corruption => again.map(|again| (Purpose::Repeat, again)),
             CauseKind::Unknown if is_train => again.map(|again| (Purpose::Repeat, again)),
-            CauseKind::Unknown | CauseKind::Rng | CauseKind::Data => match self.bisect(reference, first) {
-                Some(bisect) => Some((Purpose::Bisect, bisect)),
-                None => {
-                    again.filter(|_| cause.kind() == CauseKind::Unknown).map(|again| (Purpose::Repeat, again))
+            CauseKind::Unknown | CauseKind::Rng | CauseKind::Data => {
+                match self.bisect(reference, first, &comparison.differences) {
+                    Some(bisect) => Some((Purpose::Bisect, bisect)),
+                    None => again
+                        .filter(|_| cause.kind() == CauseKind::Unknown)
+                        .map(|again| (Purpose::Repeat, again)),
                 }
-            },
+            }
             _ => None,
         };
         chosen.map(|(purpose, command)| next(purpose, command))
@@ -153,11 +155,23 @@ impl<'a> Advisor<'a> {
     }
 
     /// Only where the two commands differ is it known how to run the reference's code again.
-    fn bisect(&self, reference: &Path, first: &Location) -> Option<Invocation> {
+    fn bisect(
+        &self,
+        reference: &Path,
+        first: &Location,
+        changes: &[SettingDifference],
+    ) -> Option<Invocation> {
         let header =
             header_of(reference).filter(|_| !self.typed.has("steps") && !self.typed.has("rename"))?;
         let config: Config = header.config_of("record").ok()?;
         let against: Vec<OsString> = header.code.command?.into_iter().map(Into::into).collect();
+        // A script that was edited in place would run its new code on both sides.
+        let is_shared =
+            |word: &OsString| word.as_encoded_bytes().ends_with(b".py") && self.rerun.script.contains(word);
+        let is_edited = changes.iter().any(|own| own.name == "script_sha256" || own.name.ends_with(".py"));
+        if is_edited && against.iter().any(is_shared) {
+            return None;
+        }
         let mut bisect = Invocation::new("bisect");
         bisect.script =
             Some(self.rerun.script.clone()).filter(|own| *own != against && *own != [PLACEHOLDER])?;

@@ -23,8 +23,8 @@ pub struct Arguments {
     reference: PathBuf,
     /// The one to check
     run: PathBuf,
-    /// In other tools' logs, compare the reference's metric A with the run's B, even if it is a timing
-    #[arg(long, value_name = "A=B", help_heading = "Comparison")]
+    /// In other tools' logs, compare this metric even if it is a timing; A=B pairs the reference's A with the run's B
+    #[arg(long, value_name = "NAME|A=B", help_heading = "Comparison")]
     metric: Vec<MetricPair>,
     #[command(flatten)]
     reading: ReadingFlags,

@@ -10,11 +10,13 @@ use super::noise::{self, Noise, Suspicion};
 use super::setup::Setup;
 use super::{Drift, Tolerance, limits, locate, onset};
 use crate::fingerprint::Distance;
-use crate::log::{Phase, Role, Step};
+use crate::log::{NORM_BEFORE_CLIPPING, Phase, Role, Step};
 use crate::verdict::{Cause, Detail, Finding, Gap, Location, Observed};
 
 /// Reordered arithmetic shows at once. After so many bit-identical steps, a first difference has another cause.
 const MANY_STEPS: u64 = 4;
+/// The logarithm of a ratio of norms that drift does not reach.
+const OTHER_SCALE: f64 = 0.2;
 
 pub struct Judge {
     pub setup: Setup,
@@ -41,6 +43,8 @@ struct Onset {
     finding: Finding,
     /// It came late, in matching environments: whatever diverges later, it began here.
     is_suspect: bool,
+    /// Whether it has the size of rounding, as far as that is known.
+    is_small: bool,
 }
 
 impl Judge {
@@ -87,8 +91,9 @@ impl Judge {
             .map(|(index, (difference, suspicion))| self.rule(difference, index == 0, alignment, suspicion))
             .collect();
         // A split may scale its gradients after accumulating them, so what the optimizer got decides.
+        let may_scale_later = alignment.splits.is_some() && !clips_at_another_scale(steps);
         let counts = |difference: &Difference| {
-            alignment.splits.is_none()
+            !may_scale_later
                 || !matches!(difference, Difference::Bits(changed) if changed.slot.role == Role::Gradient)
         };
         let mut faults = (0..).zip(&rulings).filter_map(|(index, ruling)| match ruling {
@@ -260,7 +265,10 @@ impl Judge {
             None => Location::new(step, self.setup.rank, Phase::Data, Detail::SplitOnly),
         };
         let cause = cause::of_rounding(difference, &self.setup, alignment.splits);
-        Onset { finding: Finding { location, cause }, is_suspect }
+        let is_large =
+            |(size, (_, suspicion)): (f64, (_, &Suspicion))| size > limits::at_onset(suspicion.epsilon);
+        let is_small = !location.relative_l2.zip(first).is_some_and(is_large);
+        Onset { finding: Finding { location, cause }, is_suspect, is_small }
     }
 
     fn diverge(
@@ -282,10 +290,22 @@ impl Judge {
             location.group = difference.slot().map(|slot| slot.group.clone());
         }
         self.divergence = Some(match self.onset.take_if(|onset| onset.is_suspect) {
+            Some(onset) if !onset.is_small => Finding { cause: Cause::BeyondRounding, ..onset.finding },
             Some(onset) => Finding { cause: Cause::SmallBeginning(location.into()), ..onset.finding },
             None => Finding { location, cause: cause::of_divergence(difference, reason, culprit.cause) },
         });
     }
+}
+
+/// Whether the gradients still had another scale when they were clipped, which then hides it from the optimizer.
+fn clips_at_another_scale(steps: [&Step; 2]) -> bool {
+    let log_ratio = |norm: fn(&Step) -> Option<f64>| Some((norm(steps[1])? / norm(steps[0])?).ln());
+    let in_backward =
+        log_ratio(|step| Some(step.roles[step.find_last_role(&Role::Gradient)?].fingerprint.norm()));
+    let at_clipping = log_ratio(|step| step.metric(NORM_BEFORE_CLIPPING));
+    in_backward.zip(at_clipping).is_some_and(|(in_backward, at_clipping)| {
+        in_backward.abs() > OTHER_SCALE && (at_clipping - in_backward).abs() < at_clipping.abs()
+    })
 }
 
 /// Rounding cannot change data, random state or a counter. It can change an index that was

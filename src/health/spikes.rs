@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use crate::log::{Phase, Role, Step};
+use crate::log::{NORM_BEFORE_CLIPPING, Phase, Role, Step};
 use crate::verdict::{Cause, Concern, Detail, Finding, Location, Spike, SpikeSubject, Warnings};
 
 const WINDOW: usize = 32;
@@ -53,7 +53,7 @@ impl SpikeWatch {
         };
 
         // The gradients as autograd left them come first: clipping would hide a spike in them.
-        let scale = step.setting("loss_scale").and_then(|scale| scale.parse().ok()).unwrap_or(1.0);
+        let scale = step.loss_scale();
         let mut in_role = |role: Role, subject: SpikeSubject, scale: f64| {
             let summary = step.roles.iter().rfind(|summary| step.layout.slots[summary.peak].role == role)?;
             let (slot, values) = (&step.layout.slots[summary.peak], &summary.fingerprint.values);
@@ -82,24 +82,20 @@ impl SpikeWatch {
             })
             .collect();
         // A norm that has overflowed makes clipping zero all gradients, and then nothing else shows it.
-        let unclipped =
-            step.metric("grad_norm_before_clipping").filter(|norm| !norm.is_nan()).and_then(|norm| {
-                let detail = judge(SpikeSubject::NormBeforeClipping, norm.min(f32::MAX.into()), false)?;
-                let received = step.find_role(&Role::ReceivedGradient).map(|role| &step.roles[role]);
-                Some(match received.filter(|role| role.fingerprint.norm() > 0.0) {
-                    Some(role) => {
-                        let is_lone = role.fingerprint.values.max_abs() > LONE * role.fingerprint.norm();
-                        fault(
-                            Location::of_slot(step.number, 0, &step.layout.slots[role.peak], detail),
-                            is_lone,
-                        )
-                    }
-                    None => Finding {
-                        location: Location::new(step.number, 0, Phase::Optimizer, detail),
-                        cause: Cause::SpikeBeforeClipping,
-                    },
-                })
-            });
+        let unclipped = step.metric(NORM_BEFORE_CLIPPING).filter(|norm| !norm.is_nan()).and_then(|norm| {
+            let detail = judge(SpikeSubject::NormBeforeClipping, norm.min(f32::MAX.into()), false)?;
+            let received = step.find_role(&Role::ReceivedGradient).map(|role| &step.roles[role]);
+            Some(match received.filter(|role| role.fingerprint.norm() > 0.0) {
+                Some(role) => {
+                    let is_lone = role.fingerprint.values.max_abs() > LONE * role.fingerprint.norm();
+                    fault(Location::of_slot(step.number, 0, &step.layout.slots[role.peak], detail), is_lone)
+                }
+                None => Finding {
+                    location: Location::new(step.number, 0, Phase::Optimizer, detail),
+                    cause: Cause::SpikeBeforeClipping,
+                },
+            })
+        });
         in_roles.into_iter().flatten().chain(in_groups).chain(unclipped).next()
     }
 }

@@ -281,9 +281,12 @@ fn step_of_first_rank(plan: &Plan, arrival: &Arrival) -> Option<u64> {
 /// The step of this log whose weights the process begins with.
 fn step_in(mut reference: Reader, Arrival { initial, optimizer_steps, .. }: &Arrival) -> Option<u64> {
     reference.skip_metrics();
-    let mut history = History::default();
+    let (mut history, is_format_1) = (History::default(), reference.format() == 1);
+    let (mut began_afresh, mut last) = (false, 0);
     while let Ok(Some(step)) = reference.next_step() {
         history.add(&step);
+        began_afresh |= step.number == 0 && step.context.restored.is_none() && !is_format_1;
+        last = step.number;
         // The usual case needs no more of the reference.
         if Some(step.number) == *optimizer_steps
             && history.find(initial, *optimizer_steps) == *optimizer_steps
@@ -291,5 +294,7 @@ fn step_in(mut reference: Reader, Arrival { initial, optimizer_steps, .. }: &Arr
             break;
         }
     }
-    history.find(initial, *optimizer_steps)
+    // A resume that loads its optimizer and forgets its weights has those of step 0.
+    let has_only_optimizer = began_afresh && optimizer_steps.is_some_and(|count| (1..last).contains(&count));
+    history.find(initial, *optimizer_steps).filter(|&step| step > 0 || !has_only_optimizer)
 }

@@ -44,7 +44,9 @@ pub use number::Number;
 pub use reader::Reader;
 pub use sameness::holds_the_same;
 pub use sampling::Sampling;
-pub use step::{Attempt, Ending, Microbatch, Outcome, RoleSummary, Samples, Share, Step};
+pub use step::{
+    Attempt, Ending, Microbatch, NORM_BEFORE_CLIPPING, Outcome, RoleSummary, Samples, Share, Step,
+};
 pub use sums::{SumKind, Sums};
 pub use unseen::{Unseen, UnseenKind};
 pub use writer::Writer;

@@ -8,6 +8,9 @@ use super::{Calibration, Context, Guarded, Layout, Number, Phase, Role, Shape, S
 use crate::fingerprint::Fingerprint;
 use crate::fingerprint::keys::mix;
 
+/// The metric that holds the norm which `clip_grad_norm_` has measured.
+pub const NORM_BEFORE_CLIPPING: &str = "grad_norm_before_clipping";
+
 /// One optimizer step, or the initial state. Its lists run parallel to those of its layout.
 #[derive(Clone, Debug)]
 pub struct Step {
@@ -292,6 +295,16 @@ impl Step {
     /// A hyperparameter's value, if the step has it.
     pub fn setting(&self, name: &str) -> Option<&str> {
         Some(&self.settings[self.layout.settings.iter().position(|known| known == name)?])
+    }
+
+    /// It is 1 without a loss scaler.
+    pub fn loss_scale(&self) -> f64 {
+        self.setting("loss_scale").and_then(|scale| scale.parse().ok()).unwrap_or(1.0)
+    }
+
+    /// Gradients add up over microbatches, so the last of their roles holds them all.
+    pub fn find_last_role(&self, role: &Role) -> Option<usize> {
+        self.layout.roles.iter().rposition(|slots| self.layout.slots[slots[0]].role == *role)
     }
 
     /// Whether a loss scaler left the parameters as they were.

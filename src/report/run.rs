@@ -44,7 +44,7 @@ impl Report {
         report.body.extend(facts.warnings.iter().map(|warning| format!("Warning: {warning}")));
         report.body.extend(what_ran(facts, has_verdict));
         if let Some(against_old) = against_old {
-            report.body.push("Compared with the log that it replaces:".into());
+            report.body.push("With the old log as the reference:".into());
             report.body.extend(indented(Document::from(against_old).lines));
         }
         if let Some(Attempt { number, resumed_from, .. }) = facts.attempts.last() {

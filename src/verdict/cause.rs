@@ -61,6 +61,8 @@ pub enum Cause {
     OneSpike,
     NonFiniteOnOneSide,
     RunningStatistics,
+    /// A loss scaler has multiplied each side's gradients by these.
+    OtherLossScale([f64; 2]),
     BeyondTolerance,
     BeyondRounding,
     BeyondDrift,
@@ -195,6 +197,7 @@ pub enum Lost {
     Hyperparameter,
     /// These are each side's counts of its schedulers' steps.
     Schedule([Vec<i64>; 2]),
+    LossScale([f64; 2]),
     Generator,
     DataPosition,
 }
@@ -221,9 +224,9 @@ impl Cause {
             | Self::UnnumberedResume(_)
             | Self::Replicas { drift: ReplicaDrift::NeverAlike, .. } => CauseKind::Init,
             Self::Restore { .. } | Self::NearLaterStep { .. } => CauseKind::Restore,
-            Self::GradientScale { .. } | Self::FactorOfRanks { is_of_all: true, .. } => {
-                CauseKind::GradientScale
-            }
+            Self::GradientScale { .. }
+            | Self::OtherLossScale(_)
+            | Self::FactorOfRanks { is_of_all: true, .. } => CauseKind::GradientScale,
             Self::OtherData | Self::DataAfterDraw(_) | Self::LossShift | Self::SplitChangesData { .. } => {
                 CauseKind::Data
             }

@@ -16,7 +16,7 @@ pub use ballot::Voter;
 use crate::compare::{Comparison, Options, list_differences};
 use crate::log::Settings;
 use crate::verdict::{Concern, Finding, Gap, Location, Outcome, Question, SettingDifference};
-use ballot::Ballot;
+use ballot::{Ballot, Content};
 use election::{Class, Election};
 
 /// The result of a vote.
@@ -137,7 +137,10 @@ fn gather(paths: &[PathBuf], options: &Options, tally: &mut Tally) -> Result<(Ve
     }
     // A job's output often lies in the folder of its logs, and must not vote beside them.
     let is_console = |ballots: &[Ballot]| ballots.iter().all(|ballot| ballot.content.is_console());
-    let has_other_logs = cast.iter().any(|(_, ballots)| !is_console(ballots));
+    let ballots = cast.iter().flat_map(|(_, ballots)| ballots);
+    let others: Vec<_> = ballots.map(|ballot| &ballot.content).filter(|own| !own.is_console()).collect();
+    // A single table beside them, as of a GPU monitor, does not make them that.
+    let has_other_logs = !matches!(others[..], [] | [Content::Foreign(_)]);
     let outputs: Vec<_> = cast
         .extract_if(.., |(file, ballots)| has_other_logs && !file.is_named && is_console(ballots))
         .collect();

@@ -7,6 +7,7 @@ mod checking;
 mod evidence;
 mod families;
 mod format_1;
+mod format_2;
 mod fuzzing;
 mod harness;
 mod limits;

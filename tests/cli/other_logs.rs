@@ -284,6 +284,8 @@ fn runs_of_mlflow_are_read_as_folders_and_as_files() {
     assert_eq!(folder.pass("compare 0/a 0/b/metrics/train/loss")["metrics"], json!(["train/loss"]));
     assert_eq!(folder.fail("compare 0/a/metrics 0/c")["first"]["step"], 2);
     assert_eq!(folder.fail("vote 0")["outliers"][0]["log"], "0/c");
+    folder.write("0/c/metrics/before", "1700000000000 2.5 -1\n");
+    assert_eq!(folder.fail("check 0/c")["first"]["step"], 2);
     folder.write("0/c/metrics/train/loss", "1700000000000 2.5 1\n17000\n");
     folder.refuse("check 0/c", "line 2 is not a time");
 }

@@ -23,7 +23,7 @@ fn a_replacement_says_how_the_new_log_differs() {
     let folder = Folder::new();
     folder.pass(WRITE);
     let text = folder.text(&format!("{WRITE} --lr 0.001"));
-    assert!(text.contains("that it replaces:\n  DIVERGED at step 1") && text.contains("→ 0.001"), "{text}");
+    assert!(text.contains("as the reference:\n  DIVERGED at step 1") && text.contains("→ 0.001"), "{text}");
     folder.write("golden", "no log");
     assert_eq!(folder.pass(WRITE)["run"]["replaced"]["verdict"], "incomplete");
 }

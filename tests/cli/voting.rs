@@ -123,3 +123,13 @@ fn a_vote_that_expects_more_logs_than_were_checked_has_no_verdict() {
     folder.refuse("vote . --expect 3", "2 of the 3 expected logs");
     folder.refuse("vote a.jsonl b.jsonl a.jsonl --expect 3", "2 of the 3 expected logs");
 }
+
+#[test]
+fn console_logs_vote_beside_a_stray_table() {
+    let folder = Folder::new();
+    for (name, last) in [("a.log", 1.5), ("b.log", 1.5), ("c.log", 1.75)] {
+        folder.write(name, format!("step 1 loss 2.5\nstep 2 loss {last}\n"));
+    }
+    folder.write("gpu.csv", "step,fan\n1,30\n2,40\n");
+    assert_eq!(folder.fail("vote .")["outliers"][0]["log"], "./c.log");
+}

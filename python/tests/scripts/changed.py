@@ -63,7 +63,7 @@ scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 6, on("schedule", 0.1, 0.
 first = 1
 if change.startswith("resume"):
     saved, first = torch.load("saved.pt"), 5
-    weights = saved["model"]
+    weights = model.state_dict() if change == "resume-no-weights" else saved["model"]
     model.load_state_dict(
         {name: each.bfloat16() for name, each in weights.items()} if "bfloat16" in change else weights
     )

@@ -6,7 +6,7 @@ use super::Judged;
 use crate::compare::differences::Measure;
 use crate::compare::limits::rounding_limit;
 use crate::log::{Role, Step};
-use crate::verdict::{Cause, Detail, Finding, Scope, Size};
+use crate::verdict::{Cause, Detail, Finding, Lost, Scope, Size};
 
 /// A factor explains the gradients if it leaves no more than this share of what it does, and of them.
 const SHARE_OF_CHANGE: f64 = 0.2;
@@ -36,7 +36,14 @@ pub fn explain(Finding { location, cause }: &mut Finding, judged: &Judged, drift
     let in_backward = fit(judged.steps, &Role::Gradient).map(|(factor, _)| factor);
     let is_after_backward = role == Role::ReceivedGradient
         && in_backward.is_some_and(|own| (own - 1.0).abs() < SHARE_OF_CHANGE * gap);
-    *cause = Cause::GradientScale { factor, is_after_backward };
+    let scales = judged.steps.map(Step::loss_scale);
+    let is_of_scaler = (scales[1] / scales[0] - factor).abs() < SHARE_OF_CHANGE * gap;
+    let restored = judged.steps[1].context.restored.as_ref().filter(|restored| restored.number > 0);
+    *cause = match (is_of_scaler && role == Role::Gradient, restored) {
+        (true, Some(restored)) => Cause::Restore { from: restored.number, lost: Lost::LossScale(scales) },
+        (true, None) => Cause::OtherLossScale(scales),
+        (false, _) => Cause::GradientScale { factor, is_after_backward },
+    };
     if change.role == role && location.tensor.is_some() {
         change.size = Size::Relative(gap);
         (location.relative_l2, location.measured_over) = (Some(gap), Some(Scope::Tensor));
@@ -46,10 +53,7 @@ pub fn explain(Finding { location, cause }: &mut Finding, judged: &Judged, drift
 
 /// The factor between the two sides' tensors of this role, and the largest relative difference that it leaves.
 fn fit(steps: [&Step; 2], role: &Role) -> Option<(f64, f64)> {
-    // Gradients add up over microbatches, so the last holds them all.
-    let last =
-        |step: &Step| step.layout.roles.iter().rposition(|slots| step.layout.slots[slots[0]].role == *role);
-    let roles = [last(steps[0])?, last(steps[1])?];
+    let roles = [steps[0].find_last_role(role)?, steps[1].find_last_role(role)?];
     let [old, new] = [0, 1].map(|side| {
         let step = steps[side];
         let named = |&slot: &usize| Some((&step.layout.slots[slot].name, f64::from(step.norm(slot)?)));

@@ -8,6 +8,7 @@ mod resume;
 mod start;
 
 use super::judge::Judge;
+use crate::log::import::names;
 use crate::log::{Phase, Step};
 use crate::verdict::{Cause, CauseKind, Concern, Detail, Finding, Lost, Warnings};
 use generators::Generators;
@@ -20,7 +21,7 @@ pub struct Explainer {
     generators: Generators,
     /// It is there if the run's step 0 has other weights than the reference's.
     start: Option<Start>,
-    /// The cause of a later difference in a hyperparameter, if a resume has lost the schedule.
+    /// The cause of a later difference in the learning rate, if a resume has lost the schedule.
     lost_schedule: Option<Cause>,
 }
 
@@ -77,7 +78,8 @@ impl Explainer {
             Some(Phase::Rng) => Some(Lost::Generator),
             _ => is_setting.then_some(Lost::Hyperparameter),
         };
-        if let Some(cause) = self.lost_schedule.take_if(|_| is_setting) {
+        let is_rate = is_setting && finding.location.tensor.as_deref().is_some_and(names::is_learning_rate);
+        if let Some(cause) = self.lost_schedule.take_if(|_| is_rate) {
             finding.cause = cause;
         } else if let Some((restored, lost)) = restored.zip(lost) {
             finding.cause = Cause::Restore { from: restored.number, lost };

@@ -98,9 +98,9 @@ pub fn compare_all(reference: Logs, mut run: Logs, options: Options, is_across_l
     comparison.finish(failure, &unseen)
 }
 
-/// Between check steps, the metrics are all the norms that a log of format 1 has.
+/// Between check steps, the metrics are all the norms that a log of format 1 has. The norm before clipping is one too.
 fn needs_metrics(options: &Options, reference: &Logs) -> bool {
-    options.trace || reference.format() == 1
+    options.trace || options.allow_rounding || options.tolerance.is_some() || reference.format() == 1
 }
 
 impl LiveComparison {

@@ -188,11 +188,14 @@ impl Distances {
             gain * if is_settled && *role != Role::Loss { 3.0 * rise } else { upstream.latest + 2.0 * rise };
         let mut expected = (floor / jump).max(course.recent).max(course.twins).max(fed);
         // What the outputs have drifted by may reach the gradients only with a hard batch.
-        if epsilon < COARSE && first.slot.phase >= Phase::Backward {
+        let is_precise_backward = epsilon < COARSE && first.slot.phase >= Phase::Backward;
+        if is_precise_backward {
             expected = expected.max(self.of(&Role::Activation).before / 2.0);
         }
         let [rerouted, flipped] = self.flips(scene, routes, first.slot.phase, epsilon);
-        course.limit = (jump * expected).max(rerouted).max(flipped);
+        // In full precision, a hard batch can cost the gradients as many digits as a change of kernel.
+        let hard_batch = if is_precise_backward { limits::at_onset(epsilon) } else { 0.0 };
+        course.limit = (jump * expected).max(rerouted).max(flipped).max(hard_batch);
 
         let is_detailed = members.iter().all(|change| change.changed.own.is_some());
         if *role != Role::Parameter {

@@ -13,6 +13,8 @@ struct Tally {
     streak: usize,
     blank: usize,
     first_blank: Option<usize>,
+    /// The first blank after two rows with the loss, which logging on every other row does not leave.
+    first_break: Option<usize>,
 }
 
 #[derive(Default)]
@@ -34,7 +36,8 @@ impl Blanks {
             if !text.is_empty() {
                 (tally.filled, tally.streak) = (tally.filled + 1, tally.streak + 1);
             } else if tally.filled > 0 {
-                tally.first_blank = tally.first_blank.or((tally.streak > 1).then_some(number));
+                tally.first_blank.get_or_insert(number);
+                tally.first_break = tally.first_break.or((tally.streak > 1).then_some(number));
                 (tally.blank, tally.streak) = (tally.blank + 1, 0);
             }
         }
@@ -43,6 +46,8 @@ impl Blanks {
     /// The loss and the row of the first blank, if most rows like that one have the loss.
     pub fn first(self) -> Option<(usize, String)> {
         let mostly_filled = self.tallies.into_iter().filter(|(_, tally)| tally.filled > tally.blank);
-        mostly_filled.filter_map(|((loss, _), tally)| Some((tally.first_blank?, loss))).min()
+        let first =
+            |tally: Tally| if tally.filled > 4 * tally.blank { tally.first_blank } else { tally.first_break };
+        mostly_filled.filter_map(|((loss, _), tally)| Some((first(tally)?, loss))).min()
     }
 }

@@ -56,11 +56,26 @@ pub fn read(text: &str) -> Result<Option<Vec<Scalars>>> {
                 record.len(),
                 header.len()
             );
+            // Under the nameless first column of a Markdown table, it would be left out in silence.
+            ensure!(
+                record.len() > 1 || !header[0].is_empty() || !record[0].contains(char::is_numeric),
+                "line {line} is no row of the table; mend or remove it"
+            );
             let texts: Vec<_> = record.iter().map(|text| with_point(text, has_decimal_comma)).collect();
             rows.add(line, &header.iter().zip(texts.iter().map(|text| &**text)).collect::<Vec<_>>())?;
         }
     }
     rows.finish().map(Some)
+}
+
+/// The losses in the header of the text's table, if that has a row.
+pub fn losses(text: &str) -> Vec<String> {
+    let Some(mut records) = find_table(text).map(|table| table.records().flatten()) else {
+        return Vec::new();
+    };
+    let Some(((_, header), (_, row))) = records.next().zip(records.next()) else { return Vec::new() };
+    let filled = header.iter().zip(&row).filter(|(_, text)| cell::Reading::parse(text).is_some());
+    filled.map(|(name, _)| name.to_owned()).filter(|name| names::is_loss(name)).collect()
 }
 
 /// The first line that names a step column and has a step below it, or else the first that names one.
@@ -76,7 +91,13 @@ fn find_table(text: &str) -> Option<Table<'_>> {
                 |text: &str| cell::step(&text.replace(',', ".")).is_some() || GROUPED.is_match(text);
             let below = table.records().nth(1).and_then(Result::ok);
             // A sentence with the word "step" in it also splits at spaces.
-            let fits = |below: &StringRecord| delimiter != b' ' || below.len() == header.len();
+            let numbers = |row: &StringRecord| row.iter().filter_map(cell::Reading::parse).count();
+            let fits = |below: &StringRecord| {
+                delimiter != b' '
+                    || (below.len() == header.len()
+                        && numbers(&header) == 0
+                        && 2 * numbers(below) >= below.len())
+            };
             if below.is_some_and(|(_, below)| below.get(column).is_some_and(is_step) && fits(&below)) {
                 return Some(table);
             }

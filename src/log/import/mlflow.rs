@@ -15,8 +15,10 @@ const EARLIEST: u64 = 1_000_000_000_000;
 /// Whether this is the text of one metric's file.
 pub fn recognises(text: &str) -> bool {
     lines(text).next().is_some_and(|(_, line)| match line.split(' ').collect::<Vec<_>>()[..] {
-        [time, value, ..] => {
-            time.parse().is_ok_and(|time: u64| time >= EARLIEST) && Reading::parse(value).is_some()
+        [time, value, ref rest @ ..] => {
+            time.parse().is_ok_and(|time: u64| time >= EARLIEST)
+                && Reading::parse(value).is_some()
+                && rest.first().is_none_or(|step| step.parse::<i64>().is_ok())
         }
         _ => false,
     })
@@ -33,8 +35,8 @@ pub fn read_file(text: &str, path: &Path) -> Result<Scalars> {
 /// The folder of metrics, if `path` is that or the folder of its run.
 pub fn metrics_folder(path: &Path) -> Option<PathBuf> {
     let starts_as_metric = |file: &PathBuf| text::read(file).is_ok_and(|text| recognises(&text));
-    let folders =
-        [path.join("metrics"), path.into()].into_iter().filter(|folder| folder.ends_with("metrics"));
+    let folders = [path.join("metrics"), std::path::absolute(path).ok()?];
+    let folders = folders.into_iter().filter(|folder| folder.ends_with("metrics"));
     folders.into_iter().find(|folder| {
         folder.is_dir() && files(folder).flatten().next().as_ref().is_some_and(starts_as_metric)
     })
@@ -79,6 +81,8 @@ fn add_metric(text: &str, name: &str, scalars: &mut Scalars) -> Result<()> {
     for (number, line) in lines(text) {
         let (value, step) = match line.split_whitespace().collect::<Vec<_>>()[..] {
             [_, value] => (value, 0),
+            // MLflow allows a negative step, which scripts use for what comes before training.
+            [_, value, step, ..] if step.parse().is_ok_and(|step: i64| step < 0) => (value, 0),
             [_, value, step, ..] => (value, cell::require_step(step, number)?),
             _ => bail!("line {number} is not a time, a value and a step; mend or remove it"),
         };

@@ -163,7 +163,11 @@ fn read_text(
         Ok(nodes) => nodes.iter().flatten().any(|node| !node.series.is_empty()),
         Err(_) => is_json,
     };
-    if !is_settled && let Some(scalars) = read_console()? {
+    // The lines that spoil a table must not be compared in its place.
+    let has_table = |log: &Scalars| {
+        delimited::losses(text).iter().all(|loss| log.series.iter().any(|series| series.name == *loss))
+    };
+    if !is_settled && let Some(scalars) = read_console()?.filter(has_table) {
         return Ok(vec![scalars]);
     }
     Ok(table?.map_or_else(|| torchtitan::read(text), |nodes| Ok(Some(nodes)))?.ok_or(Unrecognised)?)

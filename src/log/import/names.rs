@@ -34,10 +34,10 @@ const LOSSES: [&str; 9] = [
 /// Any of these in a name makes it that of a cost, unless a score is in it too.
 const COSTS: &str = "time times timing timings timer timers timestamp runtime walltime datetime elapsed duration eta \
     latency sec secs seconds ms throughput tps wps ups ips fps sps tflops tflop flops mfu hfu util utilization utilisation \
-    mem memory vram ram rss bytes mb mib gb gib allocated reserved took spent watt watts";
+    mem memory vram ram rss bytes mb mib gb gib allocated reserved took spent watt watts dur tgs qps gflops pflops alloc";
 /// These have other meanings too, as in `second_moment`. They count only at the end of a name, or of a part of it.
 const WEAK_COSTS: &str =
-    "ts created wall clock date dt second speed system power hours minutes remaining gpu cpu";
+    "ts created wall clock date dt second speed system power hours minutes remaining gpu cpu wait";
 /// These may follow a weak word for a cost.
 const QUALIFIERS: &str =
     "at avg mean max min peak total draw usage used temp temperature percent percentage rank w s";
@@ -50,7 +50,8 @@ const TIMES: &str = "time runtime elapsed sec secs seconds ms";
 /// These make a result of a name such as `time_loss` or `ms_ssim`.
 const SCORES: &str = "loss losses acc accuracy error err mae mse rmse ssim score reward rewards rew return norm gnorm \
     perplexity ppl kl entropy xent nll logloss mlogloss bpb bpc elbo auc recall precision prec bleu rouge wer cer psnr \
-    iou miou ap dice fid top correct";
+    iou miou ap dice fid top correct f1 r2 em exact auroc auprc aupr ndcg mrr hits hit mcc corr correlation pearson \
+    spearman spearmanr kappa lpips meteor cider chrf mape smape sensitivity specificity success penalty";
 /// These make a setting of a name such as `loss_weight`.
 const SETTINGS: &str =
     "weight weights scale coef coeff every interval freq factor threshold eps epsilon steps type";
@@ -59,6 +60,10 @@ const COUNTERS: &str = "epoch epochs step steps iter iteration batch idx index s
     consumed seen samples tokens num input world total flos";
 const UNITS: &str = "s sec secs second seconds ms us µs μs ns m min mins minute minutes h hr hrs hour hours day days kb mb \
     gb tb kib mib gib tib bytes w kw watts hz mhz tflops gflops fps tps wps mfu";
+/// These have other meanings too, as in `logits/min`. They are units only beside something that is counted.
+const WEAK_UNITS: &str = "m min h w";
+const COUNTED: &str = "it its iter iters step steps epoch epochs batch batches sample samples tok toks token tokens \
+    img imgs image images word words example examples frame frames gpu";
 const HASHES: &str = "hash checksum digest sha md crc fingerprint";
 /// Equal runs may differ in a hash that has one of these in its name.
 const OTHER_HASHES: &str = "git commit run id config code";
@@ -105,12 +110,14 @@ pub fn kind(name: &str) -> Kind {
 
 fn is_cost(name: &str, all: &[&str]) -> bool {
     let folder = name.split_once('/').map(|(folder, _)| words(folder)).unwrap_or_default();
-    let is_rate = matches!(all, [.., "per" | "it", "s"]) || name.trim_end_matches([')', ']']).ends_with("/s");
+    let is_rate = matches!(all, [.., counted, "s"] if *counted == "per" || is_among(COUNTED, counted))
+        || matches!(all, ["rate"] | ["global", "rate"])
+        || name.trim_end_matches([')', ']']).ends_with("/s");
     if is_rate || folder.split_whitespace().next().is_some_and(|first| is_among(COST_FOLDERS, first)) {
         return true;
     }
     // The last word says what a name is about.
-    if all.iter().any(|word| is_among(SCORES, word)) {
+    if has_score_word(name) {
         return all.last().is_some_and(|last| is_among(TIMES, last));
     }
     let ends_weakly = |part: &str| {
@@ -133,14 +140,34 @@ fn is_cost(name: &str, all: &[&str]) -> bool {
 /// Whether this is a unit of time, memory or power, or a rate such as `tok/s` or `s/it`.
 pub(super) fn is_cost_unit(unit: &str) -> bool {
     let is_unit = |part: &str| UNITS.split(' ').any(|known| known.eq_ignore_ascii_case(part));
-    !unit.is_empty() && unit != "M" && unit.split('/').take(2).any(is_unit)
+    let mut parts = unit.split('/');
+    let (Some(first), Some(second)) = (parts.next(), parts.next()) else {
+        return unit != "M" && is_unit(unit);
+    };
+    [(first, second), (second, first)].into_iter().any(|(own, other)| {
+        is_unit(own)
+            && (!is_among(WEAK_UNITS, &own.to_lowercase()) || is_among(COUNTED, &other.to_lowercase()))
+    })
+}
+
+fn has_score_word(name: &str) -> bool {
+    // The digits of `f1` are part of the word, and those of `acc1` are not.
+    let with_digits = name.to_lowercase();
+    let words = words(name);
+    let mut all = words.split(' ').chain(with_digits.split(|letter: char| !letter.is_alphanumeric()));
+    all.any(|word| is_among(SCORES, word))
+}
+
+/// Whether the last word of the name is a score, which a unit after its number does not overrule.
+pub(super) fn ends_with_score(name: &str) -> bool {
+    name.rsplit([' ', '_', '/', '-']).next().is_some_and(is_score)
 }
 
 /// Whether the name is that of a loss, an accuracy or the like, which no sentence or setting has by chance.
 pub(super) fn is_score(name: &str) -> bool {
     let words = words(name);
     let is_setting = words.split_whitespace().last().is_some_and(|last| is_among(SETTINGS, last));
-    !is_setting && (is_loss(name) || words.split_whitespace().any(|word| is_among(SCORES, word)))
+    !is_setting && (is_loss(name) || has_score_word(name))
 }
 
 /// Whether the name is that of a hash of something that the training computed.

@@ -44,6 +44,8 @@ pub struct Rows {
     previous: Option<(u64, f64)>,
     /// The step of the last row that had an `iter` beside it.
     last_iteration: Option<u64>,
+    /// The last step of a row that holds nothing else.
+    last_empty_step: Option<u64>,
     blanks: Blanks,
     has_nulls: bool,
 }
@@ -59,6 +61,7 @@ impl Rows {
             undated: BTreeMap::new(),
             previous: None,
             last_iteration: None,
+            last_empty_step: None,
             blanks: Blanks::default(),
             has_nulls: false,
         }
@@ -81,6 +84,7 @@ impl Rows {
         if let Some((step, epoch)) = step.zip(find(Column::Epoch).and_then(Reading::parse)) {
             self.check_order(number, step, epoch.value)?;
         }
+        self.last_empty_step = self.last_empty_step.max(step.filter(|_| cells.len() == 1));
         let metric = find(Column::MetricName).filter(|_| find(Column::Value).is_some());
         let qualifiers = cells.iter().filter(|(column, ..)| *column == Column::Qualifier);
         let suffix: String =
@@ -186,9 +190,11 @@ impl Rows {
             .blanks
             .first()
             .map(|(number, name)| Failure::from(ImportFailure::BlankLoss { name, unit, number }));
+        let last_empty_step = self.last_empty_step.filter(|_| nodes.len() == 1);
         for node in &mut nodes {
             node.unread.extend(unread.iter().flatten().cloned());
-            (node.has_nulls, node.failure) = (self.has_nulls, loss_that_stops(node).or(blank.clone()));
+            (node.has_nulls, node.failure) =
+                (self.has_nulls, loss_that_stops(node, last_empty_step).or(blank.clone()));
         }
         // Plain columns beside those of named runs, such as the epoch, are no run of their own.
         if nodes.len() > 1 {
@@ -201,10 +207,10 @@ impl Rows {
 }
 
 /// pandas writes NaN as a blank, which would pass for a loss that was not logged.
-fn loss_that_stops(node: &Scalars) -> Option<Failure> {
+fn loss_that_stops(node: &Scalars, last_empty_step: Option<u64>) -> Option<Failure> {
     let last = |series: &Series| series.points.last().map(|point| point.step);
     let loss = &node.series[node.loss()?];
-    let (own, end) = (last(loss)?, node.series.iter().filter_map(last).max()?);
+    let (own, end) = (last(loss)?, node.series.iter().filter_map(last).chain(last_empty_step).max()?);
     let interval = Some(loss.interval()).filter(|&interval| interval > 0).unwrap_or(own.max(1));
     (end - own >= 2 * interval)
         .then(|| ImportFailure::LossStops { name: loss.name.clone(), last: own, end }.into())

@@ -53,6 +53,8 @@ pub enum Unread {
     NumbersWithoutName {
         line: usize,
     },
+    /// The names of numbers that stand in a sentence or a configuration.
+    StrayNumbers(Vec<String>),
     /// Only the first timings of a long log are kept.
     LaterCosts,
     OtherRanks {

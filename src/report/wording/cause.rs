@@ -57,6 +57,12 @@ pub fn cause(found: &Cause) -> String {
                 Number(*factor)
             );
         }
+        Cause::OtherLossScale([old, new]) => {
+            return format!(
+                "A loss scaler multiplies the gradients by {new}, and the reference's by {old}. To compare what follows from \
+                 them, pass --ignore '*.grad' --ignore loss_scale."
+            );
+        }
         Cause::OtherHyperparameter => {
             "The optimizer was given another hyperparameter. Check its settings, the schedule, and what a resume restores."
         }
@@ -201,8 +207,8 @@ pub fn cause(found: &Cause) -> String {
         }
         Cause::LayerMixesSamples { layer } => {
             return format!(
-                "The output of the module {layer} for one sample depends on the others in its microbatch, as BatchNorm's does. \
-                 Keep the microbatch size fixed, or use a layer that works sample by sample."
+                "In the module {layer}, or in the code just before it, one sample's result comes to depend on the others in its \
+                 microbatch, as under BatchNorm. Keep the microbatch size fixed, or compute it sample by sample."
             );
         }
         Cause::RouterLoss { layer } => {
@@ -212,8 +218,9 @@ pub fn cause(found: &Cause) -> String {
         }
         Cause::LayerSeesPaddingOrSamples { layer } => {
             return format!(
-                "The output of the module {layer} for one sample depends on how far its row is padded, or on the other samples \
-                 in its microbatch. Check that it masks the padding. To tell which, pad all rows to one length and bisect again."
+                "In the module {layer}, or in the code just before it, one sample's result comes to depend on how far its row is \
+                 padded, or on the other samples. Check that padding is masked. To tell which, pad all rows to one length and \
+                 bisect again."
             );
         }
         Cause::UnexplainedSplit { agreeing, not_compared } => {
@@ -250,9 +257,13 @@ fn restore(lost: &Lost) -> String {
         }
         Lost::Optimizer => "without this state of the optimizer. Save optimizer.state_dict(), and load it.",
         Lost::Hyperparameter => {
-            "with another hyperparameter. Save the scheduler after its step, and build it before you load it and the optimizer."
+            "with another hyperparameter. If a scheduler sets it, save that after its step, and build it before you load it and \
+             the optimizer."
         }
         Lost::Schedule(counts) => return format!("and {}. Save scheduler.state_dict() after its step, and load it.", schedule(counts)),
+        Lost::LossScale([old, new]) => {
+            return format!("with a loss scale of {new}, where the reference had {old}. Save scaler.state_dict(), and load it.");
+        }
         Lost::Generator => {
             "with this generator in another state. Save its state, and restore it last: building a model or iterating a \
              DataLoader draws from it."
@@ -282,7 +293,7 @@ fn rounding(splits: Option<[u32; 2]>, settings: &[SettingDifference]) -> String 
     let settings = settings.iter().map(|setting| format!("{} ({})", setting.name, change(setting)));
     let changes: Vec<_> = split.into_iter().chain(settings).collect();
     let origin = match changes.len() {
-        0 => "No version, file or flag that the logs know has changed, so the script did or an operator is not deterministic.".into(),
+        0 => "No version, file or flag that the logs know has changed. Look for other changes to the code, or an operator that is not deterministic.".into(),
         1..=3 => format!("What changed: {}.", changes.join(", ")),
         count => format!("What changed: {}, and {} more.", changes[..3].join(", "), count - 3),
     };

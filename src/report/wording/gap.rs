@@ -229,7 +229,7 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::SmallTensorsBetweenCheckSteps => "between check steps, all but the largest tensor of each role".into(),
         Gap::NonFiniteByDesign(name) => format!("{name}, which is not finite but is a mask or a plain number"),
         Gap::LogsAlone(logs) => format!("{}: no other log has its setup", listing(logs)),
-        Gap::FilesThatAreNoLogs(files) => format!("{}: no logs", listing(files)),
+        Gap::FilesThatAreNoLogs(files) => format!("{}: no logs, or console output beside logs of another kind", listing(files)),
         _ => return None,
     })
 }

@@ -18,6 +18,7 @@ pub fn unread(unread: &Unread) -> String {
             )
         }
         Unread::NumbersWithoutName { line } => format!("numbers without a name, as on line {line}"),
+        Unread::StrayNumbers(names) => format!("numbers that seem to be no metrics: {}", listing(names)),
         Unread::LaterCosts => "the later values of timings, rates and resources".into(),
         Unread::OtherRanks { log, rank } => format!("all ranks of {log} but {rank}"),
     }

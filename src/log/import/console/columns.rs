@@ -1,5 +1,7 @@
 //! Rows of bare numbers, whose names stand in a header above them.
 
+use std::borrow::Cow;
+
 use super::vocabulary::Vocabulary;
 
 #[derive(Default)]
@@ -11,7 +13,7 @@ pub struct Header {
 impl Header {
     /// Takes this line for the header, if it holds only words and names a score. A table with tabs has its own reader.
     pub fn see(&mut self, line: &str, vocabulary: &mut Vocabulary) {
-        let line = line.split(':').next().unwrap_or(line);
+        let line = without_borders(line.split(':').next().unwrap_or(line));
         let mut words = line.split(' ').filter(|word| !word.is_empty());
         if line.contains("  ")
             && words
@@ -33,6 +35,7 @@ impl Header {
     /// The line with a name before each number, if it is a row under this header.
     pub fn spell_out(&self, line: &str) -> Option<String> {
         let (row, rest) = line.split_once(':').unwrap_or((line, ""));
+        let row = without_borders(row);
         let is_number = |cell: &&str| {
             cell.starts_with(|first: char| first.is_ascii_digit() || first == '-')
                 || cell.eq_ignore_ascii_case("nan")
@@ -53,4 +56,8 @@ impl Header {
                 + rest,
         )
     }
+}
+
+fn without_borders(row: &str) -> Cow<'_, str> {
+    if row.starts_with('|') { row.replace('|', "  ").into() } else { row.into() }
 }

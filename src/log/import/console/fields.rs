@@ -109,8 +109,8 @@ impl<'a> Parser<'a> {
         self.separator != ' '
     }
 
-    fn expects_hash(&self) -> bool {
-        self.name.clone().is_some_and(|name| names::is_hash(&self.text[name]))
+    fn has_name(&self, fits: fn(&str) -> bool) -> bool {
+        self.name.clone().is_some_and(|name| fits(&self.text[name]))
     }
 
     fn word(&mut self, word: &'a str) {
@@ -122,7 +122,7 @@ impl<'a> Parser<'a> {
         }
         let is_hex =
             word.len() >= 6 && word.trim_start_matches("0x").bytes().all(|byte| byte.is_ascii_hexdigit());
-        if (is_hex || self.has_separator()) && self.expects_hash() {
+        if (is_hex || self.has_separator()) && self.has_name(names::is_hash) {
             return self.push(Value::Hash(word), None, false);
         }
         match &mut self.name {
@@ -136,6 +136,7 @@ impl<'a> Parser<'a> {
     }
 
     fn wrapped_number(&mut self) {
+        let is_in_list = self.follows == Follows::List;
         let is_keyword = |token: &Token| matches!(token, Token::Word(_) | Token::Mark(')'));
         while let Some(token) = self.tokens.clone().next().filter(|token| !is_keyword(token)) {
             self.tokens.next();
@@ -145,7 +146,7 @@ impl<'a> Parser<'a> {
             }
         }
         self.tokens.find(|token| *token == Token::Mark(')'));
-        self.follows = Follows::Nothing;
+        self.follows = if is_in_list { Follows::List } else { Follows::Nothing };
     }
 
     fn mark(&mut self, mark: char) {
@@ -154,6 +155,7 @@ impl<'a> Parser<'a> {
         match mark {
             ':' | '=' | '→' if self.name.is_some() => self.separator = mark,
             '-' if self.name.is_some() && self.tokens.rest().starts_with('>') => self.separator = '=',
+            '-' if is_name_open && self.has_name(names::ends_with_score) => self.separator = mark,
             // As in `Average Precision @[ IoU=0.5 ] = 0.64`.
             '=' if self.text[..self.tokens.start].trim_end().ends_with(']') => {
                 (self.name, self.separator) = (self.first_label.clone(), mark);
@@ -221,7 +223,7 @@ impl<'a> Parser<'a> {
         let whole_token = &self.text[self.tokens.start..self.tokens.end];
         let is_non_finite = digits.ends_with(char::is_alphabetic);
         if (is_non_finite && self.is_word_nan())
-            || (!digits.contains('.') && !is_non_finite && self.expects_hash())
+            || (!digits.contains('.') && !is_non_finite && self.has_name(names::is_hash))
         {
             let is_hash = !is_non_finite;
             return if is_hash {

@@ -34,6 +34,10 @@ static BAR: LazyLock<Regex> = LazyLock::new(|| regex(r"\d+%\|[^|]*\||\[[=>.]{8,}
 /// The end of a bar of tqdm, which other output may follow in the same line.
 static BAR_END: LazyLock<Regex> = LazyLock::new(|| regex(r"\[\d+:\d\d[<,:][^\[\]]*(\[[^\]]*\][^\[\]]*)*\]"));
 
+/// The name of a checkpoint often holds a loss, behind a folder that differs from run to run.
+static CHECKPOINT: LazyLock<Regex> =
+    LazyLock::new(|| regex(r"[^ \t,|]*\.(ckpt|pth?|safetensors|h5|hdf5|keras)(?-u:\b)"));
+
 /// `input` is UTF-8. `None` if no lines in it repeat with results.
 pub fn read(mut input: impl BufRead, hints: &Hints) -> Result<Option<Scalars>> {
     let step = hints.step_from.as_ref().and_then(StepFrom::field);
@@ -67,6 +71,8 @@ impl Reader {
     fn add_piece(&mut self, piece: &str) -> Result<()> {
         let plain = COLOUR_CODES.replace_all(piece, "");
         let plain = if plain.contains('\0') { plain.replace('\0', "").into() } else { plain };
+        let plain = if plain.contains('│') { plain.replace('│', "|").into() } else { plain };
+        let plain = CHECKPOINT.replace_all(&plain, "|");
         for mut text in plain.split(ENDS).filter(|text| !text.is_empty()) {
             while let Some(bar) = BAR_END.find(text) {
                 self.add_line(&text[..bar.end()], true)?;
@@ -88,7 +94,7 @@ impl Reader {
         self.header.see(&without_bar, &mut self.vocabulary);
         let text = self.header.spell_out(&without_bar).map_or(without_bar, Into::into);
         match Record::new(fields::parse(&text), is_bar, &mut self.vocabulary) {
-            Some(record) => self.sheet.add(self.line, record),
+            Some(record) => self.sheet.add(self.line, record, text.contains(['=', '"', '\''])),
             None => Ok(()),
         }
     }

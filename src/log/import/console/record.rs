@@ -52,6 +52,10 @@ pub struct Record<'a> {
     pub epoch: Option<u32>,
     pub has_null_loss: bool,
     pub has_unnamed_real: bool,
+    /// Any of its words is a score, with or without a number.
+    mentions_score: bool,
+    /// Any of its words is one such as `val`, even within the name of a metric.
+    pub mentions_evaluation: bool,
 }
 
 impl<'a> Record<'a> {
@@ -62,9 +66,17 @@ impl<'a> Record<'a> {
         }
         let shape = Shape { counter: None, lead: None, evaluation: None, content: Content::NoResult, is_bar };
         let cells = Vec::with_capacity(line.fields.len());
-        let mut record =
-            Self { shape, cells, rank: None, epoch: None, has_null_loss: false, has_unnamed_real: false };
         let labels: Vec<_> = line.labels.iter().map(|label| vocabulary.get(label)).collect();
+        let mut record = Self {
+            shape,
+            cells,
+            rank: None,
+            epoch: None,
+            has_null_loss: false,
+            has_unnamed_real: false,
+            mentions_score: labels.iter().any(|label| label.is_score),
+            mentions_evaluation: labels.iter().any(|label| label.evaluation.is_some()),
+        };
         for label in &labels {
             record.note(label);
         }
@@ -88,7 +100,12 @@ impl<'a> Record<'a> {
         let is_heading = record.shape.counter.is_some() || record.epoch.is_some();
         let is_plain = |cell: &Cell| cell.is_whole && !cell.is_score && cell.hash.is_none();
         let has_reals = record.shape.content > Content::NoResult && !record.cells.iter().all(is_plain);
-        (is_heading || has_reals).then_some(record)
+        (is_heading || has_reals || record.may_hide_result()).then_some(record)
+    }
+
+    /// Whether it has a number without a name where a result is likely.
+    pub fn may_hide_result(&self) -> bool {
+        self.has_unnamed_real && (self.mentions_score || self.has_score() || self.mentions_evaluation)
     }
 
     pub fn has_score(&self) -> bool {
@@ -111,17 +128,31 @@ impl<'a> Record<'a> {
         let counts = reading.value >= 0.0
             && (is_whole || (reading.value.fract() == 0.0 && reading.precision.decimals == 1));
         let follows_score = self.cells.iter().any(|cell| cell.is_score);
+        // Such as `step 5 solved 70/100`.
+        let is_tally = meaning.role == Role::Metric(Kind::Result)
+            && self.cells.iter().any(|cell| matches!(cell.role, Role::Step(_)));
         self.rank = self.rank.or(meaning.rank);
+        self.mentions_evaluation |= meaning.evaluation.is_some();
         let mut name = meaning.name.clone();
         let role = match meaning.role {
-            Role::Metric(_) if meaning.is_score => meaning.role,
+            Role::Metric(_)
+                if meaning.is_score && (!field.has_cost_unit || names::ends_with_score(&name)) =>
+            {
+                meaning.role
+            }
             _ if field.has_cost_unit => Role::Metric(Kind::Cost),
+            // Such as `val loss epoch: 3.2`, or `loss 2.5 (id: 0.5)`.
+            Role::Step(_) | Role::Epoch if !counts && is_subject_of_name(field, meaning) => {
+                name = field.name.as_ref().into();
+                Role::Metric(Kind::Result)
+            }
+            Role::Identifier if !counts && follows_score => Role::Metric(Kind::Result),
             Role::Rank if counts && !follows_score => return self.rank = Some(reading.value as u32),
             Role::Identifier => return,
             Role::Rank => Role::Metric(Kind::Result),
             Role::Step(_) if !counts => Role::Metric(Kind::Cost),
             Role::Unnamed | Role::Metric(Kind::Result | Kind::Bookkeeping)
-                if field.total.is_some() && (name.is_empty() || !follows_score) =>
+                if field.total.is_some() && (name.is_empty() || !(follows_score || is_tally)) =>
             {
                 name = FRACTION.into();
                 Role::Unnamed
@@ -143,7 +174,7 @@ impl<'a> Record<'a> {
         self.cells.push(Cell {
             name,
             role,
-            is_score: meaning.is_score || hash.is_some(),
+            is_score: (meaning.is_score && role != Role::Metric(Kind::Cost)) || hash.is_some(),
             reading,
             is_whole,
             hash,
@@ -192,4 +223,12 @@ impl<'a> Record<'a> {
             self.epoch = self.epoch.or(outer.map(|cell| cell.reading.value as u32));
         }
     }
+}
+
+/// Whether the number belongs to the score in a name such as `loss epoch`. In `loss at epoch 0.5` it does not.
+fn is_subject_of_name(field: &Field, meaning: &Meaning) -> bool {
+    meaning
+        .subject
+        .as_ref()
+        .is_some_and(|subject| field.name.ends_with(&format!("{} {}", subject.name, meaning.name)))
 }

@@ -1,6 +1,7 @@
 //! Chooses the lines that a log is about, and makes series of the columns that are no noise.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::RangeInclusive;
 
 use anyhow::Result;
 
@@ -17,19 +18,29 @@ pub fn assemble(mut sheet: Sheet, wanted: Option<&StepFrom>) -> Result<Option<Sc
     let (steps, has_own_steps) = steps_of_rows(&sheet, main, &numbered);
     let main_names: HashSet<_> =
         sheet.columns_of(&sheet.shapes[main]).map(|column| column.name.clone()).collect();
-    let first_row = sheet.shapes[main].rows[0];
+    let main_rows = &sheet.shapes[main].rows;
+    let training = main_rows[0]..=main_rows[main_rows.len() - 1];
+    // Ranks that have no label print in any order.
+    let main_places = main_rows.iter().zip(&numbered.steps).map(|(&row, step)| (step, sheet.rows[row].rank));
+    let has_unlabelled_ranks = main_places.clone().zip(main_places.skip(1)).any(|(own, next)| own == next);
+    let places: Vec<_> = sheet.shapes.iter().map(|lines| place(&sheet, lines, &sheet.shapes[main])).collect();
     let counts_by_field =
         |column: &Column| numbered.numbering.source == StepSource::Counter(Some(column.name.clone()));
 
     let mut scalars = Scalars::new(Format::Console);
-    for (index, lines) in sheet.shapes.iter().enumerate() {
-        if !belongs(lines, &sheet.shapes[main]) {
-            continue;
-        }
+    let (mut stray, mut unnamed) = (Vec::new(), None);
+    for (index, (lines, &place)) in sheet.shapes.iter().zip(&places).enumerate() {
         for &column in &lines.columns {
             let column = &mut sheet.columns[column];
             let kind = match column.role {
-                Role::Metric(kind) if is_signal(column, lines, first_row) && !counts_by_field(column) => kind,
+                _ if counts_by_field(column) => continue,
+                Role::Metric(kind) if is_signal(column, lines, place, &training) => kind,
+                Role::Metric(Kind::Result)
+                    if !column.is_whole && (column.is_score || place != Place::Preamble) =>
+                {
+                    stray.push(column.name.clone());
+                    continue;
+                }
                 Role::Epoch if index == main && numbered.numbering.source == StepSource::Order => {
                     Kind::Bookkeeping
                 }
@@ -38,15 +49,16 @@ pub fn assemble(mut sheet: Sheet, wanted: Option<&StepFrom>) -> Result<Option<Sc
             let mut name = column.name.clone();
             match lines.shape.evaluation.filter(|_| index != main) {
                 Some(word) if !names::normal(&name).contains(&word[..3]) => name = format!("{word} {name}"),
+                _ if place == Place::EarlierPhase && main_names.contains(&name) => name += "[earlier lines]",
                 _ if !has_own_steps[index] && main_names.contains(&name) => name += "[other lines]",
                 _ => {}
             }
             let ranks = by_rank(std::mem::take(&mut column.points), &sheet.rows);
             for (position, (rank, mut points)) in ranks.into_iter().enumerate() {
-                points.iter_mut().for_each(|point| point.step = steps[point.step as usize]);
                 if lines.shape.is_bar {
-                    keep_last_of_each_step(&mut points);
+                    keep_last_drawings(&mut points, &sheet.rows, &steps);
                 }
+                points.iter_mut().for_each(|point| point.step = steps[point.step as usize]);
                 let suffix = rank.filter(|_| position > 0).map(|rank| format!("[rank {rank}]"));
                 let series = scalars.extend(
                     &(name.clone() + &suffix.unwrap_or_default()),
@@ -57,21 +69,19 @@ pub fn assemble(mut sheet: Sheet, wanted: Option<&StepFrom>) -> Result<Option<Sc
                 series.is_interleaved = !has_own_steps[index] && numbered.restarts() == 0;
             }
         }
-        if let Some(line) = lines.unnamed_on_line.filter(|_| index == main) {
-            scalars.leave_out(Unread::NumbersWithoutName { line });
-        }
+        let matters = index == main || (lines.may_hide_result && place != Place::Preamble);
+        unnamed = unnamed.or(lines.unnamed_on_line.filter(|_| matters));
     }
+    scalars.unread.extend(unnamed.map(|line| Unread::NumbersWithoutName { line }));
+    scalars.unread.extend((!stray.is_empty()).then_some(Unread::StrayNumbers(stray)));
     scalars.unread.extend(sheet.has_dropped_costs.then_some(Unread::LaterCosts));
     scalars.unread.extend(sheet.has_nulls.then_some(Unread::NullLosses));
     (scalars.has_nulls, scalars.hashes, scalars.numbering) =
         (sheet.has_nulls, sheet.hashes, Some(numbered.numbering));
     let mut scalars = scalars.finish();
-    // Ranks that have no label print in any order.
-    scalars
-        .series
-        .iter_mut()
-        .filter(|series| series.is_interleaved)
-        .for_each(|series| series.sort_within_steps());
+    for series in scalars.series.iter_mut().filter(|series| series.is_interleaved && has_unlabelled_ranks) {
+        series.sort_within_steps();
+    }
     Ok(Some(scalars))
 }
 
@@ -109,24 +119,48 @@ fn tells_of_training(sheet: &Sheet, lines: &Lines) -> bool {
     })
 }
 
-/// Of the lines that come only before the first step, those count that spell the step as the main ones do.
-fn belongs(lines: &Lines, main: &Lines) -> bool {
+/// Where the lines of one shape stand in the run.
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Training,
+    /// All before the first step, such as a warm-up or a first evaluation.
+    EarlierPhase,
+    /// A configuration, or the script's source.
+    Preamble,
+}
+
+fn place(sheet: &Sheet, lines: &Lines, main: &Lines) -> Place {
     let separator = |lines: &Lines| lines.shape.counter.as_ref().map(|&(_, separator)| separator);
-    lines.rows.last() >= main.rows.first()
-        || (separator(lines).is_some()
-            && separator(lines) == separator(main)
-            && lines.shape.content == Content::Scores)
+    let has_scores = lines.shape.content == Content::Scores;
+    let is_spelled_alike = separator(lines).is_some() && separator(lines) == separator(main) && has_scores;
+    let counts = || {
+        let mut columns = sheet.columns_of(lines);
+        columns.any(|column| matches!(column.role, Role::Step(_) | Role::Epoch) && column.varies())
+    };
+    let is_first_evaluation = lines.mentions_evaluation && has_scores && !lines.may_be_source;
+    match () {
+        _ if lines.rows.last() >= main.rows.first() || is_spelled_alike => Place::Training,
+        _ if is_first_evaluation || (counts() && lines.rows.len() > 2 && tells_of_training(sheet, lines)) => {
+            Place::EarlierPhase
+        }
+        _ => Place::Preamble,
+    }
 }
 
 /// Sentences hold numbers too, as in `saved 4 shards`.
-fn is_signal(column: &Column, lines: &Lines, first_row: usize) -> bool {
+fn is_signal(column: &Column, lines: &Lines, place: Place, training: &RangeInclusive<usize>) -> bool {
     let has_step = lines.shape.counter.is_some();
-    let count = column.points.iter().filter(|point| has_step || point.step >= first_row as u64).count();
+    let is_counted =
+        |point: &&Point| has_step || place == Place::EarlierPhase || point.step as usize >= *training.start();
+    let count = column.points.iter().filter(is_counted).count();
+    let is_final = column.points.last().is_some_and(|point| point.step as usize > *training.end());
     match column.role {
-        _ if column.is_beside_score => count > 0,
+        _ if place == Place::Preamble || count == 0 => false,
+        _ if column.is_beside_score => true,
         Role::Metric(Kind::Cost) => count > 1,
-        _ if has_step => count > 1 && (column.is_explicit || !column.is_whole),
-        _ => count > 1 && column.is_explicit && !column.is_whole,
+        _ if column.is_whole => has_step && count > 1 && column.is_explicit,
+        _ if lines.mentions_evaluation || (is_final && column.is_explicit) => true,
+        _ => count > 1 && (has_step || column.is_explicit),
     }
 }
 
@@ -170,10 +204,13 @@ fn by_rank(points: Vec<Point>, rows: &[Row]) -> BTreeMap<Option<u32>, Vec<Point>
     ranks
 }
 
-fn keep_last_of_each_step(points: &mut Vec<Point>) {
+/// Keeps the last drawing of each step, and of each bar that has come to its end within a step.
+fn keep_last_drawings(points: &mut Vec<Point>, rows: &[Row], steps: &[u64]) {
     points.dedup_by(|later, earlier| {
-        let is_same_step = later.step == earlier.step;
-        *earlier = if is_same_step { *later } else { *earlier };
-        is_same_step
+        let [old, new] = [earlier.step as usize, later.step as usize];
+        let is_next_bar = rows[old].is_complete && rows[old].line != rows[new].line;
+        let is_redrawn = steps[old] == steps[new] && (!is_next_bar || earlier.value == later.value);
+        *earlier = if is_redrawn { *later } else { *earlier };
+        is_redrawn
     });
 }

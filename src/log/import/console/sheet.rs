@@ -35,6 +35,8 @@ pub struct Row {
     pub rank: Option<u32>,
     /// The latest that this line or an earlier one has named.
     pub epoch: Option<u32>,
+    /// Its count has reached the total, as in `100/100`.
+    pub is_complete: bool,
 }
 
 /// All lines of one shape.
@@ -44,6 +46,11 @@ pub struct Lines {
     pub columns: Vec<usize>,
     /// The first of them that has a fraction with no name.
     pub unnamed_on_line: Option<usize>,
+    /// Whether any of them has a fraction with no name where a result is likely.
+    pub may_hide_result: bool,
+    pub mentions_evaluation: bool,
+    /// All of them have a quote or an equals sign.
+    pub may_be_source: bool,
 }
 
 pub struct Column {
@@ -85,7 +92,7 @@ impl Sheet {
         lines.columns.iter().map(|&column| &self.columns[column])
     }
 
-    pub fn add(&mut self, line: usize, record: Record) -> Result<()> {
+    pub fn add(&mut self, line: usize, record: Record, may_be_source: bool) -> Result<()> {
         self.epoch = record.epoch.filter(|_| record.shape.evaluation.is_none()).or(self.epoch);
         self.has_nulls |= record.has_null_loss;
         // Unrelated text can hold any number of names, and must not crowd out the results.
@@ -95,10 +102,15 @@ impl Sheet {
         }
         let shape = self.shape_of(&record.shape);
         let row = self.rows.len();
-        self.rows.push(Row { line, shape: shape as u32, rank: record.rank, epoch: self.epoch });
+        let count = record.cells.iter().rfind(|cell| cell.total.is_some());
+        let is_complete = count.is_some_and(|count| count.total == Some(count.reading.value as u64));
+        self.rows.push(Row { line, shape: shape as u32, rank: record.rank, epoch: self.epoch, is_complete });
         let lines = &mut self.shapes[shape];
         lines.rows.push(row);
         lines.unnamed_on_line = lines.unnamed_on_line.or(record.has_unnamed_real.then_some(line));
+        lines.may_hide_result |= record.may_hide_result();
+        lines.mentions_evaluation |= record.mentions_evaluation;
+        lines.may_be_source &= may_be_source;
         for cell in &record.cells {
             let column = self.column_of(shape, row, cell)?;
             self.hashes.extend(cell.hash.map(|text| (cell.reading.value.to_bits(), text.to_owned())));
@@ -140,6 +152,9 @@ impl Sheet {
             rows: Vec::new(),
             columns: Vec::new(),
             unnamed_on_line: None,
+            may_hide_result: false,
+            mentions_evaluation: false,
+            may_be_source: true,
         });
         self.shapes.len() - 1
     }

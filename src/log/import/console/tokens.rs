@@ -115,15 +115,18 @@ impl<'a> Tokens<'a> {
             return Some(Token::Number(Numeral { digits, unit: "", total: Some(total) }));
         }
         let is_rate = ["/s", "/sec"].contains(&&self.line[end..self.end_of_word(end)]);
-        self.end = match self.byte(end) {
+        let unit_end = match self.byte(end) {
             b'%' => end + 1,
             b'/' | b'.' | b'-' | b'@' if !is_rate => end,
             _ => self.end_of_word(end),
         };
-        let unit = &self.line[end..self.end];
+        let unit = &self.line[end..unit_end];
         // Letters and digits in turns are a name, such as a hash.
-        let is_name = end == whole_end && unit.contains(|letter: char| letter.is_ascii_digit());
-        (!is_name).then_some(Token::Number(Numeral { digits, unit, total: None }))
+        if end == whole_end && unit.contains(|letter: char| letter.is_ascii_digit()) {
+            return None;
+        }
+        self.end = unit_end;
+        Some(Token::Number(Numeral { digits, unit, total: None }))
     }
 
     fn end_of_digits(&self, first: usize, mut end: usize) -> usize {

@@ -18,7 +18,7 @@ const NOISE: &str = "info debug warning warn critical stdout stderr root and wit
 const FILLERS: &str = "is was of at after for in on to";
 const RANKS: &str = "rank globalrank localrank worker process proc";
 const IDENTIFIERS: &str =
-    "pid tid port line lineno vnum version job jobid id runid cuda device node host subprocess";
+    "pid tid port line lineno vnum version job jobid id runid cuda device node host subprocess thread";
 const SOURCE_FILES: [&str; 6] = [".py", ".cc", ".cpp", ".cu", ".c", ".go"];
 const EVALUATION: &str =
     "val valid validation validating validate eval evaluation evaluating evaluate test testing dev";
@@ -78,7 +78,18 @@ impl Vocabulary {
 
     fn interpret(&self, text: &str) -> Meaning {
         let all: Vec<_> = text.split(' ').collect();
-        let words = without_prefix(&all);
+        let meaning = self.interpret_words(without_prefix(&all), &all);
+        // In `Loss on the test set`, what looked like a prefix is the name.
+        let score = all.iter().position(|word| names::is_score(word) && !word.contains('.'));
+        match (meaning.role, score) {
+            (Role::Unnamed | Role::Metric(Kind::Result), Some(score)) if !meaning.is_score => {
+                self.interpret_words(&all[score..all.len().min(score + MOST_WORDS)], &all)
+            }
+            _ => meaning,
+        }
+    }
+
+    fn interpret_words(&self, words: &[&str], all: &[&str]) -> Meaning {
         let name = words.join(" ");
         let parts = names::words(&name);
         let (last, before) = words.split_last().unwrap_or((&"", &[]));
@@ -109,7 +120,7 @@ impl Vocabulary {
             is_score: matches!(role, Role::Metric(Kind::Result)) && names::is_score(&name),
             name: if counter.is_some() && ends_with_step { (*last).into() } else { name.into() },
             role,
-            evaluation: (!is_path).then(|| evaluation(&all)).flatten(),
+            evaluation: (!is_path).then(|| evaluation(all)).flatten(),
             rank: all.iter().find_map(|word| rank_in(word)),
             subject: has_subject.then(|| self.interpret(&subject).into()),
         }

@@ -66,6 +66,8 @@ fn every_spelling_of_a_line_reads_the_same() {
         "step $S | elapsed per iteration (ms): 7$S.0 | loss: $L | samples per second: 2.$S | power/gpu: 6$S.5",
         "  3%|▎  5 | 0/90 [00:00<?, ?it/s]\r 11%|█  | $S/90 [00:01<00:09,  9.1it/s, loss=$L, v_num=$S]",
         "$S/90 [==>...........] - ETA: 5s - loss: $L\x08\x08\x08",
+        "step $S loss $L | eta -1h30m\nsaved, +2m13s\nSaving to /tmp/$S/loss=0.$S.pt",
+        "Starting epoch 1 of 3\nstep $S | loss $L | loss_fn 3.$Sms | toks_s 1$S.5",
         "Saved 4 shards at step $S\nstep $S loss $L\nKilling subprocess 4$S\nWrote it in 3.$S seconds",
     ] {
         assert_eq!(results(&three(line)), READ, "{line}");
@@ -112,6 +114,10 @@ fn every_result_of_a_line_is_kept() {
             "step 1 loss 2.5 skew nan time_loss 0.5 tokens 1.5K",
             "loss 1:2.5; skew 1:NaN; time_loss 1:0.5; tokens 1:1500",
         ),
+        (
+            "step 1 solved 70/100 loss 2.5 (id: 0.5) logits/min 0.25",
+            "solved 1:70; loss 1:2.5; id 1:0.5; logits/min 1:0.25",
+        ),
         ("x {'step': 1, 'loss': 2.5, 'val': {'loss': 3.5}}", "loss 1:2.5; val.loss 1:3.5"),
     ] {
         assert_eq!(results(line), expected);
@@ -122,12 +128,56 @@ fn every_result_of_a_line_is_kept() {
 }
 
 #[test]
+fn a_result_outside_the_main_lines_is_compared_or_listed() {
+    let main = three("step $S loss $L");
+    for (line, expected) in [
+        ("Test F1: 0.5", "test f1 30:0.5"),
+        ("mmlu: 0.5", "mmlu 30:0.5"),
+        ("Loss on validation set: nan", "loss on validation set 30:NaN"),
+        ("│ test_acc │ 0.5 │", "test_acc 30:0.5"),
+        ("val_loss - 0.5", "val_loss 30:0.5"),
+        ("dice [np.float32(0.5), np.float32(0.25)]", "dice 30:0.5; dice[1] 30:0.25"),
+        ("cifar: acc 0.75\nsvhn: acc 0.5", "acc 30:0.75 30:0.5"),
+        ("val loss epoch: 3.5", "val loss epoch 30:3.5"),
+    ] {
+        assert_eq!(results(&format!("{main}{line}")), format!("{READ}; {expected}"));
+    }
+    for (lines, expected) in [
+        ("val loss 3.5\n", "val loss 9:3.5"),
+        (
+            "iter: 1 loss: 4.5\niter: 2 loss: 3.5\niter: 3 loss: nan\n",
+            "loss[earlier lines] 1:4.5 2:3.5 3:NaN",
+        ),
+    ] {
+        assert_eq!(results(&format!("{lines}{main}step 40 loss 0.5")), format!("{expected}; {READ} 40:0.5"));
+    }
+    assert_eq!(only(&format!("{main}|task|acc|↑|0.5|")).unread, [Unread::NumbersWithoutName { line: 4 }]);
+    assert_eq!(only(&format!("{main}sparsity 0.5")).unread, [Unread::StrayNumbers(vec!["sparsity".into()])]);
+}
+
+#[test]
+fn lines_between_the_rows_of_a_table_do_not_take_its_place() {
+    let rows = three("| $S | $L |\nval loss $L");
+    assert_eq!(results(&format!("| step | loss |\n|---|---|\n{rows}")), format!("{READ}; val {READ}"));
+    assert!(brief(format!("step,loss\n{}", three("$S,$L\nval loss $L"))).contains("line 3"));
+}
+
+#[test]
+fn two_bars_within_one_step_are_both_kept() {
+    let bar = |loss| {
+        format!("\rVal:  50%|# | 1/2 [00:01<00:01, loss=9.5]\rVal: 100%|##| 2/2 [00:02<00:00, loss={loss}]\n")
+    };
+    let log = three("step $S loss $L") + &bar(0.5) + &bar(0.25);
+    assert_eq!(results(&log), format!("{READ}; val loss 30:0.5 30:0.25"));
+}
+
+#[test]
 fn an_evaluation_has_the_step_of_the_line_before_it_unless_it_names_one() {
     let log = "val loss 9.5\nstep 5 loss 3.5\nTest: [0/2] loss 7.5\nTest: [1/2] loss 6.5\nstep 10 loss 2.5\nval loss 8.5\n\
                validation at step 12 | loss: 5.5\nloss: 3.0\n";
     assert_eq!(
         results(log),
-        "val loss 4:9.5 10:8.5; loss 5:3.5 10:2.5; test loss 5:6.5 5:7.5; validation loss 12:5.5; loss[other lines] 10:3"
+        "val loss 4:9.5 10:8.5; loss 5:3.5 10:2.5; test loss 5:7.5 5:6.5; validation loss 12:5.5; loss[other lines] 10:3"
     );
 }
 

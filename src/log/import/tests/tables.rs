@@ -144,6 +144,8 @@ fn a_blank_among_rows_that_have_a_loss_may_be_a_nan() {
     };
     assert!(failure("4,3,,1").unwrap().contains("line 4 has no loss"));
     assert!(failure("4,3,2,").unwrap().contains("line 5 has no loss"));
+    assert!(failure("7,,5,4,3,2").unwrap().contains("line 3 has no loss"));
+    assert!(only("step,loss\n1,4\n2,3\n3,2\n4,\n5,\n").failure.is_some());
     assert_eq!([",,2,1", "4,,2,,1", "4,3,,,2,,,1"].map(failure), [None, None, None]);
 }
 
