@@ -17,7 +17,7 @@ DEMO_LOG := target/demo.jsonl
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo package wheel check-wheel chromium linters golden test test-frameworks lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding stress
+.PHONY: build demo package wheel check-wheel chromium linters golden test test-long test-frameworks lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding stress
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -62,6 +62,9 @@ linters:
 test: package chromium
 	cargo test $(CARGO_FLAGS)
 	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4
+
+test-long: package
+	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 -m long
 
 # The heavy packages get a folder of their own, since other packages behave otherwise once they can import them.
 test-frameworks: package $(FRAMEWORKS)

@@ -15,6 +15,8 @@ SCRIPTS = Path(__file__).parent / "scripts"
 # The build that has `train`.
 BINARY = Path(__file__).parents[2] / "target/release/samerun"
 SAMERUN = [sys.executable, "-m", "samerun"]
+# Each process takes seconds to import torch, so some tests that start many are left to `make test-long`.
+long = pytest.mark.long
 
 
 class Shell:

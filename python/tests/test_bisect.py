@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from conftest import SCRIPTS
+from conftest import SCRIPTS, long
 
 
 def split(shell, flaw):
@@ -11,7 +11,9 @@ def split(shell, flaw):
     return shell.run("bisect --logs logs --microbatch-sizes 8,3", *command)
 
 
-@pytest.mark.parametrize(("flaw", "step"), [("mean", 1), ("late", 5), ("late in bfloat16", 5)])
+@pytest.mark.parametrize(
+    ("flaw", "step"), [("mean", 1), pytest.param("late", 5, marks=long), ("late in bfloat16", 5)]
+)
 def test_a_weighting_bug_is_named_with_the_weights_it_needed(shell, flaw, step):
     report = split(shell, flaw)
     assert (report["exit"], report["cause"]["kind"], report["first"]["step"]) == (1, "loss-weighting", step)
@@ -44,6 +46,7 @@ def bisect(shell, version, against=None):
     return shell.run(flags, sys.executable, SCRIPTS / "versions.py", version)
 
 
+@long
 def test_a_change_in_backward_is_traced_past_harmless_operators(shell):
     report = bisect(shell, "wrong-slope", against="plain")
     operator = report["bisect"]["operator"]
@@ -60,6 +63,7 @@ def test_a_run_that_differs_every_time_is_traced_to_its_operator(shell):
     assert operator["code"].endswith("# The noise.")
 
 
+@long
 def test_a_third_run_shows_a_fault_to_be_transient(shell):
     report = bisect(shell, "transient")
     found = report["cause"]["kind"], report["bisect"]["repeatability"], report["bisect"]["runs"]

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import samerun
 import torch
-from conftest import SAMERUN, SCRIPTS, Shell, where
+from conftest import SAMERUN, SCRIPTS, Shell, long, where
 from torch import nn
 
 
@@ -126,15 +126,15 @@ def clipped(parts=1, early=1, late=1, scale=None):
 
 def test_clipping_does_not_hide_a_missing_division_by_the_microbatches(twice):
     for division in ({"early": 4}, {"late": 4}):
-        assert twice.compare(clipped, partial(clipped, 4, **division), allow="rounding").passed
-    cause = twice.compare(clipped, partial(clipped, 4), allow="rounding").data["cause"]
+        assert twice.compare(clipped, partial(clipped, 4, **division), allow_rounding=True).passed
+    cause = twice.compare(clipped, partial(clipped, 4), allow_rounding=True).data["cause"]
     assert (cause["kind"], "4 times" in cause["text"]) == ("gradient-scale", True)
 
 
 def test_another_loss_scale_is_named_and_its_remedy_works(twice):
     scaled = partial(clipped, scale=1024.0)
     assert "multiplies the gradients by 1024" in twice.compare(clipped, scaled).data["cause"]["text"]
-    assert twice.compare(clipped, scaled, ignore=["*.grad", "loss_scale"]).passed
+    assert twice.compare(clipped, scaled, ignore=["*.grad", "loss*"]).passed
 
 
 def test_a_change_to_a_weight_between_steps_is_not_called_small(twice):
@@ -168,6 +168,7 @@ def test_data_that_differs_after_a_draw_says_so(twice):
     assert cause["kind"] == "data" and "torch.cpu" in cause["text"] and "end of step 2" in cause["text"]
 
 
+@long
 def test_a_stray_draw_is_traced_to_its_line_by_the_next_command(shell):
     report = shell.run("record --compare-log ref", *job("evaluation"))
     assert where(report) == ("diverged", 5, "rng", "torch.cpu") and "end of step 4" in report["cause"]["text"]
@@ -177,7 +178,8 @@ def test_a_stray_draw_is_traced_to_its_line_by_the_next_command(shell):
 
 
 @pytest.mark.parametrize(
-    ("change", "kind", "layer"), [("dropout", "rng", "layers.2"), ("pooling", "unknown", "mix")]
+    ("change", "kind", "layer"),
+    [("dropout", "rng", "layers.2"), pytest.param("pooling", "unknown", "mix", marks=long)],
 )
 def test_rows_are_compared_where_the_padding_differs(shell, change, kind, layer):
     report = shell.run("bisect --num-steps 1 --microbatch-sizes 4,2", *job(f"split-{change}", "{}"))
@@ -231,12 +233,13 @@ def test_an_upgrade_an_edited_module_and_the_commit_are_listed(tmp_path):
     assert "bisect" not in shell.run("record --compare-log ref", *command[:-1], "-2")["next"]
 
 
+@long
 def test_the_other_next_commands_run_as_pasted(shell):
     assert run_next(shell, shell.made, [0])["verdict"] == "identical"
     seeded = shell.run("record --compare-log ref --generate-log other", *job("seed"))
-    for report in (seeded, shell.run("compare ref other")):
-        assert "--enable-determinism" in report["next"]
-        run_next(shell, report, [0])
+    assert "--enable-determinism" in seeded["next"]
+    assert shell.run("compare ref other")["next"] == seeded["next"]
+    run_next(shell, seeded, [0])
     secret = shell.run("record --compare-log ref", *job("activation", "4", "--token", "hunter2"))
     assert secret["next"] == "samerun show ref --step 1"
     run_next(shell, secret, [0])

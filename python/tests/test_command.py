@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import IDENTICAL, SAMERUN, SCRIPTS, where
+from conftest import IDENTICAL, SAMERUN, SCRIPTS, long, where
 
 PLAIN = [sys.executable, str(SCRIPTS / "plain.py")]
 
@@ -35,7 +35,9 @@ def test_determinism_is_applied_only_when_asked_and_the_reference_asks(shell):
     assert "--enable-determinism" not in unseeded["next"]
 
 
-@pytest.mark.parametrize(("optimizer", "flag"), [("AdamW", ""), ("SGD", "--first-step 4")])
+@pytest.mark.parametrize(
+    ("optimizer", "flag"), [("AdamW", ""), pytest.param("SGD", "--first-step 4", marks=long)]
+)
 def test_a_resume_in_a_new_process_numbers_its_steps_on(shell, optimizer, flag):
     command = [*PLAIN, "--optimizer", optimizer]
     shell.passes("record --generate-log ref", *command)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import samerun
 import torch
-from conftest import IDENTICAL, where
+from conftest import IDENTICAL, long, where
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -59,6 +59,7 @@ def test_a_process_that_died_has_not_finished_whatever_the_shell_returns(shell):
     assert shell.run("record --compare-log golden", *piped, MAIN=in_child, AT_END="1 / 0")["exit"] == 2
 
 
+@long
 def test_a_pools_worker_finishes_with_its_task_and_a_thread_that_raises_has_not(shell):
     job = shell.script(JOB)
     shell.passes("record --generate-log golden", *job)

@@ -4,14 +4,14 @@ import subprocess
 import sys
 
 import pytest
-from conftest import IDENTICAL, SCRIPTS, torchrun, where
+from conftest import IDENTICAL, SCRIPTS, long, torchrun, where
 
 
 @pytest.mark.parametrize(
     ("script", "step", "tensor", "element"),
     [
         ("with_trainer.py", 2, "transformer.h.1.mlp.c_fc.weight.grad", [0, 5]),
-        ("with_lightning.py", 3, "head.weight.grad", [0, 5]),
+        pytest.param("with_lightning.py", 3, "head.weight.grad", [0, 5], marks=long),
     ],
 )
 def test_a_trainer_repeats_and_its_fault_is_located(shell, script, step, tensor, element):
@@ -24,7 +24,7 @@ def test_a_trainer_repeats_and_its_fault_is_located(shell, script, step, tensor,
     assert (faulty["exit"], faulty["first"]["element"], faulty["first"]["bit"]) == (1, element, 9)
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=long)])
 def test_two_ranks_repeat_and_the_faulty_one_is_named(shell, kind):
     command = lambda: torchrun(SCRIPTS / "distributed.py", kind)  # noqa: E731
     shell.passes("record --generate-log ref.jsonl", *command())

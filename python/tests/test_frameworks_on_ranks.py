@@ -1,6 +1,6 @@
 """Each framework on two ranks: a healthy run repeats and passes `check`, and a fault is named.
 
-`make test-frameworks` installs the heavy packages and runs all of these. `make test` runs those not marked.
+`make test-frameworks` installs the heavy packages and runs the tests that need them.
 """
 
 import json
@@ -8,7 +8,7 @@ import re
 import sys
 
 import pytest
-from conftest import IDENTICAL, SCRIPTS, torchrun, where
+from conftest import IDENTICAL, SCRIPTS, long, torchrun, where
 
 heavy = pytest.mark.frameworks
 
@@ -28,7 +28,7 @@ def case(name, command, phase="backward", tensor="head.weight.grad", marks=heavy
 @pytest.mark.parametrize(
     ("command", "phase", "tensor"),
     [
-        case("spawn", alone("with_torch.py", "spawn"), marks=()),
+        case("spawn", alone("with_torch.py", "spawn"), marks=long),
         case("lightning", alone("with_lightning_ranks.py")),
         *(
             case(kind, under_torchrun("with_torch.py", kind))

@@ -8,7 +8,7 @@ import sys
 import pytest
 import samerun
 import torch
-from conftest import IDENTICAL, SCRIPTS, torchrun, where
+from conftest import IDENTICAL, SCRIPTS, long, torchrun, where
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -128,6 +128,7 @@ def test_keep_going_tells_of_the_fault_at_once(shell):
     assert report["stderr"].index("FAULTY at step 4") < report["stderr"].index("weights ")
 
 
+@long
 def test_ranks_are_held_to_each_other_and_keep_their_bits(shell):
     plain = shell.passes("record", *torchrun(SCRIPT, "4", "ddp", "checkpoint"))
     report = shell.passes("record --guard --audit-every 2", *torchrun(SCRIPT, "4", "ddp", "checkpoint"))

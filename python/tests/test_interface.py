@@ -64,14 +64,14 @@ def test_the_fixture_rewrites_its_golden_only_when_asked(pytester, monkeypatch):
         """
     )
     golden = pytester.path / "golden/test_it/test_training.jsonl"
-    pytester.runpytest_subprocess().stdout.fnmatch_lines(["*--samerun-update*", "*1 failed*"])
+    pytester.runpytest().stdout.fnmatch_lines(["*--samerun-update*", "*1 failed*"])
     assert not golden.exists()
-    pytester.runpytest_subprocess("--samerun-update").assert_outcomes(passed=1)
+    pytester.runpytest("--samerun-update").assert_outcomes(passed=1)
     written = golden.read_bytes()
-    pytester.runpytest_subprocess("--samerun-update").stdout.fnmatch_lines(["Left * as it is*"])
-    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    pytester.runpytest("--samerun-update").stdout.fnmatch_lines(["Left * as it is*"])
+    pytester.runpytest().assert_outcomes(passed=1)
     monkeypatch.setenv("RATE", "0.2")
-    pytester.runpytest_subprocess().stdout.fnmatch_lines(["*lr: 0.1 became 0.2*", "*1 failed*"])
+    pytester.runpytest().stdout.fnmatch_lines(["*lr: 0.1 became 0.2*", "*1 failed*"])
     assert golden.read_bytes() == written
     updated = pytester.runpytest_subprocess("--samerun-update", "--numprocesses=1")
     updated.stdout.fnmatch_lines(["*samerun golden logs*", "*DIVERGED at step 1*", "*lr: 0.1 became 0.2*"])

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import samerun
-from conftest import SCRIPTS, Shell, torchrun, where
+from conftest import SCRIPTS, Shell, long, torchrun, where
 
 SCRIPT = SCRIPTS / "layouts.py"
 LAYOUTS = ["single", "ddp", "fsdp", "tensor", "mesh"]
@@ -81,6 +81,7 @@ def test_zero_against_each(logs):
         assert_passes_and_fails(logs, "zero", other)
 
 
+@long
 def test_a_launcher_that_sees_some_ranks_says_how_to_finish(shell):
     shell.passes("record --generate-log ref", sys.executable, SCRIPT, "single")
     own = f"{sys.executable} -m samerun record --compare-log ref --allow rounding --generate-log run --"

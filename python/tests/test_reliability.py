@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from conftest import IDENTICAL, SAMERUN, SCRIPTS, where
+from conftest import IDENTICAL, SAMERUN, SCRIPTS, long, where
 
 JOB = [sys.executable, str(SCRIPTS / "preemptible.py")]
 DIE = "os.kill(os.getpid(), 9)"
@@ -52,6 +52,7 @@ def test_the_job_outlives_a_killed_launcher(shell):
     assert shell.run("compare log log")["exit"] == 2
 
 
+@long
 def test_the_job_outruns_a_stopped_launcher(shell):
     with start_and_wait_at_step_3(shell, STEPS="2000") as launcher:
         launcher.send_signal(signal.SIGSTOP)
@@ -135,6 +136,7 @@ def test_a_job_that_is_queued_again_continues_its_log_and_the_golden_one_waits(s
     assert shell.passes("compare copy golden")["steps_compared"] == 10
 
 
+@long
 def test_ranks_restart_together_shrink_and_never_mix_with_another_runs(shell):
     crash = f"attempt or rank or {DIE}"
     restarted = torchrun(2, "--max-restarts=1")

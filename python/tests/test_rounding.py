@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import samerun
 import torch
-from conftest import IDENTICAL, SCRIPTS, where
+from conftest import IDENTICAL, SCRIPTS, long, where
 from torch import nn
 
 sys.path.append(str(Path(__file__).parents[2] / "benches"))
@@ -104,6 +104,7 @@ def test_an_unseeded_calibration_is_refused_and_writes_no_log(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@long
 def test_replicas_are_perturbed_alike_and_the_real_run_comes_last(shell):
     script = shell.script(f"""
         import runpy
@@ -129,6 +130,7 @@ def test_replicas_are_perturbed_alike_and_the_real_run_comes_last(shell):
     assert (shell.folder / "rank0").read_text().splitlines()[-1] == ends[0][-1]
 
 
+@long
 def test_a_twin_that_leaves_a_checkpoint_harms_no_log(shell):
     (shell.folder / "ref").write_text("precious")
     job = [sys.executable, str(SCRIPTS / "preemptible.py")]

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import samerun
-from conftest import IDENTICAL, SCRIPTS, where
+from conftest import IDENTICAL, SCRIPTS, long, where
 
 sys.path.insert(0, str(SCRIPTS))
 from guarded import flip, train
@@ -71,6 +71,7 @@ def test_a_log_without_any_step_is_no_pass(twice):
         twice.record("empty", lambda: train(2), every=3)
 
 
+@long
 def test_the_next_command_finds_the_tensor(shell):
     shell.passes("record --generate-log ref --light --every 3", *COMMAND)
     report = shell.run("record --compare-log ref", *COMMAND, "fault")

@@ -60,7 +60,7 @@ pub fn cause(found: &Cause) -> String {
         Cause::OtherLossScale([old, new]) => {
             return format!(
                 "A loss scaler multiplies the gradients by {new}, and the reference's by {old}. To compare what follows from \
-                 them, pass --ignore '*.grad' --ignore loss_scale."
+                 them, pass --ignore '*.grad' --ignore 'loss*'."
             );
         }
         Cause::OtherHyperparameter => {
