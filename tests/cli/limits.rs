@@ -68,7 +68,7 @@ fn too_many_or_too_deep_items_are_refused() {
 #[test]
 fn a_file_that_expands_without_end_is_refused() {
     let folder = Folder::new();
-    let rows = "1,2\n".repeat(1 << 18);
+    let rows = format!("{:255}\n", "1,2").repeat(1 << 12);
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
     gzip.write_all(rows.as_bytes()).unwrap();
     for frame in [gzip.finish().unwrap(), zstd::encode_all(rows.as_bytes(), 1).unwrap()] {

@@ -190,7 +190,11 @@ impl Distances {
         // What the outputs have drifted by may reach the gradients only with a hard batch.
         let is_precise_backward = epsilon < COARSE && first.slot.phase >= Phase::Backward;
         if is_precise_backward {
-            expected = expected.max(self.of(&Role::Activation).before / 2.0);
+            let outputs = self.of(&Role::Activation);
+            // Backward amplifies what the outputs differ by, so it rises in proportion to them.
+            let growth =
+                if outputs.before > 0.0 { (outputs.latest / outputs.before).min(ROLE_JUMP) } else { 1.0 };
+            expected = expected.max(outputs.before / 2.0).max(growth * course.recent);
         }
         let [rerouted, flipped] = self.flips(scene, routes, first.slot.phase, epsilon);
         // In full precision, a hard batch can cost the gradients as many digits as a change of kernel.
