@@ -68,6 +68,11 @@ def guarded(run: Callable[[], object], audit_every: int) -> dict[str, Any]:
     return recording.report.data
 
 
+def replace_in_audit(**methods: Callable[[Audit], None]) -> None:
+    for name, method in methods.items():
+        setattr(Audit, name, method)
+
+
 def faults() -> None:
     """Half strike any operator of an audited step, and half one computation inside a checkpointed block."""
     chance, found = random.Random(0), Counter[tuple[str, bool]]()
@@ -92,8 +97,7 @@ def faults() -> None:
             if torch._C._len_torch_dispatch_stack():
                 below.__exit__(None, None, None)
 
-        for name, method in (("start", start_above), ("stop", stop_both)):
-            setattr(Audit, name, method)
+        replace_in_audit(start=start_above, stop=stop_both)
         options = [way, *chance.choice([[], ["autocast"]])]
         report = guarded(
             lambda: workload.train(step, *options, planted=fault, seed=seed),  # noqa: B023
@@ -101,8 +105,7 @@ def faults() -> None:
         )
         assert fault.calls > call
         found[way, report["verdict"] == "faulty" and report["first"]["step"] == step] += 1
-    for name, method in (("start", start), ("stop", stop)):
-        setattr(Audit, name, method)
+    replace_in_audit(start=start, stop=stop)
     for way in ("audited", "checkpoint", "reentrant"):
         print(f"{way}: {found[way, True]} of {found[way, True] + found[way, False]} faults at their step")
 
