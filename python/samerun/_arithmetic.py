@@ -24,6 +24,7 @@ class Arithmetic:
     def __init__(self) -> None:
         self._dtypes: set[torch.dtype] = set()
         self._operators: set[str] = set()
+        self.is_recurrent = False
 
     def see_training_forward(self) -> None:
         self._dtypes.update(map(torch.get_autocast_dtype, filter(torch.is_autocast_enabled, ("cpu", "cuda"))))
@@ -32,6 +33,7 @@ class Arithmetic:
         """The calls inside a compiled module are hidden, so all its parts count."""
         for part in module.modules() if is_compiled(module) else (module,):
             self._operators.update(name for name, (kind, _) in _OPERATORS.items() if isinstance(part, kind))
+            self.is_recurrent |= isinstance(part, nn.RNNBase | nn.RNNCellBase)
 
     def see_backward(self, losses: Sequence[Tensor]) -> None:
         nodes = " ".join({node.name() for node in _graph.nodes(losses)})

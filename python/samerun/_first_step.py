@@ -83,6 +83,7 @@ class FirstStep:
             "parameter_groups": groups,
             "optimizer_steps": self._optimizers.steps_before,
             "arithmetic": self.arithmetic.describe(stepped),
+            "recurrent": self.arithmetic.is_recurrent,
             **self.traits,
         }
         if self._kernels and not _format_1.is_imitated:

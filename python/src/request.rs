@@ -79,6 +79,7 @@ pub struct Process {
     repeatable: bool,
     has_discrete_choices: bool,
     has_routers: bool,
+    recurrent: bool,
     compiled: bool,
     arithmetic: Arithmetic,
     config: Settings,
@@ -100,6 +101,7 @@ impl Process {
             repeatable,
             has_discrete_choices,
             has_routers,
+            recurrent,
             compiled,
             arithmetic,
             config,
@@ -120,6 +122,7 @@ impl Process {
             repeatable,
             has_discrete_choices,
             has_routers,
+            recurrent,
             compiled,
             code,
             ..Header::new("record", config, environment)

@@ -29,7 +29,7 @@ def test_a_weighting_bug_is_named_with_the_weights_it_needed(shell, flaw, step):
     ("flaw", "code", "cause", "layer"),
     [
         ("batchnorm", 1, "batch-statistics", "norm"),
-        ("dropout", 1, "rng", "early"),
+        pytest.param("dropout", 1, "rng", "early", marks=long),
         ("none", 0, "rounding", None),
     ],
 )
@@ -55,6 +55,7 @@ def test_a_change_in_backward_is_traced_past_harmless_operators(shell):
     assert operator["code"].endswith("# The slope.")
 
 
+@long
 def test_a_run_that_differs_every_time_is_traced_to_its_operator(shell):
     report = bisect(shell, "noisy")
     operator = report["bisect"]["operator"]

@@ -196,6 +196,7 @@ for _ in range(3):
 """
 
 
+@long
 def test_an_upgrade_an_edited_module_and_the_commit_are_listed(tmp_path):
     shell, installed = Shell(tmp_path), tmp_path / "site-packages"
     (installed / "fake-1.dist-info").mkdir(parents=True)

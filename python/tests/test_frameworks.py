@@ -24,7 +24,8 @@ def test_a_trainer_repeats_and_its_fault_is_located(shell, script, step, tensor,
     assert (faulty["exit"], faulty["first"]["element"], faulty["first"]["bit"]) == (1, element, 9)
 
 
-@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=long)])
+@long
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_two_ranks_repeat_and_the_faulty_one_is_named(shell, kind):
     command = lambda: torchrun(SCRIPTS / "distributed.py", kind)  # noqa: E731
     shell.passes("record --generate-log ref.jsonl", *command())
@@ -48,6 +49,7 @@ def test_two_ranks_repeat_and_the_faulty_one_is_named(shell, kind):
     assert shell.run("compare ref.jsonl ref.jsonl")["exit"] == 2
 
 
+@long
 def test_compiled_graphs_stay_as_they_are(shell):
     command = [sys.executable, SCRIPTS / "compiled.py"]
     graphs = lambda text: [line for line in text.splitlines() if line.startswith("GRAPH")]  # noqa: E731

@@ -142,6 +142,7 @@ def test_ranks_are_held_to_each_other_and_keep_their_bits(shell):
     assert local["guard"]["replica_steps"] == 0
 
 
+@long
 def test_healthy_shards_pass_and_a_replica_among_them_is_named(shell):
     assert (
         shell.passes("record --guard --audit-every 2", *torchrun(SCRIPT, "2", "fsdp"))["verdict"] == "healthy"

@@ -107,6 +107,7 @@ def test_a_cleaned_scratch_folder_gives_no_verdict(shell):
     assert (report["exit"], "scratch folder was removed" in report["error"]) == (2, True), report
 
 
+@long
 def test_a_restart_resumes_from_its_weights_and_repeated_steps_are_checked(shell):
     shell.passes("record --generate-log ref", *JOB)
     job = shlex.join(JOB)

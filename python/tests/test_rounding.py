@@ -51,6 +51,18 @@ def test_a_healthy_change_passes_and_a_doubled_gradient_beside_it_does_not(judge
     assert where(doubled) == ("diverged", 6, "backward", f"{tensor}.grad")
 
 
+@pytest.mark.parametrize(("kind", "is_recurrent"), [(nn.GRUCell, True), (nn.LSTM, True), (nn.Linear, False)])
+def test_the_header_says_whether_the_model_is_recurrent(twice, kind, is_recurrent):
+    def train():
+        model = nn.Sequential(kind(4, 4))
+        model(torch.ones(2, 4))[0].sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+
+    twice.record("run", train)
+    header = json.loads((twice.folder / "run").read_text().splitlines()[0])
+    assert header.get("recurrent", False) == is_recurrent
+
+
 def test_a_calibration_finds_a_smaller_fault_and_changes_no_bit(judge):
     fault = {"change": "kernel", "fault": "gradient", "onset": 5, "size": 0.008, "tensor": WEIGHT}
     assert judge(GPT, **fault).verdict == "rounding"

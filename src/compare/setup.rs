@@ -42,6 +42,7 @@ pub struct Setup {
     pub config_is_complete: bool,
     pub has_discrete_choices: bool,
     pub has_routers: bool,
+    pub is_recurrent: bool,
     /// Whether gradients are reduced over ranks, perhaps in a coarser dtype than their own.
     pub is_distributed: bool,
     /// Whether each side's ranks are merged into whole tensors, which leaves out their passes.
@@ -93,6 +94,7 @@ impl Setup {
             fused_biases: Vec::new(),
             environments: [reference, run].map(|side| side.environment.clone()),
             has_routers: reference.has_routers || run.has_routers,
+            is_recurrent: reference.recurrent || run.recurrent,
             is_distributed: reference.world_size.max(run.world_size) > 1,
             has_coarse_products: [reference, run].into_iter().any(has_coarse_products),
             trusts_twins: epsilons[0] == epsilon,

@@ -56,6 +56,9 @@ pub struct Header {
     /// Whether some of those decisions are a router's, whose flips change the forward pass.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_routers: bool,
+    /// Whether the model has a recurrent layer, which can amplify rounding errors anew at each position.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub recurrent: bool,
     /// Whether `torch.compile` hides parts of its forward pass.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub compiled: bool,
@@ -133,6 +136,7 @@ impl Header {
             repeatable: true,
             has_discrete_choices: false,
             has_routers: false,
+            recurrent: false,
             compiled: false,
             calibrated: false,
             config,

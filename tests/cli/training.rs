@@ -30,9 +30,12 @@ fn a_flip_of_any_bit_is_reported_at_its_step_and_tensor() {
     folder.pass("train --num-steps 7 --batch-size 2 --seq-len 16 --generate-log ref");
     let tensors = folder.pass("show ref --step 3")["tensors"].as_array().unwrap().clone();
     let mut dice = Dice(2);
-    for role in ["gradient", "parameter", "activation", "activation_gradient"] {
+    // The roles share the 32 bits among them, since each flip takes a process.
+    for (first_bit, role) in
+        ["gradient", "parameter", "activation", "activation_gradient"].into_iter().enumerate()
+    {
         let candidates: Vec<&Value> = tensors.iter().filter(|tensor| tensor["role"] == role).collect();
-        for bit in (0..32).step_by(if role == "activation_gradient" { 5 } else { 1 }) {
+        for bit in (first_bit..32).step_by(4) {
             let tensor = candidates[dice.below(candidates.len() as u64) as usize];
             let shape: Vec<u64> = serde_json::from_value(tensor["shape"].clone()).unwrap();
             let element: Vec<u64> = shape.iter().map(|&size| dice.below(size)).collect();

@@ -19,6 +19,8 @@ const STEPS_TO_SETTLE: u32 = 3;
 const FADE: f64 = 0.9;
 /// A step raises the expected distance by this factor at most, so a jump is no allowance for the next.
 const GROWTH: f64 = 2.0;
+/// A recurrent model whose weights have drifted by `d` may differ by this many times `√d`.
+const RECURRENCE: f64 = 10.0;
 /// Fewer values than this can all be near zero by chance, so the floor is that of this many.
 const FEW_VALUES: f64 = 256.0;
 /// A loss and its gradients shrink by cancellation as training converges, while their errors do
@@ -84,6 +86,8 @@ pub struct RoleNoise {
     pub source: f64,
     /// How far flipped routes may have moved it.
     pub rerouted: f64,
+    /// How far a recurrent layer may have amplified the weights' drift.
+    pub amplified: f64,
 }
 
 #[derive(Default)]
@@ -199,11 +203,12 @@ impl Distances {
         let [rerouted, flipped] = self.flips(scene, routes, first.slot.phase, epsilon);
         // In full precision, a hard batch can cost the gradients as many digits as a change of kernel.
         let hard_batch = if is_precise_backward { limits::at_onset(epsilon) } else { 0.0 };
-        course.limit = (jump * expected).max(rerouted).max(flipped).max(hard_batch);
+        let amplified = self.amplified(scene, epsilon);
+        course.limit = (jump * expected).max(rerouted).max(flipped).max(hard_batch).max(amplified);
 
         let is_detailed = members.iter().all(|change| change.changed.own.is_some());
         if *role != Role::Parameter {
-            let least = (2.0 * floor).max(3.0 * rerouted.max(flipped));
+            let least = (2.0 * floor).max(3.0 * rerouted.max(flipped).max(amplified));
             self.weigh_tensors(members, [distance.unwrap_or(expected), expected, least], chain, suspicions);
             // Noise grows with depth. The first time, only the steps from one layer to the next can tell.
             let is_first_look = is_flowing && is_detailed && course.recent < floor / 100.0;
@@ -249,7 +254,7 @@ impl Distances {
         } else if let Some(source) = source.filter(|_| is_gradient) {
             course.latest = course.latest.min(course.before.max(4.0 * source));
         }
-        RoleNoise { course, upstream, source: source.unwrap_or(course.latest), rerouted }
+        RoleNoise { course, upstream, source: source.unwrap_or(course.latest), rerouted, amplified }
     }
 
     /// The course of what feeds a role, and by how much the role amplifies it.
@@ -286,6 +291,14 @@ impl Distances {
         let rerouted =
             if has_forward_differed || phase == Phase::Forward { routes.allowance(distance) } else { 0.0 };
         [rerouted, if may_flip { rare_flip(distance) } else { 0.0 }]
+    }
+
+    /// One sequence near a tipping point of a recurrent layer can raise the noise a thousandfold in one step.
+    fn amplified(&self, scene: &Scene, epsilon: f64) -> f64 {
+        let may_amplify = scene.setup.is_recurrent && epsilon < COARSE;
+        // A bias that a norm cancels can drift freely, which the gradients do not feel.
+        let drift = self.of(&Role::Parameter).recent.min(self.of(&Role::ReceivedGradient).recent);
+        if may_amplify { RECURRENCE * drift.sqrt() } else { 0.0 }
     }
 
     /// Takes the role's distance, the one that was expected of it, and the least limit.

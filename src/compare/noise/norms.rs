@@ -182,7 +182,7 @@ impl Norms {
             fed,
             excused: tokens
                 .map_or(0.0, |tokens| 4.0 / tokens.sqrt())
-                .max(rerouted)
+                .max(rerouted.max(noise.amplified))
                 .max(if is_nothing_but_noise(change, typical) { MERE_NOISE } else { 0.0 }),
             group_size: None,
         })
@@ -375,7 +375,7 @@ fn samples_of_groups(
             twins: None,
             patience: UNCALIBRATED,
             fed: fed_by(&noise.course, first.epsilon, first.count, None),
-            excused: rerouted_norm(noise, routes, true),
+            excused: rerouted_norm(noise, routes, true).max(noise.amplified),
             group_size: Some(members.len()),
         })
     };

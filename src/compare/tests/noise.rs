@@ -191,6 +191,17 @@ fn a_flipped_relu_passes_and_a_bug_beside_it_does_not() {
 }
 
 #[test]
+fn a_recurrent_layer_may_amplify_drift_but_hides_no_gross_fault_and_none_in_step_1() {
+    let recurrent = Training { is_recurrent: true, ..FLOAT32 };
+    let surge = |step| scaled("0.out.grad", Role::ActivationGradient, step, 1.0005);
+    assert_rounding(&recurrent.compare(surge(20)));
+    assert_fault(&FLOAT32.compare(surge(20)), 20, "0.out.grad", "above");
+    assert_eq!(recurrent.compare(surge(1)).first.unwrap().step, Some(1));
+    let bug = scaled("1.weight.grad", Role::Gradient, 10, 1.02);
+    assert_fault(&recurrent.compare(bug), 10, "1.weight.grad", "above");
+}
+
+#[test]
 fn steps_in_which_drift_could_hide_a_doubled_gradient_get_no_verdict_unless_allowed() {
     let chaotic = Training { noise: |step| (0.006 * 1.4f32.powi(step as i32)).min(1.0), ..BFLOAT16 };
     let found = chaotic.compare(|_| {});

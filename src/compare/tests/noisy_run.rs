@@ -40,9 +40,11 @@ pub struct Training {
     pub noise: fn(u64) -> f32,
     pub seed: u64,
     pub has_relus: bool,
+    pub is_recurrent: bool,
 }
 
-pub const BFLOAT16: Training = Training { dtype: "bfloat16", noise: |_| 0.006, seed: 1, has_relus: false };
+pub const BFLOAT16: Training =
+    Training { dtype: "bfloat16", noise: |_| 0.006, seed: 1, has_relus: false, is_recurrent: false };
 pub const FLOAT32: Training = Training { dtype: "float32", noise: |_| 4e-7, ..BFLOAT16 };
 
 /// Uniform, with a variance of 1.
@@ -60,7 +62,7 @@ impl Training {
             command,
             Settings::from_iter([("compute_dtype".into(), self.dtype.into())]),
         );
-        header.has_discrete_choices = self.has_relus;
+        (header.has_discrete_choices, header.recurrent) = (self.has_relus, self.is_recurrent);
         let plan = Plan { generate: Some(path.clone()), twins, ..Plan::default() };
         let mut session = Session::start(&plan, &header, &Recording::default()).unwrap();
         let mut recorder = Recorder::new(Vec::new(), false);
