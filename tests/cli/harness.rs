@@ -28,10 +28,11 @@ impl Folder {
         std::fs::write(self.path(name), content).unwrap();
     }
 
-    /// With no variable set, since the binary must need none.
+    /// The binary must need no variable. The one that is set keeps idle threads off the other tests' cores.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_samerun"));
         command.args(arguments.split_whitespace()).current_dir(&self.0).env_clear();
+        command.env("OMP_WAIT_POLICY", "passive");
         command
     }
 

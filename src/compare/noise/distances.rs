@@ -200,6 +200,11 @@ impl Distances {
                 if outputs.before > 0.0 { (outputs.latest / outputs.before).min(ROLE_JUMP) } else { 1.0 };
             expected = expected.max(outputs.before / 2.0).max(growth * course.recent);
         }
+        let is_precise_forward = epsilon < COARSE && *role == Role::Activation;
+        // After a flip the weights leap apart, and the outputs follow in proportion.
+        if is_precise_forward && scene.setup.has_discrete_choices && upstream.before > 0.0 {
+            expected = expected.max(course.recent * upstream.rise(0.0) / upstream.before);
+        }
         let [rerouted, flipped] = self.flips(scene, routes, first.slot.phase, epsilon);
         // In full precision, a hard batch can cost the gradients as many digits as a change of kernel.
         let hard_batch = if is_precise_backward { limits::at_onset(epsilon) } else { 0.0 };
@@ -209,6 +214,9 @@ impl Distances {
         let is_detailed = members.iter().all(|change| change.changed.own.is_some());
         if *role != Role::Parameter {
             let least = (2.0 * floor).max(3.0 * rerouted.max(flipped).max(amplified));
+            // One output can hold all of the weights' drift, as that of the keys holds their bias's.
+            let least =
+                if is_precise_forward { least.max(2.0 * TENSOR_JUMP * upstream.before) } else { least };
             self.weigh_tensors(members, [distance.unwrap_or(expected), expected, least], chain, suspicions);
             // Noise grows with depth. The first time, only the steps from one layer to the next can tell.
             let is_first_look = is_flowing && is_detailed && course.recent < floor / 100.0;

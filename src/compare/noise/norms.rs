@@ -158,6 +158,8 @@ impl Norms {
             Role::Activation => fed = fed.max(0.15 * noise.course.latest),
             // A sum over samples that is kept in 16 bits has a bias, which changes with the split.
             Role::Gradient | Role::ReceivedGradient if twins.is_none() => fed = fed.max(own_epsilon / 2.0),
+            // A loss near zero moves by as much of itself as the logits move by outright.
+            Role::Loss if epsilon < COARSE => fed = fed.max(2.0 * noise.upstream.latest),
             Role::Buffer => fed = fed.max(own_epsilon).max(noise.upstream.latest),
             _ => {}
         }
