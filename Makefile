@@ -102,7 +102,8 @@ bench-guard: package
 	$(VENV)/bin/python benches/guard.py
 
 # The figures in docs/rounding.md. They download a small pretrained model.
-bench-rounding: package
+bench-rounding: build package
+	$(VENV)/bin/python benches/families.py
 	$(VENV)/bin/python benches/rounding.py
 
 # The trials in docs/reliability.md.

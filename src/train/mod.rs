@@ -80,6 +80,7 @@ pub fn train(job: Job, plan: &Plan, mut after_step: impl FnMut(&Step) -> Result<
     let mut header = Header::new("train", to_settings(config)?, environment);
     header.repeatable = config.determinism || gpu.is_none();
     (header.has_discrete_choices, header.injected) = (architecture.has_discrete_choices(), injected);
+    header.has_routers = architecture.has_routers();
     header.recurrent = architecture.operators().contains(&Operator::Rnn);
     header.host.take_if(|_| anonymous);
     let mut session = Session::start(plan, &header, &config.recording)?;

@@ -41,6 +41,12 @@ fn every_family_learns_and_another_thread_count_is_no_false_alarm() {
         let run = &folder.pass(&format!("train --model {model} --num-steps 50 --generate-log ref"))["run"];
         let [first, last] = ["first_loss", "last_loss"].map(|end| run[end].as_f64().unwrap());
         assert!(last < first - 0.2, "{model}: {first} to {last}");
+        let log = std::fs::read_to_string(folder.path("ref")).unwrap();
+        let header: Value = serde_json::from_str(log.lines().next().unwrap()).unwrap();
+        assert_eq!(
+            [header["has_routers"] == true, header["recurrent"] == true],
+            [model == "mixtral-nano", model == "lstm-nano"]
+        );
         // On some processors the convolutional network drifts too far for a verdict on its late steps.
         folder.pass("train --compare-log ref --threads 2 --allow drift --generate-log run");
         folder.pass("compare ref run --allow rounding --steps ..4");

@@ -19,6 +19,8 @@ const STEPS_TO_SETTLE: u32 = 3;
 const FADE: f64 = 0.9;
 /// A step raises the expected distance by this factor at most, so a jump is no allowance for the next.
 const GROWTH: f64 = 2.0;
+/// In float32, the outputs may differ by this many times the weights' distance.
+const CONCENTRATION: f64 = 50.0;
 /// A recurrent model whose weights have drifted by `d` may differ by this many times `√d`.
 const RECURRENCE: f64 = 10.0;
 /// Fewer values than this can all be near zero by chance, so the floor is that of this many.
@@ -200,23 +202,19 @@ impl Distances {
                 if outputs.before > 0.0 { (outputs.latest / outputs.before).min(ROLE_JUMP) } else { 1.0 };
             expected = expected.max(outputs.before / 2.0).max(growth * course.recent);
         }
-        let is_precise_forward = epsilon < COARSE && *role == Role::Activation;
-        // After a flip the weights leap apart, and the outputs follow in proportion.
-        if is_precise_forward && scene.setup.has_discrete_choices && upstream.before > 0.0 {
-            expected = expected.max(course.recent * upstream.rise(0.0) / upstream.before);
-        }
+        // The weights' drift can sit in a few rows, which only some batches or outputs feel.
+        let of_weights =
+            if epsilon < COARSE && *role == Role::Activation { CONCENTRATION * upstream.latest } else { 0.0 };
         let [rerouted, flipped] = self.flips(scene, routes, first.slot.phase, epsilon);
         // In full precision, a hard batch can cost the gradients as many digits as a change of kernel.
         let hard_batch = if is_precise_backward { limits::at_onset(epsilon) } else { 0.0 };
         let amplified = self.amplified(scene, epsilon);
-        course.limit = (jump * expected).max(rerouted).max(flipped).max(hard_batch).max(amplified);
+        course.limit =
+            (jump * expected).max(rerouted).max(flipped).max(hard_batch).max(amplified).max(of_weights);
 
         let is_detailed = members.iter().all(|change| change.changed.own.is_some());
         if *role != Role::Parameter {
-            let least = (2.0 * floor).max(3.0 * rerouted.max(flipped).max(amplified));
-            // One output can hold all of the weights' drift, as that of the keys holds their bias's.
-            let least =
-                if is_precise_forward { least.max(2.0 * TENSOR_JUMP * upstream.before) } else { least };
+            let least = (2.0 * floor).max(3.0 * rerouted.max(flipped).max(amplified).max(of_weights));
             self.weigh_tensors(members, [distance.unwrap_or(expected), expected, least], chain, suspicions);
             // Noise grows with depth. The first time, only the steps from one layer to the next can tell.
             let is_first_look = is_flowing && is_detailed && course.recent < floor / 100.0;

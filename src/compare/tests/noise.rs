@@ -191,6 +191,21 @@ fn a_flipped_relu_passes_and_a_bug_beside_it_does_not() {
 }
 
 #[test]
+fn outputs_may_leap_by_what_the_weights_drift_explains_and_no_more() {
+    let leap = |of_weights: f32, of_outputs: f32| {
+        FLOAT32.compare(move |seen| match (seen.step, seen.role) {
+            (5, Role::Parameter) => add_noise(seen, of_weights),
+            (10, Role::Activation) => add_noise(seen, of_outputs),
+            _ => {}
+        })
+    };
+    assert_rounding(&leap(5e-6, 1e-4));
+    for found in [leap(0.0, 1e-4), leap(5e-6, 1e-3)] {
+        assert_eq!((found.verdict, found.first.unwrap().step), (Verdict::Diverged, Some(10)));
+    }
+}
+
+#[test]
 fn a_recurrent_layer_may_amplify_drift_but_hides_no_gross_fault_and_none_in_step_1() {
     let recurrent = Training { is_recurrent: true, ..FLOAT32 };
     let surge = |step| scaled("0.out.grad", Role::ActivationGradient, step, 1.0005);

@@ -140,7 +140,11 @@ impl Architecture for Options {
     }
 
     fn has_discrete_choices(&self) -> bool {
-        self.hidden_act.makes_discrete_choices() || self.routing.num_local_experts.is_some()
+        self.hidden_act.makes_discrete_choices() || self.has_routers()
+    }
+
+    fn has_routers(&self) -> bool {
+        self.routing.num_local_experts.is_some()
     }
 
     fn build(&self, store: &mut Store) -> Result<Box<dyn Model>> {

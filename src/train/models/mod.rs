@@ -33,6 +33,10 @@ pub trait Architecture {
     fn kept_values(&self, length: f64) -> f64;
     /// Whether the smallest change can flip a ReLU, a maximum or a routing decision.
     fn has_discrete_choices(&self) -> bool;
+    /// Whether some of those decisions send tokens to experts.
+    fn has_routers(&self) -> bool {
+        false
+    }
     /// Those of its operators that have a float32 precision of their own.
     fn operators(&self) -> Vec<Operator> {
         Vec::new()
