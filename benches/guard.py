@@ -10,6 +10,7 @@ import random
 import re
 import subprocess
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,12 +20,14 @@ from typing import Any
 import samerun
 import torch
 from samerun.guard._audit import Audit
-from samerun.guard._reruns import kind_of
+from samerun.guard._reruns import _copy, kind_of
 
 SCRIPT = Path(__file__).resolve().parents[1] / "python/tests/scripts/guarded.py"
 sys.path.insert(0, str(SCRIPT.parent))
 workload = importlib.import_module("guarded")
 SAMERUN = [sys.executable, "-m", "samerun", "--format", "json", "record"]
+# The other calls of the faulty operator in a checkpointed step are backward's, which runs only once.
+RECOMPUTED_CALLS = (0, 1, 2, 4)
 TINY = """
 import os, sys, torch
 def resident(process):
@@ -56,9 +59,15 @@ class Faulty(torch.utils._python_dispatch.TorchDispatchMode):
             and isinstance(own, torch.Tensor)
             and own.is_floating_point()
             and own.numel()
+            and not (operator is torch.ops.aten.clone.default and is_the_audits_copy())
         ):
             self._fault.strike(own)
         return result
+
+
+def is_the_audits_copy() -> bool:
+    """Training never reads such a copy, so a fault in it is none of the job's."""
+    return any(frame.f_code is _copy.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def guarded(run: Callable[[], object], audit_every: int) -> dict[str, Any]:
@@ -83,7 +92,7 @@ def faults() -> None:
     for seed in range(1000):
         way = ("audited", "checkpoint", "audited", "reentrant")[seed % 4]
         bits = [[0], [chance.randrange(15)], chance.sample(range(15), chance.randint(2, 6))][seed % 3]
-        step, call = 2, chance.randrange(200 if way == "audited" else 4)
+        step, call = 2, chance.randrange(200) if way == "audited" else chance.choice(RECOMPUTED_CALLS)
         fault = workload.Fault(step, call, chance.randrange(1 << 20), sum(1 << bit for bit in bits))
         below = Faulty(fault)
 
