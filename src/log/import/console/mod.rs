@@ -28,6 +28,8 @@ use vocabulary::Vocabulary;
 const LONGEST_PIECE: u64 = 1 << 20;
 /// Lines end at these, and so does each drawing of a bar.
 const ENDS: [char; 3] = ['\n', '\r', '\x08'];
+/// A crash leaves zeros, a table draws its bars, and a log copied from a web page has no-break spaces.
+const STAND_INS: [(char, &str); 4] = [('\0', ""), ('│', "|"), ('\u{a0}', " "), ('\u{202f}', " ")];
 
 /// The drawn part of a bar of tqdm, Keras or rich.
 static BAR: LazyLock<Regex> = LazyLock::new(|| regex(r"\d+%\|[^|]*\||\[[=>.]{8,}\]|[━╸╺]{4,}( +\d+%)?"));
@@ -70,8 +72,10 @@ struct Reader {
 impl Reader {
     fn add_piece(&mut self, piece: &str) -> Result<()> {
         let plain = COLOUR_CODES.replace_all(piece, "");
-        let plain = if plain.contains('\0') { plain.replace('\0', "").into() } else { plain };
-        let plain = if plain.contains('│') { plain.replace('│', "|").into() } else { plain };
+        let plain = STAND_INS.iter().fold(plain, |text, &(odd, usual)| match text.contains(odd) {
+            true => text.replace(odd, usual).into(),
+            false => text,
+        });
         let plain = CHECKPOINT.replace_all(&plain, "|");
         for mut text in plain.split(ENDS).filter(|text| !text.is_empty()) {
             while let Some(bar) = BAR_END.find(text) {

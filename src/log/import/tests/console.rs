@@ -84,6 +84,8 @@ fn a_log_reads_the_same_however_it_was_saved() {
         clean.replace('\n', "\r\n"),
         clean.trim().into(),
         clean.replace('.', ","),
+        clean.replacen(' ', "\u{a0} ", 3),
+        clean.replace(' ', "\u{202f}"),
         source.to_owned() + &clean,
     ];
     for bytes in
