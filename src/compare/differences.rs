@@ -37,6 +37,8 @@ pub struct Changed<'a> {
     pub own: Option<Measure>,
     /// The measure of its whole role. Between check steps, it needs both roles to hold the same tensors.
     pub role: Option<Measure>,
+    /// The most that counts as a typical value of its role. See [`ceiling_of_typical`].
+    pub ceiling: f64,
     /// Whether `role` also holds the change of a tensor that the user left out.
     pub includes_ignored: bool,
     /// Whether no other tensor of the role changed.
@@ -102,11 +104,29 @@ impl Changed<'_> {
         self.own.as_ref().or(self.role.as_ref())
     }
 
+    /// The size of a typical value of its role, if the role was measured.
+    pub fn typical_in_role(&self) -> f64 {
+        self.role.map_or(0.0, |role| role.typical_magnitude().min(self.ceiling))
+    }
+
     /// Whether that measure holds this tensor and no other.
     pub fn is_measured_alone(&self) -> bool {
         self.own.is_some()
             || self.role.is_some_and(|role| role.value_count == self.slot.value_count(self.shape))
     }
+}
+
+/// A language model's logits outnumber and outweigh all its other outputs, and would hide a fault in any of them.
+/// So among outputs, nothing larger than the median tensor is typical.
+fn ceiling_of_typical(step: &Step, role: usize) -> f64 {
+    let slots = &step.layout.roles[role];
+    if step.layout.slots[slots[0]].role != Role::Activation {
+        return f64::INFINITY;
+    }
+    let size = |&slot: &usize| Some(f64::from(step.norm(slot)?) / (step.value_count(slot) as f64).sqrt());
+    let mut sizes: Vec<_> = slots.iter().filter_map(size).filter(|size| size.is_normal()).collect();
+    sizes.sort_by(f64::total_cmp);
+    sizes.get(sizes.len() / 2).copied().unwrap_or(f64::INFINITY)
 }
 
 /// Whether the step is another step without this tensor, rather than the same one seen less well.
@@ -175,6 +195,7 @@ struct RoleState {
     includes_ignored: bool,
     peak: Option<usize>,
     changed_tensors: usize,
+    ceiling: f64,
 }
 
 impl<'a> Pair<'a> {
@@ -202,6 +223,9 @@ impl<'a> Pair<'a> {
         }
         if let Some((reference_detail, run_detail)) = reference.detail.as_ref().zip(run.detail.as_ref()) {
             pair.add_up_anew(alignment, [reference_detail, run_detail]);
+        }
+        for (role, state) in pair.roles.iter_mut().enumerate() {
+            state.ceiling = ceiling_of_typical(reference, role);
         }
         pair
     }
@@ -292,6 +316,7 @@ impl<'a> Pair<'a> {
             .zip(run.norm(run_slot))
             .map(|(old, new)| [old, new].map(f64::from));
         Some(Difference::Bits(Box::new(Changed {
+            ceiling: state.ceiling,
             slot,
             shape,
             keyed_shape,

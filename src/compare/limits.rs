@@ -1,7 +1,7 @@
 //! The limits that need no history: those at the onset, and the user's own.
 
 use super::Tolerance;
-use super::differences::{Changed, Measure};
+use super::differences::Changed;
 
 /// How many times the largest drift so far a value may differ by, if nothing else is known of it.
 const JUMP: f64 = 30.0;
@@ -27,7 +27,7 @@ pub fn rounding_limit(epsilon: f64, drift: f64) -> f64 {
 /// Whether a change is beyond the user's own limits.
 pub fn exceeds_tolerance(changed: &Changed, tolerance: Tolerance) -> bool {
     changed.measure().is_some_and(|measure| {
-        let typical = changed.role.as_ref().map_or(0.0, Measure::typical_magnitude);
+        let typical = changed.typical_in_role();
         let norm = measure.distance.reference_norm.max(FLOOR * typical * (measure.value_count as f64).sqrt());
         measure.finiteness_differs()
             || !tolerance.allows(measure.distance.absolute, norm, measure.value_count)

@@ -40,8 +40,7 @@ pub fn is_large_lone_element(changed: &Changed, epsilon: f64) -> bool {
 
 /// It is measured against at least what is typical in its role, since a tensor may be nothing but noise.
 fn change_of_norm(changed: &Changed) -> f64 {
-    let floor =
-        changed.role.map_or(0.0, |role| limits::FLOOR * role.typical_magnitude() * count(changed).sqrt());
+    let floor = limits::FLOOR * changed.typical_in_role() * count(changed).sqrt();
     changed.norms.map_or(0.0, |[old, new]| (new - old).abs() / old.max(floor).max(f64::MIN_POSITIVE))
 }
 

@@ -327,7 +327,7 @@ impl Distances {
                 } else {
                     FLOOR
                 };
-                share * typical * count.max(total.min(FEW_VALUES)).sqrt()
+                share * typical.min(changed.ceiling) * count.max(total.min(FEW_VALUES)).sqrt()
             });
             let distance = own.distance.relative_to_at_least(floor);
             let share = self.shares.insert(key(changed.slot.identity()), distance / of_role).unwrap_or(0.0);

@@ -104,7 +104,7 @@ impl Norms {
             let changes: Vec<_> = scene.changes.iter().filter(|change| change.role == index).collect();
             let sample = |change: &&Change| {
                 let is_first = change.changed.indices[0] == members[0];
-                self.sample(change, is_first, scene, typical, noise, routes)
+                self.sample(change, is_first, scene, typical.min(change.changed.ceiling), noise, routes)
             };
             let (mut samples, mut count): (Vec<_>, _) =
                 (changes.iter().filter_map(sample).collect(), members.len());

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 
 use super::fixture::*;
 use super::noisy_run::{BFLOAT16, FLOAT32, Seen, Training, draws};
-use crate::compare::{Options, Twins};
-use crate::log::Role;
+use crate::compare::{Options, Tolerance, Twins};
+use crate::log::{Reader, Role};
 use crate::verdict::Verdict;
 
 #[track_caller]
@@ -171,6 +171,28 @@ fn a_float32_result_has_float32s_limit_while_what_fed_it_agrees() {
     };
     assert_fault(&Training { noise: |_| 0.0, ..BFLOAT16 }.compare(off), 1, "2.weight", "");
     assert_rounding(&BFLOAT16.compare(off));
+}
+
+#[test]
+fn large_logits_hide_no_fault_in_a_small_output() {
+    let compare = |options: Options, error: f32| {
+        let folder = tempfile::tempdir().unwrap();
+        let [reference, run] = [(0, 0.0), (1, error)].map(|(seed, error)| {
+            let change = |seen: &mut Seen| match (seen.name, seen.role) {
+                ("7.out", Role::Activation) => seen.scale(1e4),
+                ("2.out", Role::Activation) => add_noise(seen, error),
+                _ => {}
+            };
+            let log = Training { seed, ..FLOAT32 }.write(folder.path().join(seed.to_string()), None, &change);
+            Reader::open(&log).unwrap()
+        });
+        reported(reference, run, options)
+    };
+    assert_rounding(&compare(allowing_rounding(), 0.0));
+    assert_fault(&compare(allowing_rounding(), 1e-4), 1, "2.out", "");
+    let within = || Options { tolerance: Tolerance::new(Some(1e-5), None), ..Options::default() };
+    assert_eq!(compare(within(), 0.0).verdict, Verdict::WithinTolerance);
+    assert_fault(&compare(within(), 1e-4), 1, "2.out", "");
 }
 
 #[test]
