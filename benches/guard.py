@@ -115,6 +115,7 @@ def faults() -> None:
         assert fault.calls > call
         found[way, report["verdict"] == "faulty" and report["first"]["step"] == step] += 1
     replace_in_audit(start=start, stop=stop)
+    gc.unfreeze()
     for way in ("audited", "checkpoint", "reentrant"):
         print(f"{way}: {found[way, True]} of {found[way, True] + found[way, False]} faults at their step")
 
