@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use super::lookahead::{LINE, Lookahead};
 use super::values::{VectorSums, carefully};
 use super::words::{ROW_BYTES, WordSums};
 use super::{ROWS_PER_BLOCK, decode};
@@ -22,16 +21,12 @@ pub fn in_runs<S: Simd>(
 ) -> Fingerprint {
     let size = dtype.real().size();
     let mut words = WordSums::new(simd, at.index(range.start as u64) / ROW_BYTES as u64);
-    let (mut values, mut scratch) = (Values::default(), [0.0; ROW]);
+    let (mut values, mut scratch) = (Values::default(), None);
     let (mut sums, mut block) = (VectorSums::new(simd), Vec::new());
     let mut pieces = at.runs(range).flat_map(|run| cut_at(run, (ROW * size).min(ROW_BYTES))).peekable();
     let mut block_bytes = 0;
     while let Some((offset, range)) = pieces.next() {
         let piece = &bytes[range];
-        let ahead = Lookahead::after(simd, piece);
-        for line in 0..piece.len() / LINE {
-            ahead.fetch(simd, line);
-        }
         words.add_at(offset, piece);
 
         let first = offset / size as u64;
@@ -44,12 +39,11 @@ pub fn in_runs<S: Simd>(
                 values.add(&carefully(dtype, row, column, edge));
             }
         }
-        if !dtype.needs_f64() {
-            sums.add_vectors(
-                row,
-                after_head / BUCKETS,
-                decode::to_f32(dtype, middle, &mut scratch).as_chunks().0,
-            );
+        if middle.len() == ROW * size {
+            sums.add_row(dtype, row, middle, &mut scratch);
+        } else if !dtype.needs_f64() {
+            let decoded = decode::to_f32(dtype, middle, scratch.get_or_insert([0.0; ROW]));
+            sums.add_vectors(row, after_head / BUCKETS, decoded.as_chunks().0);
         }
         block.push((row, after_head, middle));
         block_bytes += piece.len();

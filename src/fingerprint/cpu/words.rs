@@ -102,7 +102,9 @@ impl<S: Simd> WordSums<S> {
             self.add_padded(index, skipped, head);
             index += 1;
         }
+        let ahead = Lookahead::after(self.simd, bytes);
         for line in lines {
+            ahead.fetch(self.simd, index - first);
             self.add(index, line);
             index += 1;
         }
