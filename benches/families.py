@@ -1,4 +1,4 @@
-"""Whether `--allow rounding` raises false alarms on the built-in models, over seeds that no limit was tuned on."""
+"""Counts the false alarms of `--allow rounding` on the built-in models, over held-out seeds."""
 
 from __future__ import annotations
 
