@@ -21,7 +21,7 @@ config = {
     "gradient_clipping": 1.0,
     "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0, "sub_group_size": 50},
     "bf16": {"enabled": precision == "bf16"},
-    "fp16": {"enabled": precision == "fp16", "initial_scale_power": 18, "hysteresis": 1},
+    "fp16": {"enabled": precision == "fp16", "initial_scale_power": 16, "hysteresis": 1},
 }
 config["zero_optimization"] |= {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
 deepspeed.init_distributed("gloo")

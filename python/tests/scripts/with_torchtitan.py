@@ -29,5 +29,8 @@ for x in small.batches(model.head.weight, dist.get_rank()):
     loss, _ = loss_of(model(x), x.argmax(1))
     print("LOSS", dist.get_rank(), loss.item())
     loss.backward()
+    # FSDP reduces only the encoder's gradients.
+    for parameter in model.head.parameters():
+        dist.all_reduce(parameter.grad)
     optimizers.step()
 dist.destroy_process_group()
