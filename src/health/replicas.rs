@@ -92,13 +92,17 @@ impl Replicas {
 
 /// Leaves out what is empty, and the shards whose place is not known.
 fn parameters(steps: &[Step]) -> impl Iterator<Item = Holder> {
-    let all =
-        steps.iter().enumerate().flat_map(|(rank, step)| (0..step.tags.len()).map(move |slot| (rank, slot)));
-    all.filter(|&(rank, slot)| {
-        let Step { layout, shapes, .. } = &steps[rank];
-        matches!(layout.slots[slot].role, Role::Parameter | Role::Frozen)
-            && element_count(&shapes[slot]) > 0
-            && layout.parts.get(&slot).is_none_or(|part| part.at.is_some() && !part.is_term)
+    steps.iter().enumerate().flat_map(|(rank, Step { layout, shapes, tags, .. })| {
+        let trained = layout.slots.iter().filter(|slot| slot.role == Role::Parameter);
+        let trained: HashSet<_> = trained.map(|slot| &slot.name).collect();
+        let is_held = move |&index: &usize| {
+            let slot = &layout.slots[index];
+            // While FSDP has gathered a weight, the whole copy looks frozen. It is no replica of its own shard.
+            (slot.role == Role::Parameter || (slot.role == Role::Frozen && !trained.contains(&slot.name)))
+                && element_count(&shapes[index]) > 0
+                && layout.parts.get(&index).is_none_or(|part| part.at.is_some() && !part.is_term)
+        };
+        (0..tags.len()).filter(is_held).map(move |index| (rank, index))
     })
 }
 
