@@ -6,15 +6,19 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from . import _failures, _native
 from ._report import CheckFailed, Report, parse
 
+if TYPE_CHECKING:
+    from ._tracker import Tracker
+
 Path = str | os.PathLike[str]
 StepOn = Literal["optimizer", "backward", "forward"]
+Width = Literal["float64", "float32"]
 
 
 @dataclass
@@ -84,12 +88,14 @@ def record(
     light: bool = False,
     every: int | None = None,
     window: tuple[int, int] | None = None,
+    widen: bool | Width = False,
+    fixed_dropout: bool = False,
 ) -> Iterator[Recording]:
     """Records the training inside the block. The arguments are the flags of `samerun record`.
 
     Raises `CheckFailed` unless the result is a pass, even if the block ends with `sys.exit(0)`.
     A divergence ends the block at its step. A failure of samerun lets it run to its end.
-    `window` holds the first and the last step to record.
+    `window` holds the first and the last step to record. `widen=True` stands for "float64".
     """
     if generate_log is None and compare_log is None and not guard:
         raise ValueError("give generate_log, compare_log or both, or guard=True")
@@ -97,6 +103,8 @@ def record(
         raise ValueError("audit_every needs guard=True, and must be at least 0")
     if (every is not None and every < 1) or (window is not None and not 0 <= window[0] <= window[1]):
         raise ValueError("every must be at least 1, and a window must be like (100, 120)")
+    if widen not in (False, True, *get_args(Width)):
+        raise ValueError(f"widen must be True, 'float64' or 'float32', not {widen!r}")
     renames = list((rename or {}).items())
     options = _comparing(allow_rounding, steps, ignore, keep_going, allow_drift=allow_drift, rename=renames)
     if compare_log is None and (
@@ -121,7 +129,11 @@ def record(
         raise ValueError(
             "the reference counts its steps otherwise; leave out step_on, or make a new reference"
         )
-    with _recording(sink, config) as recording:
+    widening = {"widen": "float64" if widen is True else widen or None, "fixed_dropout": fixed_dropout}
+    settled, notice = sink.widen(json.dumps(config), json.dumps(widening))
+    if notice is not None:
+        print(f"samerun: {notice}", file=sys.stderr)
+    with _recording(sink, json.loads(settled)) as recording:
         yield recording
 
 
@@ -187,7 +199,7 @@ def _recording(
         tracker.first.twin = perturber
     failure, clean_exit, pid = None, None, os.getpid()
     try:
-        with _hooks.tracking(tracker, sink.reference_format() == 1):
+        with _hooks.tracking(tracker, sink.reference_format() == 1), _widened(tracker):
             try:
                 yield recording
             except BaseException as error:
@@ -204,7 +216,7 @@ def _recording(
     except _Stop:
         pass
     except BaseException as error:
-        failure = f"the block raised {_failures.quote(error)}"
+        failure = f"the block raised {_failures.quote(error)}{_failures.blame(error, config)}"
         raise
     finally:
         if perturber is not None:
@@ -221,6 +233,16 @@ def _recording(
         print(f"samerun: {recording.report}", file=sys.stderr)
     if clean_exit is not None:
         raise clean_exit
+
+
+def _widened(tracker: Tracker) -> AbstractContextManager[object]:
+    if "widen" not in tracker.config:
+        return nullcontext()
+    from .widen import Widening
+
+    widening = Widening(tracker.config, tracker.gaps.note, is_temporary=True)
+    tracker.show_before_reading(widening.before_reading)
+    return widening
 
 
 def add(name: str, value: object) -> None:

@@ -11,6 +11,9 @@ import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+is_off = False
+"""Whether what the script has compiled runs eagerly all the same, as it does when widened."""
+
 # The C side of the compiler, which unlike `torch._dynamo` costs nothing to import.
 _frames: Any = torch._C._dynamo.eval_frame
 _TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import traceback
+from typing import Any
 
 from ._native import Error, scrub
 
@@ -33,6 +34,15 @@ def describe(error: BaseException) -> str:
 def quote(error: BaseException | None) -> str:
     """An exception may repeat a secret from the command line, and its text goes into the log."""
     return scrub(printable(repr(error)), [printable(argument) for argument in sys.argv[1:]])
+
+
+def blame(error: BaseException, config: dict[str, Any]) -> str:
+    """What follows the quote. A widened script may fail where the real one would not."""
+    if "widen" not in config:
+        return ""
+    from .widen import where_raised
+
+    return f" while widened,{printable(where_raised(error))}; if it runs without --widen, compare real runs instead"
 
 
 def printable(text: object) -> str:

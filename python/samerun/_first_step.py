@@ -41,7 +41,10 @@ class FirstStep:
     def begin_forward(self, current: Pass, module: nn.Module) -> None:
         if self._config["determinism"]:
             _strict.set_flags()
-        self.arithmetic.see_training_forward()
+        if "widen" in self._config:
+            _strict.use_full_precision()
+        else:
+            self.arithmetic.see_training_forward()
         if (model := current.model) is not None:
             if model.prefix is None:
                 self.initial.read_before(current, model, module)

@@ -19,6 +19,11 @@ STEP_WITHOUT_BACKWARD = Gap("step-without-backward")
 STEP_WITHOUT_MODULE = Gap("step-without-module")
 BACKWARD_AFTER_LAST_STEP = Gap("backward-after-last-step")
 NESTED_RECORDING = Gap("nested-recording")
+FIXED_DROPOUT = Gap("fixed-dropout")
+
+
+def stayed_narrow(what: str, bytes_per_value: int) -> Gap:
+    return Gap("stayed-in-32-bits" if bytes_per_value >= 4 else "stayed-in-16-bits", what)
 
 
 def tensor_subclass(subclass: type) -> Gap:

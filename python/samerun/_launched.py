@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from . import _active, _failures, _format_1, _hooks, _native, _strict
 from ._tracker import Tracker
 from ._twin import Twin
+from .widen import Widening
 
 _POOL_WORKER = ("multiprocessing.pool", "worker")
 
@@ -43,6 +44,10 @@ class _Process:
     def __init__(self, invitation_json: str) -> None:
         self.invitation_json, self.invitation = invitation_json, json.loads(invitation_json)
         self.exit_at_once = os._exit
+        self.widening: Widening | None = None
+        if "widen" in (config := self.invitation["config"]):
+            # A forked child stays widened, and has a tracker of its own.
+            self.widening = Widening(config, lambda gap: self.tracker.gaps.note(gap), is_temporary=False)
         self.begin()
         _format_1.is_imitated = self.sink.reference_format() == 1
 
@@ -55,6 +60,8 @@ class _Process:
         self.tracker = _active.tracker = Tracker(
             self.sink, self.invitation["config"], self.stop, self.give_up
         )
+        if self.widening is not None:
+            self.tracker.show_before_reading(self.widening.before_reading)
         self.was_stopped = False
         self.failure: tuple[int, str] | None = None
         probing = self.invitation["probing"]
@@ -142,7 +149,8 @@ class _Process:
         self.tracker.untrained.roots.clear()
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         if uncaught is not None:
-            self.sink.finish(f"the script raised {_failures.quote(uncaught)}")
+            blame = _failures.blame(uncaught, self.invitation["config"])
+            self.sink.finish(f"the script raised {_failures.quote(uncaught)}{blame}")
         elif failure := self.unseen_failure():
             self.sink.finish(failure)
         else:

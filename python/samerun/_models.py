@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import frameworks
+from . import _compiled, frameworks
 from ._holders import Holders, parameters_of, running_owner
 from ._native import Plan
 
@@ -44,7 +44,7 @@ def has_parameters(module: nn.Module) -> bool:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return not _compiled.is_off and ("_orig_mod" in module._modules or module._compiled_call_impl is not None)
 
 
 def _tree(module: nn.Module, path: str, found: dict[int, tuple[str, nn.Module]]) -> None:

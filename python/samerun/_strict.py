@@ -28,11 +28,7 @@ def set_flags() -> None:
     backends.cudnn.deterministic = True
     backends.cudnn.benchmark = False
     backends.mkldnn.deterministic = True
-    # The old switches first: reading them raises if they disagree with the new ones.
-    torch.set_float32_matmul_precision("highest")
-    backends.cudnn.allow_tf32 = False
-    for switch in precision_switches().values():
-        switch.fp32_precision = "ieee"
+    use_full_precision()
     backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     if hasattr(backends.cuda.matmul, "allow_fp16_accumulation"):
@@ -41,3 +37,12 @@ def set_flags() -> None:
     backends.cuda.enable_flash_sdp(False)
     backends.cuda.enable_mem_efficient_sdp(False)
     backends.cuda.enable_cudnn_sdp(False)
+
+
+def use_full_precision() -> None:
+    """Keeps float32 products from being computed in TF32 or bfloat16."""
+    # The old switches first: reading them raises if they disagree with the new ones.
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    for switch in precision_switches().values():
+        switch.fp32_precision = "ieee"

@@ -119,7 +119,10 @@ class Tracker(Guarded):
     def probe(self, request: dict[str, Any]) -> None:
         self.probes = Probes(request)
         self.probes.begin_step(None)
-        self._detour.tell(self.probes.recorded)
+        self.show_before_reading(self.probes.recorded)
+
+    def show_before_reading(self, on_read: Callable[[Tensor], None]) -> None:
+        self._detour.tell(on_read)
 
     # Forward
 

@@ -78,6 +78,16 @@ impl Sink {
         Ok((Self::new(Target::Here(plan), compare), config))
     }
 
+    /// Returns the `config` with the widening that the user has `asked` for, and what to say before the run starts.
+    fn widen(&self, config: &str, asked: &str) -> PyResult<(String, Option<String>)> {
+        let widen = || {
+            let mut config: Config = serde_json::from_str(config)?;
+            config.widen(serde_json::from_str(asked)?, self.reference.is_some())?;
+            Ok((serde_json::to_string(&config)?, config.widening.widen.map(Report::widening_notice)))
+        };
+        widen().map_err(to_python)
+    }
+
     /// The [`Outline`] of the reference as JSON, unless there is none or the run's own log is kept.
     fn outline(&self) -> PyResult<Option<String>> {
         let outline = |set: &PathBuf| Ok(serde_json::to_string(&Outline::read(set)?)?);

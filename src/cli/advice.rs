@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use super::invocation::{Invocation, quoted};
 use crate::compare::{Comparison, is_inert};
 use crate::launch::{Config, StepOn, Strict};
-use crate::log::{Header, Phase, Reader, ranks};
+use crate::log::{Header, Phase, Reader, Widening, Width, ranks};
 use crate::report::{NextCommand, Purpose};
 use crate::secret::harmless;
 use crate::session::{Judgement, Run};
@@ -76,11 +76,17 @@ impl<'a> Advisor<'a> {
         let is_train = self.rerun.subcommand == "train";
         let again = self.compare_again(reference);
         let chosen = match cause.kind() {
+            _ if comparison.may_be_other_masks => self.anew(reference).map(|anew| {
+                (
+                    Purpose::FixDropout,
+                    anew.with_switch("fixed-dropout").with("generate-log", free_name("fixed-dropout")),
+                )
+            }),
             CauseKind::Rounding if is_rounding => Some((Purpose::AcceptRounding, self.allowing_rounding())),
             CauseKind::Init | CauseKind::Data | CauseKind::Rng
                 if first.step <= 1 && is_unseeded(reference) =>
             {
-                let seeded = self.rerun.clone().with_switch("enable-determinism");
+                let seeded = widened_as(self.rerun.clone(), reference).with_switch("enable-determinism");
                 Some((Purpose::Seed, seeded.with("generate-log", free_name("seeded"))))
             }
             _ if first.tensor.is_none() => again.map(|again| {
@@ -90,6 +96,8 @@ impl<'a> Advisor<'a> {
             _ if is_train && !comparison.differences.iter().all(is_inert) => {
                 again.map(|own| (Purpose::UseReferenceSettings, own))
             }
+            // Bisection runs the real commands, whose rounding would hide what widened runs have shown.
+            _ if comparison.agreement.is_some() => None,
             CauseKind::Corruption => again.map(|again| (Purpose::Repeat, again)),
             CauseKind::Unknown if is_train => again.map(|again| (Purpose::Repeat, again)),
             CauseKind::Unknown | CauseKind::Rng | CauseKind::Data => {
@@ -128,12 +136,22 @@ impl<'a> Advisor<'a> {
                 self.compare_again(reference)?.with("steps", format!("{start}..{last}")),
             ));
         }
-        // The new reference is one of the old one's command.
-        let mut full = header.code.command.map_or(self.rerun.clone(), |script| rerun("record", Some(script)));
-        full = full.with("generate-log", free_name("full")).with("steps", format!("{first}..{last}"));
-        full = full.with("num-steps", last.max(1).to_string());
+        let full = self.anew(reference)?.with("generate-log", free_name("full"));
+        let full = full.with("steps", format!("{first}..{last}")).with("num-steps", last.max(1).to_string());
+        Some(next(Purpose::RecordInFull, full))
+    }
+
+    /// Records the reference's own command again, with its settings.
+    fn anew(&self, reference: &Path) -> Option<Invocation> {
+        let header = header_of(reference)?;
+        let config: Config = header.config_of("record").ok()?;
+        let mut anew = header.code.command.map_or(self.rerun.clone(), |script| rerun("record", Some(script)));
+        anew = widened_as(anew, reference);
+        if let Some(count) = config.num_steps {
+            anew = anew.with("num-steps", count.to_string());
+        }
         if let Some(Strict { seed, threads }) = config.determinism {
-            full = full
+            anew = anew
                 .with_switch("enable-determinism")
                 .with("seed", seed.to_string())
                 .with("threads", threads.to_string());
@@ -141,9 +159,9 @@ impl<'a> Advisor<'a> {
         if let Some(step_on) =
             config.step_on.to_possible_value().filter(|_| config.step_on != StepOn::Optimizer)
         {
-            full = full.with("step-on", step_on.get_name());
+            anew = anew.with("step-on", step_on.get_name());
         }
-        Some(next(Purpose::RecordInFull, full))
+        Some(anew)
     }
 
     fn compare_again(&self, reference: &Path) -> Option<Invocation> {
@@ -228,6 +246,17 @@ fn rerun(subcommand: &str, script: Option<Vec<String>>) -> Invocation {
     let mut rerun = Invocation::new(subcommand);
     rerun.script = script.unwrap_or(vec![PLACEHOLDER.into()]).into_iter().map(Into::into).collect();
     rerun
+}
+
+fn widened_as(command: Invocation, reference: &Path) -> Invocation {
+    let Widening { widen, fixed_dropout } =
+        header_of(reference).map(|header| header.widening()).unwrap_or_default();
+    let command = if fixed_dropout { command.with_switch("fixed-dropout") } else { command };
+    match widen {
+        Some(Width::Float64) => command.with_switch("widen"),
+        Some(width) => command.with("widen", width.to_string()),
+        None => command,
+    }
 }
 
 /// The name of a log that does not exist yet.

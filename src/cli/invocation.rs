@@ -95,7 +95,8 @@ impl Invocation {
             }));
         }
         words.extend(self.flags.iter().map(|(flag, value)| match value {
-            Some(value) if is_like_a_flag(value) => format!("--{flag}={}", quoted(value)),
+            // The value of `--widen` may be left out, so it must be attached.
+            Some(value) if is_like_a_flag(value) || flag == "widen" => format!("--{flag}={}", quoted(value)),
             Some(value) => format!("--{flag} {}", quoted(value)),
             None => format!("--{flag}"),
         }));

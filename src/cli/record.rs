@@ -10,12 +10,14 @@ use super::flags::{LogFlags, at_least_one};
 use super::invocation::Invocation;
 use super::{say, unused};
 use crate::launch::{self, Config, Guard, Probing, StepOn, Strict};
+use crate::log::{Widening, Width};
 use crate::report::Report;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   samerun record --generate-log ref.jsonl -- python train.py
   samerun record --compare-log ref.jsonl -- python train.py
+  samerun record --widen --num-steps 10 --generate-log golden.jsonl -- python train.py
   samerun record --guard -- python train.py
   samerun record --generate-log ddp.jsonl --num-steps 50 -- torchrun --nproc-per-node 2 train.py")]
 pub struct Arguments {
@@ -40,6 +42,12 @@ pub struct Arguments {
     /// The CPU threads until the script sets its own [default: 1]
     #[arg(long, value_name = "N", requires = "enable_determinism", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
+    /// Run the script with every float widened, to compare its mathematics and not its rounding [default: float64]
+    #[arg(long, value_name = "DTYPE", num_args = 0..=1, require_equals = true, default_missing_value = "float64")]
+    widen: Option<Width>,
+    /// With --widen: let dropout scale by a factor and draw no mask, since another kernel or split draws other masks
+    #[arg(long)]
+    fixed_dropout: bool,
     /// Record every metric that samerun check uses, which takes a float32 copy of parameters and gradients
     #[arg(long)]
     health: bool,
@@ -103,6 +111,15 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
         });
     }
     logs.override_recording(&mut config.recording);
+    let asked = Widening { widen: arguments.widen, fixed_dropout: arguments.fixed_dropout };
+    config.widen(asked, plan.compare.is_some())?;
+    ensure!(
+        !logs.calibrate || !config.widening.is_float64(),
+        "a widened run is judged by one fixed limit, so it needs no --calibrate; leave that out"
+    );
+    if let Some(width) = config.widening.widen {
+        say(&Report::widening_notice(width));
+    }
     unused::warn_before_run(typed, logs, if arguments.guard { &unused::GUARD_FLAGS } else { &[] });
     if plan.generate.is_none() && plan.compare.is_none() {
         unused::warn_of_unused(typed, &["--light", "--every"], "without --generate-log or --compare-log");

@@ -8,9 +8,10 @@ use super::differences::{Changed, Difference, Measure};
 use super::element::Element;
 use super::noise::{self, Noise, Suspicion};
 use super::setup::Setup;
+use super::widened::Widened;
 use super::{Drift, Tolerance, limits, locate, onset};
-use crate::fingerprint::Distance;
-use crate::log::{NORM_BEFORE_CLIPPING, Phase, Role, Step};
+use crate::fingerprint::{Distance, Dtype};
+use crate::log::{NORM_BEFORE_CLIPPING, Phase, Role, Step, Unseen};
 use crate::verdict::{Cause, Detail, Finding, Gap, Location, Observed};
 
 /// Reordered arithmetic shows at once. After so many bit-identical steps, a first difference has another cause.
@@ -22,6 +23,10 @@ pub struct Judge {
     pub setup: Setup,
     pub noise: Noise,
     tolerance: Option<Tolerance>,
+    /// It takes every step of runs in float64, until something of them stays narrow.
+    pub widened: Option<Widened>,
+    /// The first thing that has stayed narrow in a widened run, and where that showed.
+    narrow: Option<Location>,
     onset: Option<Onset>,
     /// Training steps in which every bit agreed, before the onset.
     identical_steps: u64,
@@ -50,6 +55,8 @@ struct Onset {
 impl Judge {
     pub fn new(setup: Setup, tolerance: Option<Tolerance>) -> Self {
         Self {
+            widened: (setup.is_widened && tolerance.is_none()).then(Widened::default),
+            narrow: None,
             setup,
             noise: Noise::default(),
             tolerance,
@@ -65,10 +72,27 @@ impl Judge {
     pub fn go_on_from(&mut self, earlier: Self) {
         self.noise = earlier.noise;
         self.noise.forget_findings();
+        self.widened = earlier.widened.map(Widened::after);
+    }
+
+    /// Takes what a recorder has noted in or before this step.
+    pub fn see_unseen(&mut self, step: u64, unseen: &Unseen) {
+        if let Some(epsilon) = unseen.narrow_dtype().and_then(Dtype::epsilon) {
+            self.setup.epsilon = Some(self.setup.epsilon.unwrap_or(0.0).max(epsilon));
+            let detail = Detail::StayedNarrow(unseen.clone());
+            self.narrow.get_or_insert(Location::new(step, self.setup.rank, None, detail));
+        }
+    }
+
+    /// Whether the one fixed limit of float64 holds.
+    pub fn is_widened(&self) -> bool {
+        self.widened.is_some() && self.narrow.is_none()
     }
 
     pub fn step(&mut self, alignment: &Alignment, steps: [&Step; 2], differences: &[Difference]) {
-        if self.divergence.is_none() {
+        if let (Some(widened), None, None) = (&mut self.widened, &self.narrow, &self.divergence) {
+            self.divergence = widened.judge(self.setup.rank, alignment, steps, differences);
+        } else if self.divergence.is_none() {
             self.judge(alignment, steps, differences);
             self.noise.remember(steps, differences.is_empty() && alignment.is_one_to_one);
         }
@@ -129,6 +153,11 @@ impl Judge {
     pub fn observed(&self, allows_rounding: bool) -> Observed {
         match (&self.divergence, &self.onset) {
             (Some(finding), _) => Observed::Fault(finding.clone()),
+            _ if let (Some(_), Some(location)) = (&self.widened, self.narrow.clone()) => Observed::Rounding {
+                onset: Finding { location, cause: Cause::StayedNarrow },
+                is_allowed: allows_rounding,
+            },
+            _ if self.widened.is_some() => Observed::Equivalent,
             (None, Some(_)) if self.tolerance.is_some() => Observed::WithinTolerance,
             (None, Some(onset)) => {
                 Observed::Rounding { onset: onset.finding.clone(), is_allowed: allows_rounding }
@@ -173,7 +202,9 @@ impl Judge {
         let is_unexplained = is_first && self.is_unexplained(changed, alignment, suspicion.epsilon);
         let is_lone = || Element::of(changed).is_some_and(|element| element.is_telling);
         let may_be_corrupt = opens_step && !after_drift && (self.tolerance.is_none() || is_too_large);
-        if must_be_exact(changed, is_first) {
+        // A widened run's inputs may inherit the rounding of its weights.
+        let is_inherited = self.widened.is_some() && changed.slot.dtype.epsilon().is_some();
+        if must_be_exact(changed, is_first) && !is_inherited {
             Ruling::Fault(Reason::Discrete)
         } else if may_be_corrupt
             && is_lone()

@@ -5,11 +5,13 @@ use std::collections::HashMap;
 use super::align::{Alignment, Item};
 use super::differences::is_essential;
 use super::noise::Noise;
-use crate::log::{Phase, Role, Slot, Step};
+use super::widened::is_inner;
+use crate::log::{Header, Phase, Role, Slot, Step};
 use crate::verdict::{self, Coverage, Side};
 
 pub struct LoneTensors {
     allows_rounding: bool,
+    is_widened: bool,
     /// Whether `torch.compile` hides parts of the run's forward pass, and whether of the reference's.
     is_other_compiled: [bool; 2],
     /// The first tag of each untrained tensor that only the reference has.
@@ -17,8 +19,13 @@ pub struct LoneTensors {
 }
 
 impl LoneTensors {
-    pub fn new(allows_rounding: bool, [reference, run]: [bool; 2]) -> Self {
-        Self { allows_rounding, is_other_compiled: [run, reference], untrained: HashMap::new() }
+    pub fn new(allows_rounding: bool, [reference, run]: [&Header; 2]) -> Self {
+        Self {
+            allows_rounding,
+            is_widened: run.widening().is_float64(),
+            is_other_compiled: [run.compiled, reference.compiled],
+            untrained: HashMap::new(),
+        }
     }
 
     /// Lists those of a new alignment. One that the step cannot do without is no gap, but a difference.
@@ -28,6 +35,8 @@ impl LoneTensors {
             let slot = &step.layout.slots[index];
             let is_hidden = self.is_hidden(side, slot);
             let item = match self.allows_rounding {
+                _ if self.is_widened && is_inner(step, slot) => verdict::Item::InnerOutput,
+                _ if self.is_master(slot) => verdict::Item::OfOtherCode,
                 _ if (is_essential(slot) && !is_hidden) || noise.excuses_absence(slot) => continue,
                 _ if slot.role.is_untrained() => verdict::Item::Untrained,
                 true if is_hidden => verdict::Item::Compiled,
@@ -56,10 +65,15 @@ impl LoneTensors {
     pub fn set_unseen_apart(&self, alignment: &mut Alignment, steps: [&Step; 2]) {
         let is_unseen = |&(side, index): &(Side, usize)| {
             let slot = &steps[side as usize].layout.slots[index];
-            is_essential(slot) && self.is_hidden(side, slot)
+            is_essential(slot) && (self.is_hidden(side, slot) || self.is_master(slot))
         };
         let unseen = alignment.items.extract_if(.., |item| lone(item).filter(is_unseen).is_some());
         alignment.unseen = unseen.filter_map(|item| lone(&item)).collect();
+    }
+
+    /// Once widened, a master weight equals its parameter, which is compared.
+    fn is_master(&self, slot: &Slot) -> bool {
+        self.is_widened && matches!(&slot.role, Role::State { state } if state == "master")
     }
 
     fn is_hidden(&self, side: Side, slot: &Slot) -> bool {

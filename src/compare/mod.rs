@@ -26,6 +26,7 @@ mod setup;
 pub(crate) mod tests;
 mod tracer;
 mod twins;
+mod widened;
 
 pub(crate) use across::of_replicas;
 pub use checkpoints::{CheckpointComparison, compare_checkpoints};
@@ -36,7 +37,7 @@ pub use live::{LiveComparison, Progress, compare_all, compare_logs};
 pub use logs::Logs;
 pub use options::{MetricPair, Options, Tolerance};
 pub use ranks::compare_sets;
-pub use result::{Comparison, Drift, Sensitivity};
+pub use result::{Agreement, Comparison, Drift, Sensitivity};
 pub use scalars::compare_scalars;
 pub use setup::{declared_epsilon, is_inert, is_inert_config, list_differences};
 pub use twins::{Calibrator, TwinError, Twins};

@@ -24,11 +24,24 @@ pub struct Comparison {
     pub has_same_samples: Option<bool>,
     /// How far the runs moved apart by rounding, before any divergence.
     pub drift: Option<Drift>,
+    /// How closely two runs in float64 agreed, before any divergence.
+    pub agreement: Option<Agreement>,
+    /// Whether other masks of dropout could be all that differs between them.
+    pub may_be_other_masks: bool,
     /// What differs in configuration and environment.
     pub differences: Vec<SettingDifference>,
     pub warnings: Warnings,
     /// What the HTML page draws.
     pub trace: Option<Box<Trace>>,
+}
+
+/// What is known of the steps in which every tensor of two widened runs was within the limit.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+pub struct Agreement {
+    pub steps_verified: u64,
+    /// The largest relative L2 distance of any tensor.
+    pub largest: f64,
+    pub limit: f64,
 }
 
 /// The course of a rounding difference.
@@ -76,6 +89,8 @@ impl Comparison {
             pairing: Vec::new(),
             has_same_samples: None,
             drift: None,
+            agreement: None,
+            may_be_other_masks: false,
             differences: Vec::new(),
             warnings: Warnings::default(),
             trace: None,
@@ -95,6 +110,11 @@ impl Comparison {
             if let Some((own, other)) = merged.drift.as_mut().zip(other.drift) {
                 own.merge(&other);
             }
+            merged.agreement = merged.agreement.zip(other.agreement).map(|(own, other)| Agreement {
+                steps_verified: own.steps_verified.min(other.steps_verified),
+                largest: own.largest.max(other.largest),
+                ..own
+            });
             merged.trace = merged.trace.or(other.trace);
             merged.warnings.merge(other.warnings);
             let spans = merged.identical_steps.zip(other.identical_steps);

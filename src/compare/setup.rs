@@ -55,6 +55,8 @@ pub struct Setup {
     pub epsilon: Option<f64>,
     /// Each may hold a key's bias, whose gradient is pure noise that its norm does not show.
     pub fused_biases: Vec<String>,
+    /// Whether both runs are widened to float64.
+    pub is_widened: bool,
     /// Each side's, as its header has it.
     environments: [Settings; 2],
 }
@@ -91,6 +93,7 @@ impl Setup {
         let epsilon = epsilons.into_iter().flatten().reduce(f64::max);
         Self {
             is_across_layouts,
+            is_widened: reference.widening().is_float64(),
             fused_biases: Vec::new(),
             environments: [reference, run].map(|side| side.environment.clone()),
             has_routers: reference.has_routers || run.has_routers,

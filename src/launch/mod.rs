@@ -29,7 +29,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 pub use error::LaunchError;
@@ -38,7 +38,7 @@ pub use outline::Outline;
 pub use rank_log::{Arrival, RankLog};
 
 use crate::bisect::Traced;
-use crate::log::{Header, Sampling, ranks};
+use crate::log::{Header, Sampling, Widening, ranks};
 use crate::record::Recording;
 use crate::session::{Plan, Run, Twin, TwinLogs, run_twins};
 use exchange::Server;
@@ -65,6 +65,8 @@ pub struct Config {
     /// The settings of `--guard`, if it is on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guard: Option<Guard>,
+    #[serde(flatten)]
+    pub widening: Widening,
     /// What is kept.
     #[serde(flatten)]
     pub recording: Recording,
@@ -146,6 +148,28 @@ impl Config {
     pub fn from_reference(reference: Option<&Header>) -> Result<Self> {
         let config = reference.map_or(Ok(Self::default()), |header| header.config_of("record"))?;
         Ok(Self { guard: None, ..config })
+    }
+
+    /// Takes what the user has `asked` for, once all other settings are made.
+    pub fn widen(&mut self, asked: Widening, has_reference: bool) -> Result<()> {
+        self.widening = if has_reference { self.widening.confirm(asked)? } else { asked };
+        let Widening { widen, fixed_dropout } = self.widening;
+        ensure!(
+            widen.is_some() || !fixed_dropout,
+            "--fixed-dropout changes the training, so it needs --widen"
+        );
+        ensure!(
+            widen.is_none() || self.guard.is_none(),
+            "--guard watches a job's own arithmetic, which --widen replaces; use them in two runs"
+        );
+        if self.widening.is_float64() {
+            ensure!(
+                self.sampling.is_full(),
+                "a widened run is held to every tensor of every step, so it needs a full log; use --num-steps for a short one"
+            );
+            self.recording.check_frequency = NonZeroU64::MIN;
+        }
+        Ok(())
     }
 }
 

@@ -95,6 +95,10 @@ impl Header {
         self.config.get("sampling").and_then(|own| Deserialize::deserialize(own).ok()).unwrap_or_default()
     }
 
+    pub fn widening(&self) -> super::Widening {
+        Deserialize::deserialize(&self.config).unwrap_or_default()
+    }
+
     /// The settings of the run, if the command `source` made it.
     pub fn config_of<Config: DeserializeOwned>(&self, source: &str) -> Result<Config> {
         ensure!(

@@ -27,6 +27,7 @@ mod sums;
 #[cfg(test)]
 mod tests;
 mod unseen;
+mod widening;
 mod wire;
 mod writer;
 
@@ -49,6 +50,7 @@ pub use step::{
 };
 pub use sums::{SumKind, Sums};
 pub use unseen::{Unseen, UnseenKind};
+pub use widening::{Widening, Width};
 pub use writer::Writer;
 
 /// The newest format that this build reads, and the one that it writes.

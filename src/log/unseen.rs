@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::fingerprint::Dtype;
+
 /// One kind of thing that a recorder could not see.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -33,6 +35,12 @@ pub enum UnseenKind {
     /// The subject is the name that the script gave to the value.
     AddedNonNumber,
     AddedOutsideStep,
+    /// The subject says what a widened run has computed in float32, and where.
+    #[serde(rename = "stayed-in-32-bits")]
+    StayedIn32Bits,
+    #[serde(rename = "stayed-in-16-bits")]
+    StayedIn16Bits,
+    FixedDropout,
     /// A note of format 1 that has no code of its own. The subject is its text.
     Note,
     /// The code of a later release.
@@ -56,6 +64,15 @@ impl From<UnseenKind> for Unseen {
 }
 
 impl Unseen {
+    /// The dtype by which a widened run is judged from here on.
+    pub fn narrow_dtype(&self) -> Option<Dtype> {
+        match self.code {
+            UnseenKind::StayedIn32Bits => Some(Dtype::Float32),
+            UnseenKind::StayedIn16Bits => Some(Dtype::Bfloat16),
+            _ => None,
+        }
+    }
+
     /// Format 1 had a sentence where later formats have a code.
     pub(super) fn from_format_1(note: &str) -> Self {
         use UnseenKind::*;

@@ -2,7 +2,7 @@
 
 use super::wording::{self, Remedies, listing, place, steps};
 use super::{Report, View};
-use crate::compare::{Comparison, Sensitivity};
+use crate::compare::{Agreement, Comparison, Sensitivity};
 use crate::log::Number;
 use crate::verdict::{Gap, Verdict};
 
@@ -48,6 +48,7 @@ impl Report {
             pairing: comparison.pairing.clone(),
             same_samples: comparison.has_same_samples,
             drift: comparison.drift.as_ref().map(Into::into),
+            agreement: comparison.agreement,
             differences: comparison.differences.clone(),
             ..report.view
         };
@@ -58,7 +59,14 @@ impl Report {
 /// `None` if there is no verdict.
 fn headline(comparison: &Comparison) -> Option<String> {
     let outcome = &comparison.outcome;
-    let before = comparison.identical_steps.map(|span| format!(" ({})", identical(span))).unwrap_or_default();
+    let before = match comparison.agreement {
+        Some(Agreement { steps_verified: 0, .. }) => None,
+        Some(Agreement { steps_verified, .. }) => {
+            Some(format!("equivalent over {} before", steps(steps_verified)))
+        }
+        None => comparison.identical_steps.map(identical),
+    };
+    let before = before.map(|before| format!(" ({before})")).unwrap_or_default();
     let place = outcome.location().map(|first| place(first, comparison.ranks)).unwrap_or_default();
     let metrics = listing(&comparison.metrics);
     let over = match comparison.steps_compared {
@@ -75,6 +83,15 @@ fn headline(comparison: &Comparison) -> Option<String> {
                 comparison.identical_steps.map(identical).unwrap_or_default(),
                 ranks.unwrap_or_default()
             )
+        }
+        Verdict::Equivalent => {
+            let Agreement { steps_verified, largest, .. } = comparison.agreement?;
+            let within = if largest > 0.0 {
+                format!("within {:.1}", Number(largest))
+            } else {
+                "to the last bit".into()
+            };
+            format!(": the same mathematics over {}, {within} in float64", steps(steps_verified))
         }
         Verdict::WithinTolerance => format!("{over}{before}"),
         Verdict::Rounding if outcome.passed() => format!(" (allowed) from {place}{before}"),

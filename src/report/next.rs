@@ -16,6 +16,7 @@ pub enum Purpose {
     CheckAgainstNewLog,
     AcceptRounding,
     Seed,
+    FixDropout,
     NameTheTensor,
     RecordInFull,
     CompareInFull,
@@ -38,6 +39,9 @@ impl Report {
             Purpose::CheckAgainstNewLog => "check a run against it",
             Purpose::AcceptRounding => "if the change is intended, accept rounding",
             Purpose::Seed => "if the script sets no seed, make a reference with one",
+            Purpose::FixDropout => {
+                "if only dropout's masks differ, make a reference without them, and check against that"
+            }
             Purpose::NameTheTensor => "make a reference that can name the tensor, and check against that",
             Purpose::RecordInFull => {
                 "record the suspect steps in full where the reference was made, and check against that"

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::wording::{self, Remedies, steps};
 use super::{Document, Report, indented};
 use crate::compare::Comparison;
-use crate::log::{Attempt, Number};
+use crate::log::{Attempt, Number, Width};
 use crate::session::{Judgement, Kept, Replacement, Run, RunFacts};
 
 impl Report {
@@ -71,6 +71,14 @@ impl Report {
             report.body.extend(unseen.iter().map(|unseen| format!("  Not recorded: {unseen}")));
         }
         report
+    }
+
+    /// What is said before a widened run starts.
+    pub fn widening_notice(width: Width) -> String {
+        format!(
+            "the script runs in {width}, so the checkpoints and other files that it saves will hold {width} too; do not let \
+             it overwrite those of a real run"
+        )
     }
 
     /// A few lines, for the pull request that holds the new log.

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::wording::{self, Remedies};
-use crate::compare::{Drift, Sensitivity};
+use crate::compare::{Agreement, Drift, Sensitivity};
 use crate::log::import::UNDATED;
 use crate::log::{Number, Phase, Settings, to_settings};
 use crate::verdict::{
@@ -35,6 +35,7 @@ pub struct View {
     pub first: Option<LocationView>,
     pub cause: Option<CauseView>,
     pub drift: Option<DriftView>,
+    pub agreement: Option<Agreement>,
     pub differences: Vec<SettingDifference>,
     pub error: Option<String>,
     pub run: Value,

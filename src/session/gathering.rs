@@ -32,6 +32,8 @@ struct State {
     /// By the step's number, and then by rank.
     waiting: BTreeMap<u64, BTreeMap<u32, Step>>,
     final_states: BTreeMap<u32, Step>,
+    /// What the ranks have noted since the last whole step.
+    unseen: Vec<Unseen>,
     progress: Option<Progress>,
     /// After one wait in vain, no rank waits until a step is whole again.
     has_given_up: bool,
@@ -81,7 +83,11 @@ impl Gathering {
         if ranks.len() == world_size {
             let steps: Vec<_> =
                 state.waiting.remove(&step.number).unwrap_or_default().into_values().collect();
-            state.progress = state.comparison.as_mut().map(|comparison| comparison.push_ranks(&steps));
+            let unseen = std::mem::take(&mut state.unseen);
+            state.progress = state.comparison.as_mut().map(|comparison| {
+                unseen.iter().for_each(|unseen| comparison.see_unseen(unseen));
+                comparison.push_ranks(&steps)
+            });
             state.has_given_up = false;
             self.compared.notify_all();
         } else if !state.has_given_up {
@@ -92,6 +98,10 @@ impl Gathering {
             state.has_given_up = timeout.timed_out();
         }
         state.progress.unwrap_or(Progress::Continue)
+    }
+
+    pub(super) fn see_unseen(&self, unseen: &Unseen) {
+        self.state().unseen.push(unseen.clone());
     }
 
     pub(super) fn push_final(&self, rank: u32, own: Step) {
@@ -120,6 +130,7 @@ impl Gathering {
             if final_states.len() == state.world_size as usize {
                 comparison.push_final(final_states.into_values().collect());
             }
+            state.unseen.iter().for_each(|unseen| comparison.see_unseen(unseen));
             let mut result = comparison.finish(failure.clone(), unseen);
             let is_uneven = !state.waiting.is_empty() && state.progress == Some(Progress::Continue);
             result.outcome.add_gaps(is_uneven.then_some(Gap::ReplicasOfUnequalLength));

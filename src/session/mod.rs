@@ -276,6 +276,8 @@ impl Session {
             return Ok(());
         }
         self.facts.unseen.push(unseen.clone());
+        self.comparison.iter_mut().for_each(|comparison| comparison.see_unseen(unseen));
+        self.plan.gathering.see_unseen(unseen);
         self.writer.as_mut().map_or(Ok(()), |writer| writer.gap(unseen))
     }
 

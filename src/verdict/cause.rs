@@ -65,6 +65,14 @@ pub enum Cause {
     OtherLossScale([f64; 2]),
     BeyondTolerance,
     BeyondRounding,
+    /// Widened runs differ.
+    OtherMathematics,
+    /// An output of a widened run differs, and all that the step has trained agrees.
+    WithoutEffect,
+    /// Widened runs draw in their forward passes, and cannot have drawn alike.
+    OtherMasks,
+    /// Widened runs agree as far as what has stayed narrow lets them.
+    StayedNarrow,
     BeyondDrift,
     RoundingWithoutReason,
     LateOnset {
@@ -230,9 +238,10 @@ impl Cause {
             Self::OtherData | Self::DataAfterDraw(_) | Self::LossShift | Self::SplitChangesData { .. } => {
                 CauseKind::Data
             }
-            Self::OtherGeneratorState | Self::StrayDraw(_) | Self::SplitChangesRandomDraws { .. } => {
-                CauseKind::Rng
-            }
+            Self::OtherGeneratorState
+            | Self::OtherMasks
+            | Self::StrayDraw(_)
+            | Self::SplitChangesRandomDraws { .. } => CauseKind::Rng,
             Self::OtherHyperparameter | Self::OtherLearningRate | Self::LearningRateJump(_) => {
                 CauseKind::Hyperparameter
             }
@@ -251,7 +260,7 @@ impl Cause {
             Self::RunningStatistics | Self::LayerMixesSamples { .. } | Self::RouterLoss { .. } => {
                 CauseKind::BatchStatistics
             }
-            Self::Rounding { .. } => CauseKind::Rounding,
+            Self::Rounding { .. } | Self::StayedNarrow => CauseKind::Rounding,
             Self::LossWeighting { .. } => CauseKind::LossWeighting,
             Self::OtherForm
             | Self::OtherState
@@ -259,6 +268,8 @@ impl Cause {
             | Self::OneSmallElement
             | Self::BeyondTolerance
             | Self::BeyondRounding
+            | Self::OtherMathematics
+            | Self::WithoutEffect
             | Self::BeyondDrift
             | Self::RoundingWithoutReason
             | Self::LateOnset { .. }

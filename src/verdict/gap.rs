@@ -32,6 +32,8 @@ pub enum Item {
     Compiled,
     /// Another layout or other code has no use for it, or bounds its modules otherwise.
     OfOtherCode,
+    /// An output inside a widened model. What follows it decides.
+    InnerOutput,
     /// The ranks hold terms of it, which are not yet summed.
     Term,
     /// A frozen weight, or a tensor of a model that no gradient reaches. It is a [`Item::Tensor`] too once it changes.
@@ -82,6 +84,18 @@ pub enum Gap {
     /// From this step on, drift could hide even a doubled gradient, and the user has not allowed that.
     Unverified {
         from_step: u64,
+    },
+    /// Widened runs have moved apart steadily, and this tensor is the first over the limit.
+    Chaotic {
+        step: u64,
+        tensor: String,
+        steps_verified: u64,
+        is_allowed: bool,
+    },
+    /// Both widened runs have a NaN here, and no mathematics is left to compare.
+    BothNotANumber {
+        step: u64,
+        tensor: String,
     },
     /// A metric is not finite at a step that the other side does not log.
     NonFiniteOnlyIn {
@@ -168,6 +182,8 @@ pub enum Gap {
     Samples,
     /// These were compared by what needs no index.
     OnlyNorms(Names),
+    /// These outputs inside a widened model have other shapes on the two sides. What follows them decides.
+    Reshaped(Names),
     /// These differ between the ranks, as they may, and the first rank's were compared.
     UnlikeOnRanks(Names),
     /// Only this side's script ran to its end.
@@ -228,13 +244,16 @@ impl Gap {
                 Item::AttentionMap
                 | Item::Compiled
                 | Item::OfOtherCode
+                | Item::InnerOutput
                 | Item::Term
                 | Item::Untrained
                 | Item::MetricOfOtherTool
                 | Item::MetadataOfOtherFormat => false,
             },
             Self::OnNode { gap, .. } => gap.withholds_pass(),
+            Self::Chaotic { is_allowed, .. } => !is_allowed,
             Self::NothingExamined
+            | Self::BothNotANumber { .. }
             | Self::NoCommonStep(_)
             | Self::StepsOnlyIn { .. }
             | Self::RangeNotCovered { .. }
@@ -272,6 +291,7 @@ impl Gap {
             | Self::PassesOfRanks
             | Self::Samples
             | Self::OnlyNorms(_)
+            | Self::Reshaped(_)
             | Self::UnlikeOnRanks(_)
             | Self::FinalStateOnlyIn(_)
             | Self::NoNorms

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::fingerprint::Dtype;
 use crate::log::import::Point;
-use crate::log::{Mismatch, Number, Phase, Role, Shape, Slot, SumKind};
+use crate::log::{Mismatch, Number, Phase, Role, Shape, Slot, SumKind, Unseen};
 
 /// One difference between two runs, or one fault of a run.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,6 +59,10 @@ pub enum Detail {
     Values(ValueChange),
     /// The batch is split differently, though the accumulated gradients agree in every bit.
     SplitOnly,
+    /// A widened run has computed this in a narrow dtype.
+    StayedNarrow(Unseen),
+    /// Over all ranks and microbatches, the output's norm differs by the location's `relative_l2`.
+    TotalNorm,
     /// Over all ranks, the step has other samples. These are their counts, if those differ.
     OtherSamples(Option<[u64; 2]>),
     Metric([Point; 2]),

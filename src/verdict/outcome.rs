@@ -11,6 +11,8 @@ use crate::failure::Failure;
 pub enum Verdict {
     /// Every bit agrees.
     Identical,
+    /// Two runs in float64 do the same mathematics.
+    Equivalent,
     /// The runs differ as reordered floating-point arithmetic does.
     Rounding,
     /// The runs differ by no more than the user's tolerance.
@@ -45,6 +47,8 @@ pub struct Finding {
 #[derive(Clone, Debug)]
 pub enum Observed {
     Nothing,
+    /// Widened runs agree. Equal bits in float64 say nothing of the real runs' bits, so those count as this too.
+    Equivalent,
     WithinTolerance,
     Rounding {
         onset: Finding,
@@ -147,7 +151,9 @@ impl Outcome {
         self.revise(|evidence| {
             evidence.examined += examined;
             evidence.failure = evidence.failure.take().or(failure);
-            if matches!(evidence.observed, Observed::Nothing) {
+            if matches!(evidence.observed, Observed::Nothing | Observed::Equivalent)
+                && !matches!(observed, Observed::Nothing)
+            {
                 evidence.observed = observed;
             }
         });
@@ -160,7 +166,7 @@ impl Outcome {
             (Observed::Fault(_), _) => 0,
             (_, Answer::Fail) => 1,
             (_, Answer::NoVerdict) => 2,
-            (Observed::Nothing, Answer::Pass) => 4,
+            (Observed::Nothing | Observed::Equivalent, Answer::Pass) => 4,
             (_, Answer::Pass) => 3,
         };
         (rank, self.location().map(Location::moment))
@@ -192,6 +198,7 @@ impl Outcome {
             (Question::IsHealthy, _) if self.passed() => Verdict::Healthy,
             (Question::IsHealthy, _) => Verdict::Faulty,
             (Question::IsSame, Observed::Nothing) => Verdict::Identical,
+            (Question::IsSame, Observed::Equivalent) => Verdict::Equivalent,
             (Question::IsSame, Observed::WithinTolerance) => Verdict::WithinTolerance,
             (Question::IsSame, Observed::Rounding { .. }) => Verdict::Rounding,
             (Question::IsSame, Observed::Fault(_)) => Verdict::Diverged,
@@ -210,7 +217,7 @@ impl Outcome {
     pub fn finding(&self) -> Option<&Finding> {
         match &self.evidence.observed {
             Observed::Fault(finding) | Observed::Rounding { onset: finding, .. } => Some(finding),
-            Observed::Nothing | Observed::WithinTolerance => None,
+            Observed::Nothing | Observed::Equivalent | Observed::WithinTolerance => None,
         }
     }
 
@@ -225,7 +232,7 @@ impl Outcome {
     pub fn finding_mut(&mut self) -> Option<&mut Finding> {
         match &mut self.evidence.observed {
             Observed::Fault(finding) | Observed::Rounding { onset: finding, .. } => Some(finding),
-            Observed::Nothing | Observed::WithinTolerance => None,
+            Observed::Nothing | Observed::Equivalent | Observed::WithinTolerance => None,
         }
     }
 

@@ -42,7 +42,10 @@ impl Tensor {
             slot: step.layout.slots[slot].clone(),
             shape: step.shapes[slot].clone(),
             tag: Some(step.tags[slot]),
-            norm: step.norm(slot).map(f64::from),
+            norm: match step.own_fingerprint(slot) {
+                Some(own) if step.layout.slots[slot].dtype.needs_f64() => Some(own.norm()),
+                _ => step.norm(slot).map(f64::from),
+            },
             own: step.own_fingerprint(slot).copied(),
             is_keyed: true,
             noise: step.calibration.as_ref().map(|noise| {

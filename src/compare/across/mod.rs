@@ -18,13 +18,13 @@ use anyhow::Result;
 
 use super::noise::module_of;
 use super::setup::declared_epsilon;
-use super::{CompareError, Options};
+use super::{CompareError, Options, limits, widened};
 use crate::log::{Header, Phase, Role, Slot, Step};
 use crate::verdict::{Coverage, Finding, Gap, Item, Names, Paired, Side};
 pub use findings::of_replicas;
 use flat::{Flat, Tensor};
 use pairing::Pairing;
-use passes::Passes;
+use passes::{Nearness, Passes};
 use ranks::{Ranks, rank_in, without_rank};
 use samples::Sameness;
 use settings::Governors;
@@ -189,7 +189,10 @@ impl Adapter {
                     });
                 }
                 if number > 0 && !steps[0][0].is_final() {
-                    let sameness = samples::compare(steps);
+                    let mut sameness = samples::compare(steps);
+                    if self.is_widened() && sameness.is_of_floats(&steps[0][0]) {
+                        sameness = Sameness::Unknown;
+                    }
                     self.samples[usize::from(sameness != Sameness::Same)] = true;
                     explanation = findings::of_samples(number, &sameness)
                         .filter(|found| !found.location.tensor.iter().any(|name| coverage.ignores(name)));
@@ -231,8 +234,15 @@ impl Adapter {
             .fold(f32::EPSILON.into(), f64::max);
         // Without gradients nothing speaks against a fault.
         let gradients = if norm > 0.0 { change / norm } else { f64::INFINITY };
-        self.passes =
-            Some(Passes::new(flats.each_ref(), &self.pairing, &self.options.renames, gradients, epsilon));
+        let agreeing = if self.is_widened() { widened::LIMIT } else { limits::at_onset(epsilon) / 4.0 };
+        // Where widened runs have the same gradients, outputs that differ are two things.
+        let far = if self.is_widened() && gradients <= agreeing { agreeing } else { passes::FAR };
+        let nearness = Nearness { agreeing, far, gradients };
+        self.passes = Some(Passes::new(flats.each_ref(), &self.pairing, &self.options.renames, nearness));
+    }
+
+    fn is_widened(&self) -> bool {
+        self.headers[0][0].widening().is_float64()
     }
 
     /// The name under which a tensor is compared, and whether by its indices. `None` if it is not.
@@ -262,15 +272,17 @@ impl Adapter {
         let (mut places, mut pairs) = (HashMap::new(), Vec::<Pair>::new());
         // A recorder that has cut a weight for the reference has not cut the gradient that autograd left.
         let is_cut = self.pairing.pairs.iter().flat_map(|pair| &pair.run).any(|name| name.contains("]."));
+        let has_gradients = flats[0].tensors.iter().any(|tensor| tensor.slot.role == Role::ReceivedGradient);
         for (side, flat) in Side::BOTH.into_iter().zip(flats) {
             for tensor in flat.tensors.iter().filter(|tensor| !(is_cut && tensor.slot.role == Role::Gradient))
             {
                 let slot = &tensor.slot;
                 let Some((name, is_keyed)) = self.name(side as usize, slot) else {
                     if self.passes.is_some() {
+                        let is_spare = self.options.allow_rounding || (self.is_widened() && has_gradients);
                         coverage.add_lone_name(
                             side,
-                            if self.options.allow_rounding { Item::OfOtherCode } else { Item::Tensor },
+                            if is_spare { Item::OfOtherCode } else { Item::Tensor },
                             &slot.name,
                         );
                     }

@@ -4,29 +4,36 @@ use std::collections::{HashMap, HashSet};
 
 use super::flat::{Flat, Tensor};
 use super::pairing::Pairing;
-use crate::compare::limits;
 use crate::compare::noise::module_of;
 use crate::fingerprint::Distance;
 use crate::log::Role;
 use crate::pattern::Rename;
 
 /// Outputs that are further apart than this may be two things, rather than one with a fault.
-const FAR: f64 = 0.05;
+pub const FAR: f64 = 0.05;
 /// A fault shows in the gradients by at least this share of its size.
 const TRACE: f64 = 0.05;
+
+/// The relative distances by which two outputs are taken for one.
+pub struct Nearness {
+    /// Up to this they agree.
+    pub agreeing: f64,
+    pub far: f64,
+    /// That between the step's gradients.
+    pub gradients: f64,
+}
 
 /// For each side's role and name, the reference's name.
 #[derive(Default)]
 pub struct Passes([HashMap<(Role, String), String>; 2]);
 
 impl Passes {
-    /// Takes the first step. `gradients` is the relative distance between its gradients.
+    /// Takes the first step.
     pub fn new(
         step: [&Flat; 2],
         pairing: &Pairing,
         renames: &[Rename],
-        gradients: f64,
-        epsilon: f64,
+        Nearness { agreeing, far, gradients }: Nearness,
     ) -> Self {
         let mut passes = Self::default();
         let of_role = |role: Role| {
@@ -39,8 +46,7 @@ impl Passes {
         };
         passes.pair_inputs(of_role(Role::Input));
 
-        let is_agreeing = |distance: f64| distance <= limits::at_onset(epsilon) / 4.0;
-        let is_explained = |distance: f64| is_agreeing(distance) || TRACE * distance <= gradients;
+        let is_explained = |distance: f64| distance <= agreeing || TRACE * distance <= gradients;
         let [old, new] = of_role(Role::Activation);
         let by_name: HashMap<_, _> = new.iter().map(|tensor| (tensor.slot.name.as_str(), *tensor)).collect();
         let modules = modules(pairing);
@@ -50,7 +56,7 @@ impl Passes {
             let renamed = modules.get(module).map(|module| format!("{module}{call}"));
             let renamed = renamed.or_else(|| renames.iter().find_map(|rename| rename.apply(name)));
             if let Some(other) = renamed.and_then(|name| by_name.get(name.as_str()))
-                && distance(own, other).is_some_and(|distance| distance <= FAR || is_explained(distance))
+                && distance(own, other).is_some_and(|distance| distance <= far || is_explained(distance))
             {
                 passes.pair(own, other);
             }
@@ -66,7 +72,7 @@ impl Passes {
                     .zip(others.iter())
                     .filter_map(|(index, other)| Some((index, distance(own, other)?)));
                 if let Some((index, distance)) = distances.min_by(|a, b| a.1.total_cmp(&b.1))
-                    && distance <= FAR
+                    && distance <= far
                     && is_explained(distance)
                 {
                     passes.pair(own, others.remove(index));

@@ -14,6 +14,14 @@ pub enum Sameness {
     Unknown,
 }
 
+impl Sameness {
+    /// Digests cannot tell other samples from floats that differ in their last place.
+    pub fn is_of_floats(&self, step: &Step) -> bool {
+        let Self::Other(input) = self else { return false };
+        step.layout.slots.iter().any(|slot| slot.name == *input && slot.dtype.epsilon().is_some())
+    }
+}
+
 pub fn compare(steps: [&[Step]; 2]) -> Sameness {
     let [old, new] = steps.map(totals);
     let mut sameness = Sameness::Unknown;

@@ -3,6 +3,7 @@
 mod causes;
 mod sampled;
 mod step;
+mod widened;
 
 use std::collections::VecDeque;
 
@@ -13,6 +14,7 @@ use super::judge::Judge;
 use super::lone::LoneTensors;
 use super::setup::Setup;
 use super::tracer::Tracer;
+use super::widened::Widened;
 use super::{Comparison, Logs, Options};
 use crate::failure::Failure;
 use crate::log::{Header, Reader, Step, Unseen};
@@ -65,6 +67,7 @@ pub struct LiveComparison {
     steps_compared: u64,
     steps_differing: u64,
     identical_steps: Option<[u64; 2]>,
+    may_be_other_masks: bool,
     warnings: Warnings,
     progress: Progress,
     tracer: Option<Tracer>,
@@ -85,7 +88,9 @@ pub fn compare_all(reference: Logs, mut run: Logs, options: Options, is_across_l
         LiveComparison::reading(reference, run.headers(), options, needs_metrics, is_across_layouts);
     comparison.is_live = false;
     let failure = loop {
-        match run.next_steps() {
+        let steps = run.next_steps();
+        run.unseen().iter().for_each(|unseen| comparison.see_unseen(unseen));
+        match steps {
             Ok(Some(steps)) if comparison.push_ranks(&steps) == Progress::Continue => {}
             other => break other.err().map(Failure::from),
         }
@@ -128,6 +133,7 @@ impl LiveComparison {
             reference.skip_metrics();
         }
         let run = &headers[0].clone();
+        let mismatch = reference.header().widening().require(run.widening()).err();
         let setup = Setup::new(reference.header(), run, is_across_layouts);
         let sampled = Sampled::new([reference.header().sampling(), run.sampling()]);
         let mut coverage = Coverage::new(options.steps, &options.ignore);
@@ -139,7 +145,7 @@ impl LiveComparison {
             explainer: Explainer::default(),
             coverage,
             sampled,
-            lone: LoneTensors::new(options.allow_rounding, [reference.header().compiled, run.compiled]),
+            lone: LoneTensors::new(options.allow_rounding, [reference.header(), run]),
             final_state: None,
             has_newer_kinds: false,
             headers: Some([reference.headers(), headers]),
@@ -147,7 +153,9 @@ impl LiveComparison {
             is_live: true,
             reference,
             ahead: None,
-            reference_failure: None,
+            progress: if mismatch.is_some() { Progress::Exhausted } else { Progress::Continue },
+            reference_failure: mismatch.map(|mismatch| anyhow::Error::from(mismatch).into()),
+            may_be_other_masks: false,
             options,
             alignments: VecDeque::new(),
             splits: None,
@@ -160,7 +168,14 @@ impl LiveComparison {
             steps_differing: 0,
             identical_steps: None,
             warnings: Warnings::default(),
-            progress: Progress::Continue,
+        }
+    }
+
+    /// Takes what a recorder has noted, before the step in which it has.
+    pub fn see_unseen(&mut self, unseen: &Unseen) {
+        let step = self.latest_step.map_or(1, |latest| latest.saturating_add(1));
+        for judge in self.judge_before_range.iter_mut().chain([&mut self.judge]) {
+            judge.see_unseen(step, unseen);
         }
     }
 
@@ -234,6 +249,7 @@ impl LiveComparison {
             let end = steps.last.map_or(u64::MAX, |last| last.saturating_add(1));
             self.skip_reference_before(end, self.latest_step.unwrap_or(0));
         }
+        self.reference.unseen().iter().chain(run_unseen).for_each(|unseen| self.see_unseen(unseen));
         self.explain_start();
         let is_to_the_end = !was_stopped && steps.last.is_none() && !self.options.only_parameters;
         let lone_final_state = is_to_the_end.then(|| self.compare_final_states()).flatten();
@@ -257,6 +273,9 @@ impl LiveComparison {
         if !self.splits_without_gradients.is_empty() {
             evidence.gaps.insert(0, Gap::SplitWithoutGradients(self.splits_without_gradients));
         }
+        evidence
+            .gaps
+            .splice(0..0, self.judge.widened.iter().flat_map(|judge| judge.gaps(self.options.allow_drift)));
         gaps.extend(self.judge.unsized_change.clone());
         gaps.extend(self.newer_step.map(|step| Gap::NewerThanReference { step }));
         gaps.extend(self.has_newer_kinds.then_some(Gap::NewerKinds));
@@ -284,6 +303,8 @@ impl LiveComparison {
             pairing,
             has_same_samples,
             drift,
+            agreement: self.judge.widened.as_ref().map(Widened::agreement),
+            may_be_other_masks: self.may_be_other_masks,
             differences: self.judge.setup.differences,
             warnings: self.warnings,
             trace: self.tracer.map(|tracer| Box::new(tracer.finish())),
@@ -343,7 +364,10 @@ impl LiveComparison {
                 self.leave_behind(ranks);
             }
             match self.reference.next_steps() {
-                Ok(Some(step)) => self.ahead = Some(step),
+                Ok(Some(step)) => {
+                    self.reference.unseen().iter().for_each(|unseen| self.see_unseen(unseen));
+                    self.ahead = Some(step);
+                }
                 Ok(None) => return,
                 Err(error) => return self.reference_failure = Some(error.into()),
             }

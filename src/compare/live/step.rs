@@ -13,8 +13,12 @@ const RECENT_ALIGNMENTS: usize = 8;
 impl LiveComparison {
     /// Takes each side's ranks.
     pub(super) fn compare_ranks(&mut self, reference: &[Step], run: &[Step]) {
+        let was_sound = self.judge.divergence.is_none();
         if let Err(error) = self.adapt_and_compare(reference, run) {
             (self.reference_failure, self.progress) = (Some(error.into()), Progress::Exhausted);
+        }
+        if was_sound && self.judge.is_widened() {
+            self.explain_widened([reference, run]);
         }
     }
 

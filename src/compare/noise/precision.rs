@@ -32,7 +32,8 @@ impl Precision {
         let lowest =
             [setup.epsilon, alignment.epsilon].into_iter().flatten().reduce(f64::max).unwrap_or(FLOAT32);
         // Across splits and layouts the forward passes differ unseen.
-        if alignment.splits.is_some() || setup.is_across_layouts {
+        // In a widened run, something that no tensor shows has stayed narrow.
+        if alignment.splits.is_some() || setup.is_across_layouts || setup.is_widened {
             self.fed = self.fed.max(lowest);
         }
         let wide = if self.fed < lowest && !setup.has_coarse_products {

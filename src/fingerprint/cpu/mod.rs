@@ -12,6 +12,7 @@ macro_rules! unrolled {
 
 mod by_turns;
 pub(super) mod decode;
+mod doubles;
 mod fused;
 pub(super) mod history;
 mod lookahead;
@@ -106,6 +107,15 @@ fn suits_fused<S: Simd>(_: S) -> bool {
     S::u8s::LEN == 64
 }
 
+/// Part of a row that float32 sums cannot hold.
+#[inline(always)]
+fn in_float64(dtype: Dtype, row: u64, column: usize, bytes: &[u8]) -> Values {
+    match dtype.real() {
+        Dtype::Float64 => doubles::of_row(dtype, row, column, bytes),
+        _ => values::carefully(dtype, row, column, bytes),
+    }
+}
+
 /// `start` is where in their tensor these bytes lie, which must be the start of a row.
 #[inline(always)]
 fn in_blocks<S: Simd>(simd: S, is_fused: bool, dtype: Dtype, start: usize, bytes: &[u8]) -> Fingerprint {
@@ -139,7 +149,7 @@ fn in_blocks<S: Simd>(simd: S, is_fused: bool, dtype: Dtype, start: usize, bytes
             Some(block_values) => values.add(&block_values),
             None => {
                 for (row, bytes) in (first_row as u64..).zip(block.chunks(row_bytes)) {
-                    values.add(&values::carefully(dtype, row, 0, bytes));
+                    values.add(&in_float64(dtype, row, 0, bytes));
                 }
             }
         }

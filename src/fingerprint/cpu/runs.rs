@@ -6,7 +6,7 @@ use fearless_simd::prelude::*;
 
 use super::values::{VectorSums, carefully};
 use super::words::{ROW_BYTES, WordSums};
-use super::{ROWS_PER_BLOCK, decode};
+use super::{ROWS_PER_BLOCK, decode, in_float64};
 use crate::fingerprint::keys::ROW;
 use crate::fingerprint::{BUCKETS, Dtype, Fingerprint, Placement, Values};
 
@@ -53,7 +53,7 @@ pub fn in_runs<S: Simd>(
                 Some(of_block) => values.add(&of_block),
                 None => block
                     .iter()
-                    .for_each(|&(row, column, bytes)| values.add(&carefully(dtype, row, column, bytes))),
+                    .for_each(|&(row, column, bytes)| values.add(&in_float64(dtype, row, column, bytes))),
             }
             block.clear();
             block_bytes = 0;

@@ -98,6 +98,19 @@ pub fn cause(found: &Cause) -> String {
         }
         Cause::BeyondTolerance => "This is beyond --rtol and --atol. Without them, samerun says whether it is rounding.",
         Cause::BeyondRounding => "Rounding cannot explain this, and the logs do not tell why. Look at the code that computes this tensor.",
+        Cause::OtherMathematics => {
+            "In float64 this is no rounding: the runs compute something else here. Look at the code between this tensor and \
+             the one before it."
+        }
+        Cause::WithoutEffect => {
+            "The gradients and weights of this step agree, so it may differ only in padded rows, or in their order. If \
+             that is meant, leave it out with --ignore."
+        }
+        Cause::OtherMasks => {
+            "The forward pass draws random numbers, and the two runs draw them otherwise. Dropout then has other masks, which \
+             need not harm training but hides any other difference."
+        }
+        Cause::StayedNarrow => "What it feeds has the rounding of that dtype, so the runs cannot be shown to be equivalent.",
         Cause::BeyondDrift => "This jump is far above the drift that rounding had caused.",
         Cause::RoundingWithoutReason => {
             "The size is that of rounding, but the same program ran in the same environment, so no arithmetic was \

@@ -77,6 +77,16 @@ fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
                  {earlier}make the reference with --calibrate if it was not, or pass them with --allow drift"
             )
         }
+        Gap::Chaotic { step, tensor, steps_verified, .. } => format!(
+            "the runs are equivalent over {}, and then rounding has grown step by step until {tensor} passed the limit at \
+             step {step}; this training is chaotic, so compare with --steps ..{}, or make a shorter reference",
+            super::steps(*steps_verified),
+            step.saturating_sub(1)
+        ),
+        Gap::BothNotANumber { step, tensor } => format!(
+            "at step {step}, {tensor} is NaN in both runs, which leaves no mathematics to compare; find its origin with \
+             samerun check"
+        ),
         Gap::NonFiniteOnlyIn { side: own, metric, step } => format!(
             "the {}'s {metric} is NaN or infinite at step {step}, which the {} does not log; see samerun check, or end \
              --steps before it",
@@ -187,6 +197,8 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::PassesOfRanks => "each rank's own activations, losses, added values and gradients before their reduction".into(),
         Gap::Samples => "whether every step saw the same samples: their inputs are cut or padded otherwise".into(),
         Gap::OnlyNorms(own) => format!("all but the norms of {}, whose elements' places are not known alike on both sides", names(own)),
+        Gap::Reshaped(own) => format!("{}: of another shape in the run, so what follows decides", names(own)),
+        Gap::Chaotic { step, .. } => format!("step {step} and later ones, in which rounding has outgrown the limit"),
         Gap::UnlikeOnRanks(own) => format!("{} on all but the first rank, from whose they differ", names(own)),
         Gap::NewerKinds => {
             "what a new reference would add: frozen weights, models that no gradient reaches, the insides of wrapped \
@@ -299,6 +311,9 @@ pub fn unseen(Unseen { code, subject }: &Unseen) -> String {
         UnseenKind::AddedOutsideStep => {
             return format!("{subject}, where the script added it in a pass that led to no optimizer step");
         }
+        UnseenKind::StayedIn32Bits => return format!("{subject} stayed in float32"),
+        UnseenKind::StayedIn16Bits => return format!("{subject} stayed in 16 bits or fewer"),
+        UnseenKind::FixedDropout => "dropout's masks, which --fixed-dropout replaces by a factor",
         UnseenKind::Note => subject,
         UnseenKind::Later(code) => {
             return format!("what a later samerun calls {}", [code, subject].join(" ").trim_end());

@@ -37,6 +37,11 @@ pub fn location(location: &Location) -> String {
         Detail::Secret => format!("{name} differs, and is not shown since it may be a secret"),
         Detail::Values(change) => values(location, change),
         Detail::SplitOnly => "the batch is split differently, though the accumulated gradients agree".into(),
+        Detail::StayedNarrow(narrow) => super::unseen(narrow),
+        Detail::TotalNorm => {
+            let size = Number(location.relative_l2.unwrap_or(f64::INFINITY));
+            format!("{name} differs; over all ranks and microbatches, its norm by a relative {size:.2}")
+        }
         Detail::OtherSamples(None) => {
             format!("{name}: over all ranks and microbatches, the samples are other ones")
         }

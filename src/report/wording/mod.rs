@@ -22,6 +22,7 @@ use crate::verdict::{Concern, Form, SettingDifference, Side, Spike, SpikeSubject
 pub fn verdict(verdict: Verdict) -> &'static str {
     match verdict {
         Verdict::Identical => "IDENTICAL",
+        Verdict::Equivalent => "EQUIVALENT",
         Verdict::Rounding => "ROUNDING",
         Verdict::WithinTolerance => "WITHIN TOLERANCE",
         Verdict::Diverged => "DIVERGED",

@@ -1,0 +1,66 @@
+"""Makes a sum that cancels exactly zero.
+
+The gradient of a bias before BatchNorm is zero in mathematics, and 1e-17 in float64. Two healthy runs disagree wholly
+about such a number, and Adam or Lion turn it into a real update. Each sum is held to the size of its own terms, so a
+tensor that is merely small stays as it is, and ranks need not agree on a size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._kernels import Operator
+
+# Rounding leaves about 1e-16 of the terms. To drop a real sum of this size is far below the verdict's limit.
+_CANCELLED = 1e-12
+
+
+def _clear(total: Tensor | None, terms: Tensor) -> None:
+    if total is not None and total.dtype is torch.float64 and total.layout is torch.strided:
+        total.masked_fill_(total.abs() < _CANCELLED * terms.reshape(total.shape), 0)
+
+
+def _of_reduction(operator: Operator, args: Any, kwargs: Any, result: Tensor) -> None:
+    if args[0].dtype is torch.float64 and "out" not in kwargs and args[0].layout is torch.strided:
+        _clear(result, operator(args[0].abs(), *args[1:], **kwargs))
+
+
+def _of_channel_bias(gradient_at: int) -> Callable[..., None]:
+    def clear(_: Operator, args: Any, __: Any, result: tuple[Tensor | None, ...]) -> None:
+        if result[2] is not None and result[2].numel() > 0:
+            gradient = args[gradient_at]
+            _clear(result[2], torch.linalg.vector_norm(gradient, 1, [0, *range(2, gradient.dim())]))
+
+    return clear
+
+
+def _of_layer_norm(_: Operator, args: Any, __: Any, result: tuple[Tensor | None, ...]) -> None:
+    if (bias := result[2]) is not None and bias.numel() > 0:
+        _clear(bias, torch.linalg.vector_norm(args[0].reshape(-1, bias.numel()), 1, 0))
+
+
+def _of_product(_: Operator, args: Any, __: Any, result: Tensor) -> None:
+    """An input that is the same for all samples acts as a bias, and has a column of the weight's gradient."""
+    is_dense = args[0].layout is args[1].layout is torch.strided
+    if torch._C._current_graph_task_id() == -1 or not is_dense or result.dtype is not torch.float64:
+        return
+    norm = torch.linalg.vector_norm
+    is_cancelled = norm(result, dim=0) < _CANCELLED * norm(args[0]) * norm(args[1], dim=0)
+    if is_cancelled.any():
+        result.masked_fill_(is_cancelled, 0)
+
+
+SUMS: dict[str, Callable[[Operator, Any, Any, Any], None]] = {
+    "sum": _of_reduction,
+    "mean": _of_reduction,
+    "mm": _of_product,
+    "convolution_backward": _of_channel_bias(0),
+    "native_batch_norm_backward": _of_channel_bias(0),
+    "native_group_norm_backward": _of_channel_bias(0),
+    "cudnn_batch_norm_backward": _of_channel_bias(1),
+    "native_layer_norm_backward": _of_layer_norm,
+}
