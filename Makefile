@@ -17,7 +17,7 @@ DEMO_LOG := target/demo.jsonl
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo package wheel check-wheel chromium linters golden test test-long test-frameworks lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding stress
+.PHONY: build demo package wheel check-wheel chromium linters golden test test-long test-frameworks lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding bench-widen stress
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -105,6 +105,10 @@ bench-guard: package
 bench-rounding: build package
 	$(VENV)/bin/python benches/families.py
 	$(VENV)/bin/python benches/rounding.py
+
+# The figures in docs/widen.md. They download two small pretrained models.
+bench-widen: package
+	$(VENV)/bin/python benches/widen.py
 
 # The trials in docs/reliability.md.
 stress: build package

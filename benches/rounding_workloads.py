@@ -1,10 +1,11 @@
-"""The training runs of `rounding.py`: five kinds of model, with healthy changes and with faults."""
+"""The training runs of `rounding.py` and `widen.py`: small models, with healthy changes and with faults."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 WIDTH, LENGTH, VOCABULARY, BATCH, HEADS, EXPERTS = 48, 16, 96, 8, 3, 4
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 PRECISIONS = ("float32", "autocast", "bfloat16")
+IMAGE_SIZES = {"cnn": 16, "resnet": 32}
 # BatchNorm makes microbatches and recomputation real changes.
 CHANGES = {
     "gpt": ("kernel", "threads", "fused", "microbatches", "kernel checkpointing"),
@@ -181,19 +183,55 @@ def convolutional() -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 5))
 
 
+def resnet() -> nn.Module:
+    from torchvision.models import resnet18  # type: ignore[import-untyped]
+
+    return resnet18(num_classes=5)  # type: ignore[no-any-return]
+
+
+class Lion(torch.optim.Optimizer):
+    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for weight in self.param_groups[0]["params"]:
+            if weight.grad is not None:
+                mean = self.state[weight].setdefault("mean", torch.zeros_like(weight))
+                weight.sub_(mean.lerp(weight.grad, 0.1).sign(), alpha=self.defaults["lr"])
+                mean.lerp_(weight.grad, 0.01)
+
+
+def rate_of(run: Run) -> float:
+    rate = {"adam": 1e-3, "sgd": 0.05, "lion": 3e-4, "muon": 3e-3}[run.optimizer]
+    return rate / 10 if run.model == "pretrained" else rate
+
+
+def optimizer_of(now: Now, model: nn.Module) -> torch.optim.Optimizer:
+    rate, fused = rate_of(now.run), now.has("fused")
+    match now.run.optimizer:
+        case "adam":
+            return torch.optim.AdamW(model.parameters(), rate, weight_decay=0.01, fused=fused)
+        case "sgd":
+            return torch.optim.SGD(model.parameters(), rate, momentum=0.9, fused=fused)
+        case "lion":
+            return Lion(model.parameters(), rate)
+    return torch.optim.Muon([each for each in model.parameters() if each.dim() == 2], rate)
+
+
 def build(now: Now) -> nn.Module:
-    if now.run.model == "cnn":
+    if now.run.model in IMAGE_SIZES:
         layout = torch.channels_last if now.has("kernel") else torch.contiguous_format
-        model: nn.Module = convolutional().to(memory_format=layout)
+        model: nn.Module = (convolutional if now.run.model == "cnn" else resnet)().to(memory_format=layout)
     else:
         model = Pretrained(now) if now.run.model == "pretrained" else Language(now)
     return model.bfloat16() if now.run.precision == "bfloat16" else model
 
 
 def batch(run: Run, dice: torch.Generator, successors: Tensor) -> tuple[Tensor, Tensor]:
-    if run.model == "cnn":
+    if side := IMAGE_SIZES.get(run.model):
         labels = torch.randint(5, (BATCH,), generator=dice)
-        images = torch.randn(BATCH, 3, 16, 16, generator=dice) + 0.2 * labels[:, None, None, None]
+        images = torch.randn(BATCH, 3, side, side, generator=dice) + 0.2 * labels[:, None, None, None]
         return images.bfloat16() if run.precision == "bfloat16" else images, labels
     size = BATCH // 4 if run.model == "pretrained" else BATCH
     columns = [torch.randint(VOCABULARY, (size,), generator=dice)]
@@ -210,10 +248,7 @@ def train(run: Run) -> None:
     successors = torch.randint(VOCABULARY, (VOCABULARY, 4), generator=dice)
     torch.manual_seed(run.seed)
     model = build(now)
-    rate = (1e-3 if run.optimizer == "adam" else 0.05) / (10 if run.model == "pretrained" else 1)
-    options: Any = {"weight_decay": 0.01} if run.optimizer == "adam" else {"momentum": 0.9}
-    kind = torch.optim.AdamW if run.optimizer == "adam" else torch.optim.SGD
-    optimizer = kind(model.parameters(), rate, fused=now.has("fused"), **options)
+    rate, optimizer = rate_of(run), optimizer_of(now, model)
     struck = model.get_parameter(run.tensor) if run.tensor else next(model.parameters())
     if run.fault == "gradient":
         struck.register_hook(lambda gradient: gradient * (1 + now.fault("gradient")))
@@ -236,7 +271,7 @@ def train(run: Run) -> None:
             functools.partial(stretch, struck, before, now.fault("update"))
         ):
             optimizer.step()
-        optimizer.zero_grad()
+        model.zero_grad()
 
 
 def stretch(weight: Tensor, before: Tensor, excess: float, *_: object) -> None:

@@ -10,6 +10,7 @@ import sys
 import threading
 from contextlib import suppress
 from multiprocessing.queues import SimpleQueue
+from pathlib import Path
 from typing import Any, NoReturn
 
 from . import _active, _failures, _format_1, _hooks, _native, _strict
@@ -150,7 +151,14 @@ class _Process:
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         if uncaught is not None:
             blame = _failures.blame(uncaught, self.invitation["config"])
-            self.sink.finish(f"the script raised {_failures.quote(uncaught)}{blame}")
+            reason = f"the script raised {_failures.quote(uncaught)}{blame}"
+            if blame:
+                with (
+                    suppress(OSError),
+                    open(Path(self.invitation["folder"], "raised"), "x", encoding="utf-8") as mark,
+                ):
+                    mark.write(reason)
+            self.sink.finish(reason)
         elif failure := self.unseen_failure():
             self.sink.finish(failure)
         else:

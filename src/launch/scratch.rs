@@ -13,6 +13,8 @@ pub const SOCKET: &str = "socket";
 const SITECUSTOMIZE: &str = "sitecustomize.py";
 /// It holds the reason why the run is no longer recorded. `sitecustomize.py` may write it too.
 const PROBLEM: &str = "problem";
+/// It holds what a widened script has raised, since a process that fails before its first step has no link.
+const RAISED: &str = "raised";
 
 pub struct Scratch {
     folder: tempfile::TempDir,
@@ -60,6 +62,7 @@ impl Scratch {
     ) -> LaunchError {
         let has = |mark: &str| self.path().join(mark).exists();
         match ended {
+            Some(_) if let Ok(reason) = std::fs::read_to_string(self.path().join(RAISED)) => LaunchError::ProcessFailed(reason),
             Some(error) => LaunchError::EndedBeforeTraining(error.into()),
             None if has("imported-torch") => LaunchError::NeverStepped(step_on),
             None if has("started-python") => LaunchError::NeverImportedTorch,

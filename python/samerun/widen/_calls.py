@@ -24,21 +24,12 @@ from ._memory import Memory
 
 Function = Callable[..., Any]
 
-# These modules describe a tensor's bytes, to save, send or wrap them. A nominal dtype would corrupt those.
+# These modules describe a tensor's bytes, to save, send, check or wrap them. A nominal dtype would corrupt those.
 _HANDLE_BYTES = (
-    *("samerun.", "safetensors", "torch._tensor", "torch._utils", "torch.storage", "torch.serialization"),
-    *(
-        "torch.multiprocessing",
-        "torch._subclasses",
-        "torch._prims",
-        "torch._refs",
-        "torch._meta_registrations",
-    ),
-    *(
-        "torch.distributed.tensor",
-        "torch.distributed.checkpoint",
-        "torch.distributed._functional_collectives",
-    ),
+    *("samerun._", "samerun.frameworks", "safetensors", "torch._tensor", "torch._utils", "torch.storage"),
+    *("torch.serialization", "torch.multiprocessing", "torch.utils.checkpoint", "torch._subclasses"),
+    *("torch._prims", "torch._refs", "torch._meta_registrations", "torch.distributed.tensor"),
+    *("torch.distributed.checkpoint", "torch.distributed._functional_collectives"),
 )
 _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
 LEGACY_TYPES = {
@@ -82,6 +73,7 @@ class Calls(TorchFunctionMode):
             Tensor.view: self._view,
             Tensor.data_ptr: self._address,
             torch.result_type: self._result_type,
+            torch.promote_types: lambda function, *dtypes: function(*dtypes),
             **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.item), self._export),
             **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), self._of_data),
             **dict.fromkeys((torch.rms_norm, torch.nn.functional.rms_norm), self._rms_norm),
@@ -90,6 +82,9 @@ class Calls(TorchFunctionMode):
             torch.frombuffer: self._of_buffer,
             torch.nn.functional.scaled_dot_product_attention: self._attend,
         }
+        if (gradient_dtype := getattr(Tensor, "grad_dtype", None)) is not None:
+            self._special[gradient_dtype.__get__] = self._gradient_dtype
+            self._special[gradient_dtype.__set__] = self._set_gradient_dtype
 
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -121,7 +116,7 @@ class Calls(TorchFunctionMode):
         """Any function: it gets the wide dtype for a narrow one, and its results get their nominal dtype."""
         dtypes, name, values = self._dtypes, getattr(function, "__name__", ""), (*args, *kwargs.values())
         if name in ("__get__", "__set__", "backward", "grad"):
-            return function(*args, **kwargs)
+            return function(*map(dtypes.widened, args), **kwargs)
         asked = next(filter(is_float, values), None)
         with DisableTorchFunction():
             nominal = asked or _promotion.result_dtype(dtypes, name, list(tensors_in(values)))
@@ -167,8 +162,21 @@ class Calls(TorchFunctionMode):
         gradient: Tensor | None = function(tensor)
         if gradient is not None:
             with DisableTorchFunction():
-                self._dtypes.mark(gradient, self._dtypes.nominal(tensor), overwrites=True)
+                self._dtypes.mark(gradient, self._nominal_of_gradient(tensor), overwrites=True)
         return gradient
+
+    def _nominal_of_gradient(self, tensor: Tensor) -> torch.dtype:
+        with DisableTorchFunction():
+            return getattr(storage_of(tensor), "nominal_of_gradient", None) or self._dtypes.nominal(tensor)
+
+    def _gradient_dtype(self, function: Function, tensor: Tensor) -> torch.dtype | None:
+        return function(tensor) and self._nominal_of_gradient(tensor)
+
+    def _set_gradient_dtype(self, function: Function, tensor: Tensor, dtype: torch.dtype | None) -> None:
+        function(tensor, self._dtypes.widened(dtype))
+        with DisableTorchFunction():
+            if (storage := storage_of(tensor)) is not None:
+                storage.nominal_of_gradient = dtype
 
     # Casts
 

@@ -43,13 +43,21 @@ class Operators(TorchDispatchMode):
             return NotImplemented
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
-            if operator.is_view:
+            if operator is torch.ops.aten.lift_fresh.default and self._has_skipped_conversion(args[0]):
+                return args[0].clone()
+            if operator.is_view or operator is torch.ops.aten.promote_types.default:
                 return operator(*args, **kwargs)
             try:
                 return self._compute(operator, args, kwargs)
             except Exception as error:
                 _blame.note_operator(error, operator.name())
                 raise
+
+    def _has_skipped_conversion(self, tensor: Tensor) -> bool:
+        """`torch.Tensor(array)` shares the memory of a wide array, which the real run converts."""
+        dtypes = self._dtypes
+        is_of_array = tensor.dtype is dtypes.wide and not tensor.untyped_storage().resizable()
+        return is_of_array and dtypes.is_narrow(dtypes.default)
 
     def _compute(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         memory, widened = self._memory, self._dtypes.widened

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from .._patches import Function, Patches
 from . import _blame
 from ._calls import LEGACY_TYPES, Calls, plainly
 from ._draws import Draws
-from ._dtypes import Dtypes
+from ._dtypes import Dtypes, storage_of
 from ._memory import Memory
 from ._operators import Operators
 
@@ -43,13 +44,15 @@ class Widening(Patches):
         self.wrap(torch._utils, "_rebuild_tensor", plainly())
         for caller in (torch.autograd, torch.autograd.graph):
             self.wrap(caller, "_engine_run_backward", self._wrap_backward)
+        self._send_nominal_dtypes()
         self.wrap(threading.Thread, "_bootstrap_inner", self._modes())
         self.enter_context(self._modes())
 
     def before_reading(self, tensor: Tensor) -> None:
         """Brings a tensor up to date for the recorder, which reads memory without an operator."""
-        self._memory.adopt(tensor)
-        self._memory.before_reading(tensor)
+        with plainly():
+            self._memory.adopt(tensor)
+            self._memory.before_reading(tensor)
 
     @contextmanager
     def _modes(self) -> Iterator[None]:
@@ -85,6 +88,17 @@ class Widening(Patches):
             return self._calls.of_outside(shared)
 
         return from_numpy
+
+    def _send_nominal_dtypes(self) -> None:
+        """A loader's workers hand over their batches by pickling them."""
+        reduce_tensor = torch.multiprocessing.reductions.reduce_tensor
+
+        def reduce(tensor: Tensor) -> tuple[Function, tuple[Any, ...]]:
+            with plainly():
+                return _received, (getattr(storage_of(tensor), "nominal", None), *reduce_tensor(tensor))
+
+        ForkingPickler.register(Tensor, reduce)
+        self.callback(ForkingPickler.register, Tensor, reduce_tensor)
 
     def _hide_default_dtype(self) -> None:
         """Python's numbers become tensors of the default dtype before any mode sees them."""
@@ -157,3 +171,11 @@ class Widening(Patches):
         self.wrap(torch, "compile", wrap_compile)
         self.put(_compiled, "is_off", True)
         self.callback(lambda: [stance.__exit__(None, None, None) for stance in stances])
+
+
+def _received(nominal: torch.dtype | None, rebuild: Function, arguments: tuple[Any, ...]) -> Any:
+    with plainly():
+        tensor = rebuild(*arguments)
+        if nominal is not None:
+            storage_of(tensor).nominal = nominal
+    return tensor
