@@ -95,9 +95,7 @@ def faults(seed: int) -> None:
     settings = itertools.product(
         ("gpt", "experts", "lstm", "cnn"), PRECISIONS[1:], OPTIMIZERS, (seed, seed + 1)
     )
-    trials = {
-        reference: planted(reference) for reference in itertools.starmap(lambda *own: Run(*own, 3), settings)
-    }
+    trials = {run: planted(run) for run in (Run(*own, steps=3) for own in settings)}
     jobs = [(reference, [run for run, _ in own]) for reference, own in trials.items()]
     counts, placed = Counter[str](), Counter[str]()
     with ProcessPoolExecutor() as pool:
@@ -139,7 +137,7 @@ def cost(_: int) -> None:
     (seconds, memory), (wide_seconds, wide_memory) = results
     print(f"distilgpt2, float32: {seconds:.2f} s a step, {memory:.2f} GiB")
     print(
-        f"Widened and recorded: {wide_seconds / seconds:.2f} times the time, {wide_memory / memory:.2f} the memory"
+        f"Widened, recorded: {wide_seconds / seconds:.2f} times the time, {wide_memory / memory:.2f} the memory"
     )
 
 

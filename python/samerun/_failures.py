@@ -42,7 +42,8 @@ def blame(error: BaseException, config: dict[str, Any]) -> str:
         return ""
     from .widen import where_raised
 
-    return f" while widened,{printable(where_raised(error))}; if it runs without --widen, compare real runs instead"
+    where = printable(where_raised(error))
+    return f" while widened,{where}; if it runs without --widen, compare real runs instead"
 
 
 def printable(text: object) -> str:

@@ -8,6 +8,7 @@ import samerun
 import torch
 import torch.nn.functional as F
 from conftest import SCRIPTS, long, torchrun, where
+from samerun.widen import Widening
 from torch import nn
 
 EQUIVALENT = ("equivalent", None, None, None)
@@ -109,6 +110,13 @@ def test_lion_does_not_enlarge_a_gradient_that_is_zero_but_for_rounding(twice):
             model(images.contiguous(memory_format=layout)).sin().sum().backward()
             optimizer.step()
 
+    def with_constant_feature():
+        model = nn.Sequential(nn.Linear(3, 20), nn.BatchNorm1d(20))
+        model(F.pad(torch.randn(9, 2), (0, 1), value=0.7)).sin().sum().backward()
+        return model[0].weight.grad[:, 2].tolist()
+
+    with Widening({"widen": "float64"}, print, is_temporary=False):
+        assert with_constant_feature() == [0] * 20
     layouts = (lambda own=own: normalised(own) for own in (torch.contiguous_format, torch.channels_last))
     assert where(judge(twice, *layouts)) == EQUIVALENT
 
@@ -338,8 +346,11 @@ def test_a_port_is_equivalent_live_and_from_its_log(shell):
 
 @pytest.mark.parametrize(
     "layout",
-    ["fsdp", *(pytest.param(each, marks=long) for each in ("ddp", "tensor", "mesh"))]
-    + [pytest.param("zero", marks=pytest.mark.frameworks)],
+    [
+        "fsdp",
+        *(pytest.param(each, marks=long) for each in ("ddp", "tensor", "mesh")),
+        pytest.param("zero", marks=pytest.mark.frameworks),
+    ],
 )
 def test_a_layout_is_equivalent_to_one_process(shell, layout):
     script, ranks = os.fspath(SCRIPTS / "layouts.py"), 4 if layout == "mesh" else 2

@@ -1,4 +1,4 @@
-"""A widened script must mean what the real one does. Each case runs both ways, and must give the same results."""
+"""A widened script must mean what the real one does, so each case must give the same results both ways."""
 
 import copy
 import ctypes

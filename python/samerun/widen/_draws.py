@@ -1,4 +1,4 @@
-"""Gives a widened run the random numbers of the real one. In float64, torch would draw others from the same seed."""
+"""Gives a widened run the real run's random numbers. In float64, a seed would give other ones."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ from ._kernels import Operator, run_narrow
 # torch turns uniform numbers into normal ones in blocks of this many, on a CPU.
 _BLOCK = 16
 # Their results are whole numbers, or follow from the generator and plain numbers alone.
-_IN_FLOAT32 = ("bernoulli", "multinomial", "poisson", "binomial", "random_", "geometric_")
-_IN_FLOAT32 += ("exponential_", "cauchy_", "log_normal_")
+_IN_FLOAT32 = (
+    *("bernoulli", "multinomial", "poisson", "binomial", "random_", "geometric_"),
+    *("exponential_", "cauchy_", "log_normal_"),
+)
 _FACTORIES = {
     "rand": (torch.ops.aten.empty.memory_format, "uniform_"),
     "randn": (torch.ops.aten.empty.memory_format, "normal_"),
@@ -79,7 +81,7 @@ class Draws:
         generator, out = kwargs.pop("generator", None), kwargs.pop("out", None)
         tensor = torch.ops.aten.empty(*size, **kwargs) if size else torch.empty_like(mean + std).contiguous()
         self._normal(None, tensor, mean, std, generator)
-        return tensor if out is None else out.resize_as_(tensor).copy_(tensor)  # type: ignore[no-any-return]
+        return tensor if out is None else out.resize_as_(tensor).copy_(tensor)
 
     def _mask(self, operator: Operator, tensor: Tensor, keep: Any = 0.5, **kwargs: Any) -> Any:
         """Dropout, attention and recurrent layers draw their masks this way, and then divide by `keep`."""
@@ -105,9 +107,9 @@ class Draws:
 
 
 def _normal_on_any_cpu(real: Tensor, generator: torch.Generator) -> Tensor:
-    """The last place of torch's normal numbers depends on the processor, and that of its uniform ones does not.
+    """The last place of torch's normal numbers depends on the processor, unlike that of its uniform ones.
 
-    So they are made again from those, in float64. If a version of torch makes them otherwise, its own are kept.
+    So they are made again from those, in float64. If torch makes them in another way, its own are kept.
     """
     again = generator.clone_state()
     real.normal_(generator=generator)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -57,9 +57,12 @@ class Dtypes:
             storage.nominal = nominal.to_real()
 
 
-def is_float(value: object) -> bool:
-    is_dtype = isinstance(value, torch.dtype)
-    return is_dtype and value is not _PACKED and (value.is_floating_point or value.is_complex)  # type: ignore[attr-defined]
+def is_float(value: object) -> TypeGuard[torch.dtype]:
+    return (
+        isinstance(value, torch.dtype)
+        and value is not _PACKED
+        and (value.is_floating_point or value.is_complex)
+    )
 
 
 def is_wrapper(kind: type) -> bool:

@@ -1,8 +1,9 @@
-"""Wide forms of the few operators of torch that insist on a narrow dtype, and the way to run any other narrow."""
+"""Wide forms of torch's few operators that insist on a narrow dtype, and a way to run any other narrow."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,8 +14,8 @@ from torch.utils._pytree import tree_map, tree_map_only
 from ._dtypes import Dtypes, tensors_in
 
 Operator = Any
-# Fused optimizers read these as float32 whatever they are. Counts, flags and powers of two lose nothing by that.
-_COUNTERS = ("state_steps", "grad_scale", "found_inf")
+# Fused optimizers read these as float32 whatever they are. Counts and flags lose nothing by that.
+_COUNTERS = ("state_steps", "found_inf")
 
 
 @functools.cache
@@ -100,7 +101,7 @@ def _grouped_product(operator: Operator, left: Tensor, right: Tensor, ends: Any 
     if ends is None:
         return left @ right
     edges = [0, *ends.tolist()]
-    cuts = [slice(start, end) for start, end in zip(edges, edges[1:], strict=False)]
+    cuts = [slice(start, end) for start, end in itertools.pairwise(edges)]
     if left.dim() == right.dim():
         return torch.stack([left[:, cut] @ right[cut] for cut in cuts])
     result = left.new_zeros(left.shape[-2], right.shape[-1])

@@ -1,7 +1,7 @@
 """Memory that must stay narrow, since NumPy, a view of its bytes or a kernel outside torch can reach it.
 
-The script's tensor is wide all the same, and the narrow memory becomes its *mirror*. What torch writes to the tensor
-is rounded into the mirror, and what others write to the mirror is copied back before the tensor is next read.
+The script's tensor is wide all the same, and the narrow memory becomes its *mirror*. What torch writes to
+the tensor is rounded into the mirror. What others write there is copied back before the tensor is next read.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ class Memory:
                 tensor.grad.data = tensor.grad.to(narrow.dtype)
 
     def over(self, narrow: Tensor, owner: Tensor | None = None) -> Tensor:
-        """A wide tensor that stays in step with this narrow one: for good, or as long as its `owner` lives."""
+        """A wide tensor that stays in step with this narrow one: for good, or while its `owner` lives."""
         if not self._dtypes.is_narrow(narrow.dtype):
             self._dtypes.mark(narrow, narrow.dtype)
             return narrow

@@ -26,7 +26,7 @@ _DRAWN_NARROW = ("_standard_gamma", "_sample_dirichlet")
 
 class Operators(TorchDispatchMode):
     def __init__(self, dtypes: Dtypes, memory: Memory, draws: Draws, note_narrow: NoteNarrow) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._dtypes, self._memory, self._note_narrow = dtypes, memory, note_narrow
         self._forms = draws.forms | _kernels.WIDE_FORMS
 

@@ -14,12 +14,16 @@ from torch import Tensor
 
 from .. import _compiled, _gaps
 from .._patches import Function, Patches
-from . import _blame
-from ._calls import LEGACY_TYPES, Calls, plainly
+from . import _blame, _default_types
+from ._calls import Calls, plainly
+from ._casts import Casts
+from ._defaults import Defaults
 from ._draws import Draws
 from ._dtypes import Dtypes, storage_of
+from ._functions import Functions
 from ._memory import Memory
 from ._operators import Operators
+from ._outside import Outside
 
 
 class Widening(Patches):
@@ -28,16 +32,18 @@ class Widening(Patches):
     def __init__(self, config: dict[str, Any], note: Callable[[_gaps.Gap], None], is_temporary: bool) -> None:
         super().__init__()
         self._note = note
-        self._dtypes = dtypes = Dtypes(getattr(torch, config["widen"]))
+        dtypes = Dtypes(getattr(torch, config["widen"]))
         self._memory = Memory(dtypes, self._note_narrow)
         draws = Draws(dtypes, config.get("fixed_dropout", False), lambda: note(_gaps.FIXED_DROPOUT))
-        self._calls = Calls(dtypes, self._memory, self._note_narrow)
+        calls = Calls(dtypes, self._memory)
+        casts = Casts(calls)
+        self._outside = Outside(calls, casts, self._note_narrow)
+        self._functions = Functions(calls, casts.handlers | self._outside.handlers | Defaults(calls).handlers)
         self._operators = Operators(dtypes, self._memory, draws, self._note_narrow)
         if is_temporary:
             self._memory.originals = []
             self.callback(plainly()(self._memory.restore))
-        self._hide_default_dtype()
-        self._stand_in_for_legacy_types()
+        _default_types.install(self, calls)
         self._turn_compiler_off()
         self.wrap(torch, "from_numpy", self._wrap_from_numpy)
         self.wrap(torch, "load", plainly())
@@ -59,7 +65,7 @@ class Widening(Patches):
         """torch keeps its modes for each thread."""
         torch._C._push_on_torch_dispatch_stack(self._operators)
         try:
-            with self._calls:
+            with self._functions:
                 yield
         finally:
             torch._C._pop_torch_dispatch_stack(None)
@@ -68,15 +74,15 @@ class Widening(Patches):
         self._note(_gaps.stayed_narrow(_blame.here(what), dtype.to_real().itemsize))
 
     def _wrap_backward(self, original: Function) -> Function:
-        """A function mode is off while it handles `backward`, but hooks and recomputation are the script's code.
+        """A function mode is off while it handles `backward`, but hooks and recomputation need it.
 
         The engine hands this thread's modes on to those of its GPUs.
         """
 
         def run_backward(*args: Any, **kwargs: Any) -> Any:
-            if self._calls in torch.overrides._get_current_function_mode_stack():  # type: ignore[no-untyped-call]
+            if self._functions in torch.overrides._get_current_function_mode_stack():
                 return original(*args, **kwargs)
-            with self._calls:
+            with self._functions:
                 return original(*args, **kwargs)
 
         return run_backward
@@ -85,7 +91,7 @@ class Widening(Patches):
         def from_numpy(array: Any) -> Tensor:
             with plainly():
                 shared = original(array)
-            return self._calls.of_outside(shared)
+            return self._outside.of_array(shared)
 
         return from_numpy
 
@@ -100,58 +106,8 @@ class Widening(Patches):
         ForkingPickler.register(Tensor, reduce)
         self.callback(ForkingPickler.register, Tensor, reduce_tensor)
 
-    def _hide_default_dtype(self) -> None:
-        """Python's numbers become tensors of the default dtype before any mode sees them."""
-        dtypes, set_default = self._dtypes, torch.set_default_dtype
-
-        def set_nominal(dtype: torch.dtype) -> None:
-            dtypes.default = dtype
-            set_default(dtypes.widened(dtype))
-
-        def set_type(kind: Any) -> None:
-            home, _, name = (
-                kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
-            ).rpartition(".")
-            set_nominal(LEGACY_TYPES[name])
-            torch.set_default_device("cuda" if home == "torch.cuda" else None)
-
-        set_nominal(dtypes.default)
-        self.callback(lambda: set_default(dtypes.default))
-        self.wrap(torch, "set_default_dtype", lambda _: set_nominal)
-        self.wrap(torch, "set_default_tensor_type", lambda _: set_type)
-        self.wrap(torch, "get_default_dtype", lambda _: lambda: dtypes.default)
-
-    def _stand_in_for_legacy_types(self) -> None:
-        """`torch.FloatTensor(data)` rounds its data where no mode sees it."""
-        dtypes = self._dtypes
-
-        class Legacy(type):
-            dtype: torch.dtype
-            is_cuda: bool
-
-            def __call__(cls, *args: Any, **kwargs: Any) -> Tensor:
-                if len(args) == 1 and not isinstance(args[0], int | torch.Size):
-                    return torch.asarray(args[0], dtype=cls.dtype, device=cls.device(), **kwargs)
-                size = args[0] if len(args) == 1 else args or 0
-                return torch.empty(size, dtype=cls.dtype, **{"device": cls.device()} | kwargs)
-
-            def __instancecheck__(cls, value: object) -> bool:
-                with plainly():
-                    return isinstance(value, Tensor) and (dtypes.nominal(value), value.is_cuda) == (
-                        cls.dtype,
-                        cls.is_cuda,
-                    )
-
-            def device(cls) -> str:
-                return "cuda" if cls.is_cuda else "cpu"
-
-        for home in (torch, torch.cuda):
-            for name, dtype in LEGACY_TYPES.items():
-                members = {"dtype": dtype, "is_cuda": home is torch.cuda, "__module__": home.__name__}
-                self.put(home, name, Legacy(name, (), members))
-
     def _turn_compiler_off(self) -> None:
-        """Compiled code would round as it was traced. Its wrappers stay, since names and checkpoints show them."""
+        """Compiled code would round as it was traced. Its wrappers stay, since checkpoints name them."""
         stances: list[Any] = []
 
         def run_eagerly() -> None:

@@ -1,8 +1,8 @@
 """Makes a sum that cancels exactly zero.
 
-The gradient of a bias before BatchNorm is zero in mathematics, and 1e-17 in float64. Two healthy runs disagree wholly
-about such a number, and Adam or Lion turn it into a real update. Each sum is held to the size of its own terms, so a
-tensor that is merely small stays as it is, and ranks need not agree on a size.
+The gradient of a bias before BatchNorm is zero in mathematics, and 1e-17 in float64. Two healthy runs
+disagree wholly about such a number, and Adam or Lion turn it into a real update. Each sum is held to the size
+of its own terms, so a tensor that is merely small stays as it is, and ranks need not agree on a size.
 """
 
 from __future__ import annotations
@@ -48,10 +48,19 @@ def _of_product(_: Operator, args: Any, __: Any, result: Tensor) -> None:
     is_dense = args[0].layout is args[1].layout is torch.strided
     if torch._C._current_graph_task_id() == -1 or not is_dense or result.dtype is not torch.float64:
         return
-    norm = torch.linalg.vector_norm
-    is_cancelled = norm(result, dim=0) < _CANCELLED * norm(args[0]) * norm(args[1], dim=0)
-    if is_cancelled.any():
-        result.masked_fill_(is_cancelled, 0)
+    left, right = args[:2]
+    if left.numel() == 0 or right.numel() == 0:
+        return
+    # A few rows tell whether the whole is worth a look.
+    peaks = _some_rows(result).abs().amax(0)
+    size = _some_rows(left).abs().amax() * _some_rows(right).abs().amax()
+    if ((peaks > 0) & (peaks < _CANCELLED * len(right) * size)).any():
+        norm = torch.linalg.vector_norm
+        result.masked_fill_(norm(result, dim=0) < _CANCELLED * norm(left) * norm(right, dim=0), 0)
+
+
+def _some_rows(matrix: Tensor) -> Tensor:
+    return matrix[:: max(len(matrix) // 8, 1)]
 
 
 SUMS: dict[str, Callable[[Operator, Any, Any, Any], None]] = {

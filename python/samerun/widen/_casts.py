@@ -1,0 +1,96 @@
+"""Tells the script the dtypes of its real run, and has a cast copy exactly where it really would."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction, TensorBase
+
+from ._calls import Calls, Function, asked_dtype, plainly
+from ._dtypes import storage_of
+
+_CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
+LEGACY_TYPES = {
+    "FloatTensor": torch.float32,
+    "DoubleTensor": torch.float64,
+    "HalfTensor": torch.float16,
+    "BFloat16Tensor": torch.bfloat16,
+}
+
+
+def legacy_type(kind: Any) -> tuple[torch.dtype | None, str]:
+    """The dtype and the device of `torch.cuda.HalfTensor`, or of that name."""
+    home, _, name = (kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}").rpartition(".")
+    return LEGACY_TYPES.get(name), "cuda" if home == "torch.cuda" else "cpu"
+
+
+class Casts:
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        tensor: Any = TensorBase
+        self.handlers: dict[Function, Function] = {
+            tensor.dtype.__get__: lambda _, tensor: calls.nominal(tensor),
+            tensor.grad.__get__: self._gradient,
+            tensor.to: lambda _, *args, **kwargs: self.to(*args, **kwargs),
+            tensor.type: self._type,
+            tensor.type_as: lambda _, tensor, other: self.to(tensor, other),
+            torch.result_type: self._result_type,
+            torch.promote_types: lambda function, *dtypes: function(*dtypes),
+            **{getattr(tensor, name): self._cast for name in _CASTS},
+        }
+        if hasattr(tensor, "grad_dtype"):
+            self.handlers[tensor.grad_dtype.__get__] = self._gradient_dtype
+            self.handlers[tensor.grad_dtype.__set__] = self._set_gradient_dtype
+
+    def to(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        if args and isinstance(args[0], Tensor):
+            args = (args[0].device, self._calls.nominal(args[0]), *args[1:])
+        result: Tensor = self._calls.call(TensorBase.to, tensor, *args, **kwargs)
+        asked = asked_dtype(args, kwargs)
+        if result is tensor and asked not in (None, self._calls.nominal(tensor)):
+            # Master weights would else share the memory of their parameters.
+            result = self._calls.call(TensorBase.to, tensor, asked, copy=True)
+        return result
+
+    def _cast(self, function: Function, tensor: Tensor, **kwargs: Any) -> Tensor:
+        return self.to(tensor, _CASTS[function.__name__], **kwargs)
+
+    def _type(self, function: Function, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if dtype is None:
+            home, _, stored = function(tensor).rpartition(".")
+            names = {dtype: name for name, dtype in LEGACY_TYPES.items()}
+            return f"{home}.{names.get(self._calls.nominal(tensor), stored)}"
+        if isinstance(dtype, torch.dtype):
+            return self.to(tensor, dtype)
+        asked, device = (self._calls.dtypes.default, "cpu") if dtype is Tensor else legacy_type(dtype)
+        return function(tensor, dtype, *args, **kwargs) if asked is None else self.to(tensor, device, asked)
+
+    def _result_type(self, function: Function, *operands: Any) -> Any:
+        def as_real(each: Any) -> Any:
+            is_tensor = isinstance(each, Tensor)
+            return torch.empty([1] * each.dim(), dtype=self._calls.nominal(each)) if is_tensor else each
+
+        with plainly():
+            return function(*map(as_real, operands))
+
+    def _gradient(self, function: Function, tensor: Tensor) -> Tensor | None:
+        gradient: Tensor | None = function(tensor)
+        if gradient is not None:
+            with DisableTorchFunction():
+                self._calls.dtypes.mark(gradient, self._nominal_of_gradient(tensor), overwrites=True)
+        return gradient
+
+    def _nominal_of_gradient(self, tensor: Tensor) -> torch.dtype:
+        with DisableTorchFunction():
+            return getattr(storage_of(tensor), "nominal_of_gradient", None) or self._calls.nominal(tensor)
+
+    def _gradient_dtype(self, function: Function, tensor: Tensor) -> torch.dtype | None:
+        return None if function(tensor) is None else self._nominal_of_gradient(tensor)
+
+    def _set_gradient_dtype(self, function: Function, tensor: Tensor, dtype: torch.dtype | None) -> None:
+        function(tensor, self._calls.dtypes.widened(dtype))
+        with DisableTorchFunction():
+            if (storage := storage_of(tensor)) is not None:
+                storage.nominal_of_gradient = dtype
