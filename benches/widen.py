@@ -136,9 +136,7 @@ def cost(_: int) -> None:
             results.append((statistics.median(result["seconds"]), result["peak_kib"] / 2**20))
     (seconds, memory), (wide_seconds, wide_memory) = results
     print(f"distilgpt2, float32: {seconds:.2f} s a step, {memory:.2f} GiB")
-    print(
-        f"Widened, recorded: {wide_seconds / seconds:.2f} times the time, {wide_memory / memory:.2f} the memory"
-    )
+    print(f"Widened and recorded: time {wide_seconds / seconds:.2f}x, memory {wide_memory / memory:.2f}x")
 
 
 if __name__ == "__main__":
