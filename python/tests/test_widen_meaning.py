@@ -308,6 +308,16 @@ def test_no_way_to_a_float_rounds_it():
     assert run_widened(thirds) == ([], [])
 
 
+def test_a_bias_of_keys_has_no_gradient_even_in_a_saturated_head():
+    def gradient():
+        bias, (queries, keys) = torch.zeros(2, 1, 4, requires_grad=True), torch.randn(2, 2, 6, 4)
+        scores = queries @ (keys + bias).mT + torch.tensor([0, 18.0])[:, None, None] * torch.eye(6)
+        (scores.softmax(-1) * torch.randn(2, 6, 6)).sum().backward()
+        return bias.grad.count_nonzero().item()
+
+    assert run_widened(gradient)[0] == 0
+
+
 def test_only_a_sum_that_cancels_becomes_zero():
     def sums():
         cancelling = torch.tensor([0.1, 0.2, -0.3])

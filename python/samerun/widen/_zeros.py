@@ -17,11 +17,28 @@ from ._kernels import Operator
 
 # Rounding leaves about 1e-16 of the terms. To drop a real sum of this size is far below the verdict's limit.
 _CANCELLED = 1e-12
+_MOSTLY_CANCELLED = 1e-4
 
 
 def _clear(total: Tensor | None, terms: Tensor) -> None:
-    if total is not None and total.dtype is torch.float64 and total.layout is torch.strided:
-        total.masked_fill_(total.abs() < _CANCELLED * terms.reshape(total.shape), 0)
+    """`terms` has the sum of the magnitudes that each element of `total` was added up from."""
+    if (
+        total is None
+        or total.dtype is not torch.float64
+        or total.layout is not torch.strided
+        or not total.numel()
+    ):
+        return
+    terms = terms.reshape(total.shape)
+    rounding = _CANCELLED * terms
+    if _is_in_backward():
+        # Small terms may be left of large ones, as behind a saturated softmax, and have their rounding.
+        rounding = torch.minimum(_MOSTLY_CANCELLED * terms, rounding.max())
+    total.masked_fill_(total.abs() < rounding, 0)
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def _of_reduction(operator: Operator, args: Any, kwargs: Any, result: Tensor) -> None:
@@ -46,7 +63,7 @@ def _of_layer_norm(_: Operator, args: Any, __: Any, result: tuple[Tensor | None,
 def _of_product(_: Operator, args: Any, __: Any, result: Tensor) -> None:
     """An input that is the same for all samples acts as a bias, and has a column of the weight's gradient."""
     is_dense = args[0].layout is args[1].layout is torch.strided
-    if torch._C._current_graph_task_id() == -1 or not is_dense or result.dtype is not torch.float64:
+    if not _is_in_backward() or not is_dense or result.dtype is not torch.float64:
         return
     left, right = args[:2]
     if left.numel() == 0 or right.numel() == 0:
