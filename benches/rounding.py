@@ -1,4 +1,4 @@
-"""The figures of docs/rounding.md: rounding.py [healthy|gradients|smallest]... [--seed N] [--logs DIR]"""
+"""The figures of docs/rounding.md: rounding.py [healthy|faults]... [--seed N] [--logs DIR]"""
 
 from __future__ import annotations
 
@@ -20,30 +20,11 @@ import samerun
 from rounding_workloads import CHANGES, PRECISIONS, Now, Run, build, train
 
 # The limits were tuned on seeds below this.
-FIRST_SEED = 200
+FIRST_SEED = 700
 OPTIMIZERS = ("adam", "sgd")
-# A small fault may take a few steps to prove, and is then dated back.
-STEPS_AFTER_ONSET = 5
-# Precision, size, whether calibrated, and the last step at which the fault begins.
-GRADIENT_FAULTS = (
-    ("autocast", 0.1, False, 40),
-    ("bfloat16", 0.1, False, 40),
-    ("autocast", 0.1, True, 300),
-    ("bfloat16", 0.1, True, 300),
-    ("autocast", 0.01, True, 20),
-    ("bfloat16", 0.01, True, 20),
-    ("float32", 1e-4, True, 20),
-)
-SHARES = (1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 1.0)
-# Each fault with the sizes to try, and the tensor that it strikes.
-LADDERS = {
-    "mask": ((1.0,), ""),
-    "scale": (SHARES, ""),
-    "epsilon": ((0.01, 0.1, 1.0, 9.0, 99.0), ""),
-    "labels": ((1.0, 2.0, 4.0, 16.0), ""),
-    "update": (SHARES[2:], "blocks.0.mlp.0.weight"),
-    "decay": ((1e-3, 0.01, 0.1, 1.0), "blocks.0.norm1.weight"),
-}
+# Each kind of fault, with the sizes that are tried.
+FAULTS = {"gradient": (1e-5, 1.0), "received": (1e-5, 1.0), "scale": (1e-4, 1.0), "update": (1e-2, 3.0)}
+TRIALS, LAST_ONSET, STEPS_AFTER_ONSET = 12, 10, 2
 
 folder = Path()
 
@@ -85,9 +66,9 @@ def healthy(pool: ProcessPoolExecutor, seed: int) -> None:
     for reference, reports in zip(references, pool.map(healthy_pairs, references), strict=True):
         for change, is_calibrated, report in reports:
             counts.update((model, is_calibrated, report.verdict) for model in (reference.model, "all"))
-            if report.verdict == "diverged":
+            if report.verdict == "diverged" or (reference.model == "gpt" and not report.passed):
                 print(
-                    f"False alarm: {astuple(reference)[:4]}, {change}, {is_calibrated=}:",
+                    f"Not passed: {astuple(reference)[:4]}, {change}, {is_calibrated=}:",
                     *report.text.split("\n")[:3],
                 )
     for model, is_calibrated in itertools.product((*CHANGES, "all"), (False, True)):
@@ -98,67 +79,30 @@ def healthy(pool: ProcessPoolExecutor, seed: int) -> None:
         )
 
 
-def gradient_trials(job: tuple[Run, float, bool, int]) -> Counter[str]:
-    """The fault strikes a random parameter, in backward or after it, beside another attention kernel."""
-    reference, size, is_calibrated, last = job
-    dice, found = random.Random(str(job)), Counter[str]()
+def fault_trials(reference: Run) -> Counter[tuple[str, str]]:
+    """Each strikes a random parameter beside another attention kernel, and every other one from step 1."""
+    dice, found = random.Random(str(reference)), Counter[tuple[str, str]]()
     names = [name for name, _ in build(Now(reference)).named_parameters()]
-    for _, fault in itertools.product(range(5 if last > 40 else 12), ("gradient", "received")):
-        onset, tensor = dice.randint(1, last), dice.choice(names)
-        changes = {"fault": fault, "onset": onset, "size": size, "tensor": tensor}
-        report = judge(reference, is_calibrated, change="kernel", steps=onset + STEPS_AFTER_ONSET, **changes)
-        first = report.first or {}
-        is_found = report.verdict == "diverged"
-        found[f"{fault} trials"] += 1
-        found[f"{fault} found"] += is_found
-        found[f"{fault} placed"] += is_found and (first["step"], first["tensor"]) == (onset, f"{tensor}.grad")
+    for trial, (fault, (least, most)) in itertools.product(range(TRIALS), FAULTS.items()):
+        size, onset = least * (most / least) ** dice.random(), dice.randint(2, LAST_ONSET) if trial % 2 else 1
+        changes = {"fault": fault, "onset": onset, "size": size, "tensor": dice.choice(names)}
+        report = judge(reference, trial % 4 > 1, change="kernel", **changes)
+        verdict = str(report.verdict)
+        # Only a gradient's fault changes a tensor by its own size.
+        if report.passed and fault in ("gradient", "received"):
+            is_covered = size <= report.data["drift"]["smallest_fault"]["gradient"]
+            verdict += "" if is_covered else ", though larger than the pass says"
+        found[fault, verdict] += 1
     return found
 
 
-def gradients(pool: ProcessPoolExecutor, seed: int) -> None:
-    for precision, size, is_calibrated, last in GRADIENT_FAULTS:
+def faults(pool: ProcessPoolExecutor, seed: int) -> None:
+    for precision in PRECISIONS:
         references = [
-            Run("gpt", precision, each, seed + own, last + STEPS_AFTER_ONSET)
-            for each in OPTIMIZERS
-            for own in (0, 1)
+            Run("gpt", precision, each, seed, LAST_ONSET + STEPS_AFTER_ONSET) for each in OPTIMIZERS
         ]
-        found = sum(
-            pool.map(gradient_trials, [(run, size, is_calibrated, last) for run in references]),
-            Counter[str](),
-        )
-        print(f"{size:.2%} too large, {precision}, {is_calibrated=}, steps 1 to {last}:")
-        for fault, when in (("gradient", "in backward"), ("received", "after backward")):
-            placed, anywhere, trials = (found[f"{fault} {each}"] for each in ("placed", "found", "trials"))
-            print(f"  {when}: {placed} of {trials} at the step and the tensor, {anywhere} found", flush=True)
-
-
-def smallest_found(job: tuple[str, str, int]) -> list[float | None]:
-    """The size from which on the fault is found within two steps of step 10, in both of two seeds."""
-    fault, precision, seed = job
-    sizes, tensor = LADDERS[fault]
-
-    def is_found(size: float, is_calibrated: bool, seed: int) -> bool:
-        changes = {"fault": fault, "onset": 10, "size": size, "tensor": tensor}
-        reference = Run("gpt", precision, "adam", seed, 10 + STEPS_AFTER_ONSET)
-        report = judge(reference, is_calibrated, change="kernel", **changes)
-        return report.verdict == "diverged" and (report.first or {})["step"] in (10, 11, 12)
-
-    def smallest(is_calibrated: bool) -> float | None:
-        found = itertools.takewhile(
-            lambda size: all(is_found(size, is_calibrated, seed + own) for own in (0, 1)), reversed(sizes)
-        )
-        return min(found, default=None)
-
-    return [smallest(False), smallest(True)]
-
-
-def smallest(pool: ProcessPoolExecutor, seed: int) -> None:
-    # Each precision has references of its own, so no two processes write the same one.
-    for fault in LADDERS:
-        sizes = pool.map(smallest_found, [(fault, precision, seed) for precision in PRECISIONS])
-        print(
-            f"{fault}, without and with calibration:", dict(zip(PRECISIONS, sizes, strict=True)), flush=True
-        )
+        found = sum(pool.map(fault_trials, references), Counter[tuple[str, str]]())
+        print(f"{precision}:", dict(sorted(found.items())), flush=True)
 
 
 def start_worker(logs: Path) -> None:
@@ -168,7 +112,7 @@ def start_worker(logs: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"healthy": healthy, "gradients": gradients, "smallest": smallest}
+    parts = {"healthy": healthy, "faults": faults}
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seed", type=int, default=FIRST_SEED)

@@ -213,7 +213,9 @@ def optimizer_of(now: Now, model: nn.Module) -> torch.optim.Optimizer:
         case "adam":
             return torch.optim.AdamW(model.parameters(), rate, weight_decay=0.01, fused=fused)
         case "sgd":
-            return torch.optim.SGD(model.parameters(), rate, momentum=0.9, fused=fused)
+            # The fused kernel refuses an expert that has had no gradient yet.
+            kernel = "foreach" if now.run.model == "experts" else "fused"
+            return torch.optim.SGD(model.parameters(), rate, momentum=0.9, **{kernel: fused})  # type: ignore[arg-type]
         case "lion":
             return Lion(model.parameters(), rate)
     return torch.optim.Muon([each for each in model.parameters() if each.dim() == 2], rate)

@@ -199,7 +199,7 @@ def _recording(
         tracker.first.twin = perturber
     failure, clean_exit, pid = None, None, os.getpid()
     try:
-        with _hooks.tracking(tracker, sink.reference_format() == 1), _widened(tracker):
+        with _hooks.tracking(tracker), _widened(tracker):
             try:
                 yield recording
             except BaseException as error:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Variable
 
-from . import _active, _compiled, _format_1
+from . import _active, _compiled
 from ._active import is_captured, thread
 from ._patches import Function, Patches
 from ._tensors import are_pretend
@@ -51,7 +51,7 @@ class _Engine(torch._C._ImperativeEngine):
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(super().run_backward, *args, **kwargs)
         active = _tracker()
-        if active is None or active.passes.in_backward or _format_1.is_imitated:
+        if active is None or active.passes.in_backward:
             return run()
         given = dict(zip(_ENGINE_ARGUMENTS, args, strict=False)) | kwargs
         active.passes.creates_graph = bool(given.get("create_graph"))
@@ -68,7 +68,7 @@ class _Engine(torch._C._ImperativeEngine):
 def wrap_input_backward(original: Function) -> Function:
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, tensors, *args, **kwargs)
-        if (active := _tracker()) is None or _format_1.is_imitated:
+        if (active := _tracker()) is None:
             return run()
         active.passes.creates_graph = False
         result = _backward(active, run, tensors)

@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import _format_1, _gaps
+from . import _gaps
 
 DEEPEST_NESTING = 8
 _LEAVES = frozenset((int, float, str, bool, bytes, type(None)))
@@ -37,7 +37,7 @@ def _walk(
     if issubclass(kind, Tensor):
         yield name, value
         return
-    if depth == DEEPEST_NESTING or (id(value) in seen and not _format_1.is_imitated):
+    if depth == DEEPEST_NESTING or id(value) in seen:
         return
     seen[id(value)] = value
     has_any = False
@@ -62,7 +62,7 @@ def _items(name: str, value: Any) -> Iterable[tuple[str, object]]:
         items = enumerate(base.__iter__(value))
         return [(f"{name}[{index}]", item) for index, item in items if type(item) not in _LEAVES]
     if issubclass(kind, Mapping):
-        entries = list(value.items() if _format_1.is_imitated else dict.items(_stored(value)))
+        entries = list(dict.items(_stored(value)))
     elif dataclasses.is_dataclass(kind) and not issubclass(kind, nn.Module):
         entries = [(field.name, _field(value, field.name)) for field in dataclasses.fields(kind)]
     else:
@@ -97,7 +97,7 @@ def _field(value: object, name: str) -> Any:
 
 
 def _key(key: object, index: int) -> str:
-    text = str(key) if _format_1.is_imitated else _text(key)
+    text = _text(key)
     return f"#{index}" if text is None else text.encode(errors="backslashreplace").decode()
 
 

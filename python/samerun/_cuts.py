@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _format_1, _parts, frameworks
+from . import _parts, frameworks
 from ._native import Observation, Placed, Recorder, Sink
 from ._parts import Box
 from ._tensors import unseen
@@ -92,7 +92,7 @@ class Cuts:
     def learn(self, named: list[tuple[str, Tensor]]) -> None:
         """Takes the first model's initial parameters. Only other names or shapes make the host wait."""
         is_alone = not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
-        if self._has_looked or _format_1.is_imitated or not is_alone:
+        if self._has_looked or not is_alone:
             return
         self._has_looked = True
         known = [_Known(*each) for each in json.loads(self._sink.outline() or "[]")]

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import _code, _format_1, frameworks
+from . import _code, frameworks
 from ._failures import printable
 from ._native import Sink, mask_command
 from ._updates import Updates
@@ -46,7 +46,7 @@ def _rank(parameters: list[torch.Tensor], sink: Sink, updates: Updates) -> dict[
         return {"rank": rank, "world_size": world_size, "shard": shard, "run": run} | _layout(
             parameters, updates
         )
-    if not _format_1.is_imitated and (given := sink.given_rank()):
+    if given := sink.given_rank():
         # Nothing says that ranks without torch.distributed are replicas.
         return {"rank": given[0], "world_size": given[1], "shard": f"rank {given[0]}", "run": sink.run_name()}
     return {"rank": 0, "world_size": 1, "shard": None, "run": None}

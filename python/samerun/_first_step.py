@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import _code, _environment, _format_1, _graph, _health, _strict
+from . import _code, _environment, _graph, _health, _strict
 from ._arithmetic import Arithmetic
 from ._cuts import Cuts
 from ._initial import InitialState
@@ -89,7 +89,7 @@ class FirstStep:
             "recurrent": self.arithmetic.is_recurrent,
             **self.traits,
         }
-        if self._kernels and not _format_1.is_imitated:
+        if self._kernels:
             process["config"]["optimizer_kernel"] = ", ".join(sorted(self._kernels))
         if self._config["health"]:
             process["config"]["shuffled_data"] = _health.is_data_shuffled()

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from . import _format_1
 
 States = dict[str, object]
 
@@ -28,7 +27,7 @@ def snapshot() -> States:
             states["numpy"] = array("I", state["state"]["key"].tobytes()) + array(
                 "I", [state["state"]["pos"]]
             )
-        elif not _format_1.is_imitated:
+        else:
             states["numpy"] = tuple(json.dumps(state, default=lambda part: part.tolist()).encode())
     return states
 

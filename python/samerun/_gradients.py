@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from . import _format_1
 from ._native import ParameterHook, Tape
 
 
@@ -33,8 +32,6 @@ class ParameterGradients:
                 self._handles[id(parameter)] = (weakref.ref(parameter), self._attach(parameter))
 
     def _attach(self, parameter: Tensor) -> list[RemovableHandle]:
-        if _format_1.is_imitated:
-            return [parameter.register_post_accumulate_grad_hook(self._hook)]
         hook = self._unless_fused if "main_grad" in vars(parameter) else self._hook
         hooks = parameter._post_accumulate_grad_hooks or {}
         earlier = dict(hooks)

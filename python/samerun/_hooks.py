@@ -16,7 +16,6 @@ from . import (
     _added,
     _backward_hooks,
     _compiled,
-    _format_1,
     _gaps,
     _module_hooks,
     _optimizer_hooks,
@@ -56,11 +55,11 @@ def _wrap_frameworks() -> None:
 
 
 @contextmanager
-def tracking(inner: Tracker, is_format_1: bool) -> Iterator[None]:
+def tracking(inner: Tracker) -> Iterator[None]:
     """Sends everything to `inner` for a while, and then leaves torch as it was."""
     global _installed
     outer, was_installed = _active.tracker, _installed is not None
-    was_format_1, pid = _format_1.is_imitated, os.getpid()
+    pid = os.getpid()
     if outer is not None:
         outer.gaps.note(_gaps.NESTED_RECORDING)
     if not was_installed:
@@ -70,12 +69,12 @@ def tracking(inner: Tracker, is_format_1: bool) -> Iterator[None]:
             inner.optimizers.add(each)
         elif issubclass(type(each), nn.Module):
             inner.untrained.companions.older[id(each)] = each
-    _active.tracker, _format_1.is_imitated = inner, is_format_1
+    _active.tracker = inner
     try:
         yield
     finally:
         if os.getpid() == pid:
-            _active.tracker, _format_1.is_imitated = outer, was_format_1
+            _active.tracker = outer
             inner.release()
         if not was_installed and _installed is not None:
             _installed.close()

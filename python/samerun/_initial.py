@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from . import _format_1
 from ._cuts import Cuts
 from ._models import Model, innermost
 from ._names import ParameterNames
@@ -29,7 +28,7 @@ class InitialState:
         is_next_layer = innermost(module) is not model.root() and (
             current.continues_graph or id(module) not in called
         )
-        if earlier is not None and is_next_layer and not _format_1.is_imitated:
+        if earlier is not None and is_next_layer:
             called.add(id(module))
             current.initial = earlier.initial
             return

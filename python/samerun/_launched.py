@@ -13,7 +13,7 @@ from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import _active, _failures, _format_1, _hooks, _native, _strict
+from . import _active, _failures, _hooks, _native, _strict
 from ._tracker import Tracker
 from ._twin import Twin
 from .widen import Widening
@@ -50,7 +50,6 @@ class _Process:
             # A forked child stays widened, and has a tracker of its own.
             self.widening = Widening(config, lambda gap: self.tracker.gaps.note(gap), is_temporary=False)
         self.begin()
-        _format_1.is_imitated = self.sink.reference_format() == 1
 
     def begin_in_child(self) -> None:
         self.sink.disown()

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from . import _active, _compiled, _format_1, _optimizers, frameworks
+from . import _active, _compiled, _optimizers, frameworks
 from ._active import is_captured, thread
 from ._numbers import read_later
 from ._patches import Function, Patches
@@ -93,7 +93,7 @@ def _is_warm_up(active: Tracker) -> bool:
 
 def _is_own_step(optimizer: Optimizer, outer: tuple[int, ...]) -> bool:
     """That of `super().step()` is not."""
-    if id(optimizer) in outer or (outer and _format_1.is_imitated):
+    if id(optimizer) in outer:
         return False
     return not (_compiled.is_tracing() or are_pretend(_optimizers.parameters(optimizer)))
 
@@ -110,7 +110,7 @@ def _outer_steps() -> tuple[int, ...]:
 
 def wrap_framework_step(framework: Framework, original: Function) -> Function:
     def step(owner: object, *args: Any, **kwargs: Any) -> Any:
-        active = None if torch.compiler.is_compiling() or _format_1.is_imitated else _tracker()
+        active = None if torch.compiler.is_compiling() else _tracker()
         if active is None or thread.in_framework_step or is_captured(active):
             return original(owner, *args, **kwargs)
         active.stop_again_if_stopped()

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import _format_1
 from ._containers import walk
 from ._native import Recorder
 from ._numbers import read_later
@@ -83,7 +82,7 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
 
 def wraps_others(optimizer: Optimizer) -> bool:
     """Whether it holds optimizers, whose own steps then tell more than it does."""
-    for held in () if _format_1.is_imitated else vars(optimizer).values():
+    for held in vars(optimizer).values():
         if type(held) in (list, tuple, dict):
             held = next(iter(held.values() if type(held) is dict else held), None)
         if issubclass(type(held), Optimizer) and held is not optimizer:
@@ -93,7 +92,7 @@ def wraps_others(optimizer: Optimizer) -> bool:
 
 def gradient(parameter: Tensor) -> Tensor | None:
     """Megatron's optimizers may take it from an attribute of their own."""
-    if (own := parameter.grad) is not None or _format_1.is_imitated:
+    if (own := parameter.grad) is not None:
         return own
     marks = vars(parameter)
     return next((marks[key] for key in ("decoupled_grad", "main_grad") if marks.get(key) is not None), None)

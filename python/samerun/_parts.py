@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _format_1
 from ._native import Part, Placed
 
 
@@ -57,7 +56,7 @@ def of_offsets(whole: Sequence[int], shape: Sequence[int], offsets: Sequence[int
 
 def of_dtensor(tensor: Any) -> Box | None:
     """None for any other tensor, and for one that each rank holds whole."""
-    if _format_1.is_imitated or not hasattr(type(tensor), "device_mesh"):
+    if not hasattr(type(tensor), "device_mesh"):
         return None
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _format_1, _graph, _parts, frameworks
+from . import _graph, _parts, frameworks
 from ._models import Models
 from ._names import ParameterNames
 from ._native import Placed
@@ -58,7 +58,7 @@ class StandIns:
     def find_orphans(self, optimized: list[Tensor], losses: Sequence[Tensor]) -> None:
         """They require a gradient and are in no optimizer, which holds something else that gets none."""
         loose = [id(each) for each in optimized if self._models.find(each) is None]
-        if _format_1.is_imitated or (optimized and not loose):
+        if optimized and not loose:
             return
         held = set(map(id, optimized))
         owned = (each for model in self._models.called for _, each in model.tensors("_parameters"))

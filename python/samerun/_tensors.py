@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import _cuda_graphs, _format_1, _gaps
+from . import _cuda_graphs, _gaps
 from ._native import Error
 
 Result = TypeVar("Result")
@@ -96,7 +96,7 @@ def unwrapped(tensor: Any, note: Callable[[_gaps.Gap], None] | None = None) -> T
         held = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         inner = [each for each in held if isinstance(each, Tensor)]
         first = unwrapped(inner[0], note)
-        if len(inner) == 1 or _format_1.is_imitated:
+        if len(inner) == 1:
             return first
         # One fingerprint has one dtype, so the scales of quantised weights are left out.
         parts = [unwrapped(each, note) for each in inner]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _depth, _format_1, _gaps, _health, _optimizers
+from . import _depth, _gaps, _health, _optimizers
 from ._context import Context
 from ._cuda_graphs import CapturedStep, CapturedSteps
 from ._cuts import Cuts
@@ -232,13 +232,9 @@ class Tracker(Guarded):
 
     # Optimizer
 
-    def _is_early(self) -> bool:
-        """An optimizer that steps during backward is part of the turn that ends with it."""
-        return self.passes.is_within_backward() and not _format_1.is_imitated
-
     def before_step(self, optimizer: Optimizer, is_inner: bool) -> None:
         self.optimizers.add_stepping(optimizer)
-        if not is_inner and not self._is_early() and self._updates.has_stepped(optimizer):
+        if not is_inner and not self.passes.is_within_backward() and self._updates.has_stepped(optimizer):
             self._end_step()
         self._enter("optimizer")
         self._updates.begin(optimizer)
@@ -249,7 +245,10 @@ class Tracker(Guarded):
         """Records what the optimizer starts from. With a closure, that is after the closure's first call."""
         if self._updates.has_stepped(optimizer):
             return
-        update, is_early = self._updates.of(optimizer, self.gradients.waiting), self._is_early()
+        update, is_early = (
+            self._updates.of(optimizer, self.gradients.waiting),
+            self.passes.is_within_backward(),
+        )
         if update.is_received:
             return
         self._settings.read(optimizer, self.loss_scale, is_skipped, is_early)
@@ -271,7 +270,7 @@ class Tracker(Guarded):
             if self._updates.wraps_any(update):
                 self._settings.mark_wrapper(optimizer)
             self._updates.finish(update)
-        if not is_inner and not self._is_early():
+        if not is_inner and not self.passes.is_within_backward():
             self._end_turn()
 
     def begin_framework_step(self, framework: Framework, owner: object) -> None:

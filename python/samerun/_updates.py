@@ -13,7 +13,7 @@ from typing import TypeVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import _format_1, _gaps, _optimizers
+from . import _gaps, _optimizers
 from ._cuts import Cuts, Readable
 from ._lists import Lists, Result
 from ._models import Models
@@ -99,7 +99,7 @@ class Updates:
         if (stepped := self._stepped.get(id(optimizer))) is None:
             return False
         tensors = _optimizers.parameters(optimizer)
-        return _format_1.is_imitated or not tensors or not stepped.isdisjoint(map(id, tensors))
+        return not tensors or not stepped.isdisjoint(map(id, tensors))
 
     def record_gradients(self, update: Update, gradients: list[Tensor | None] | None, is_early: bool) -> None:
         """`gradients` replace those that the parameters hold, as a CUDA graph's do."""

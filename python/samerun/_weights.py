@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from . import _compiled, _format_1, _graph
+from . import _compiled, _graph
 from ._models import Model, Models
 from ._optimizers import ByHand, Optimizers
 from ._stand_ins import StandIns
@@ -31,7 +31,7 @@ class Weights:
         if not lists:
             return list(self._owned())
         self.optimized = [each for listed in lists for each in listed]
-        if not _format_1.is_imitated and _compiled.has_compiled():
+        if _compiled.has_compiled():
             self._find_hidden_models(losses)
         if not is_by_hand:
             self._stand_ins.find_orphans(self.optimized, losses)
@@ -46,8 +46,7 @@ class Weights:
         )
 
     def each_list(self) -> Iterable[list[Tensor]]:
-        earlier = () if _format_1.is_imitated else (self.optimized,)
-        return itertools.chain(self._optimizers.each_parameter_list(), earlier)
+        return itertools.chain(self._optimizers.each_parameter_list(), [self.optimized])
 
     def hidden_models(self, reached: Mapping[int, Tensor]) -> list[Model]:
         """Those that are called only inside a compiled function, and have a tensor among the `reached`."""

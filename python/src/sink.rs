@@ -105,10 +105,6 @@ impl Sink {
         self.keeps_log || self.reference.is_some()
     }
 
-    fn reference_format(&self) -> Option<u64> {
-        Some(Reader::open(self.reference.as_ref()?).ok()?.format())
-    }
-
     /// A name for the run, which the ranks may agree on.
     fn run_name(&self) -> String {
         locked(&self.route).run_name()

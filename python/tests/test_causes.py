@@ -133,8 +133,11 @@ def test_clipping_does_not_hide_a_missing_division_by_the_microbatches(twice):
 
 def test_another_loss_scale_is_named_and_its_remedy_works(twice):
     scaled = partial(clipped, scale=1024.0)
-    assert "multiplies the gradients by 1024" in twice.compare(clipped, scaled).data["cause"]["text"]
-    assert twice.compare(clipped, scaled, ignore=["*.grad", "loss*"]).passed
+    runs = partial(clipped, scale=256.0), scaled
+    assert "multiplies the gradients by 1024" in twice.compare(*runs).data["cause"]["text"]
+    assert twice.compare(*runs, ignore=["*.grad", "loss*"]).passed
+    on_one_side = twice.compare(clipped, scaled, allow_rounding=True)
+    assert on_one_side.passed and "the loss scale, which was divided out" in on_one_side.data["not_compared"]
 
 
 def test_a_change_to_a_weight_between_steps_is_not_called_small(twice):
@@ -143,7 +146,7 @@ def test_a_change_to_a_weight_between_steps_is_not_called_small(twice):
             model[-1].weight.data.mul_(0.9)
 
     report = twice.compare(train, partial(train, after_step=shrink))
-    assert report.data["cause"]["text"].startswith("Rounding cannot explain this")
+    assert report.data["cause"]["text"].startswith("The norm is 7.5% below")
 
 
 def test_a_numbered_module_is_named_with_its_class(twice):

@@ -108,6 +108,8 @@ def test_a_signal_reaches_the_script_and_leaves_a_readable_log(shell):
         "--until",
         "1000000",
     ]
+    # A job in the background inherits that SIGINT is ignored, and samerun leaves such a signal alone.
+    words = ["env", "--default-signal=INT", *words]
     with subprocess.Popen(
         words, cwd=shell.folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:

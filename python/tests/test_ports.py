@@ -26,6 +26,7 @@ def test_gpt2_against_a_plain_one(twice, old, new):
     finished = twice.compare(lambda: train(old), lambda: train(new), allow_rounding=True)
     assert finished.passed, finished
     assert any("all but the norms" in item for item in finished.data["not_compared"])
+    twice.record("reference", lambda: train(old), check_frequency=1)
     report = live(twice, lambda: train(new), allow_rounding=True)
     assert report.passed, report
     assert not any("all but the norms" in item for item in report.data["not_compared"]), report

@@ -29,7 +29,7 @@ def judge(twice, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "argv", ["train.py", "--changed"])
             twice.record("run", functools.partial(train, replace(reference, **changes)))
-        return samerun.compare(twice.folder / "reference", twice.folder / "run", allow_drift=True)
+        return samerun.compare(twice.folder / "reference", twice.folder / "run", allow_rounding=True)
 
     return judge
 
@@ -40,7 +40,7 @@ def judge(twice, monkeypatch):
         ("gpt", "float32", "fused"),
         ("cnn", "float32", "kernel"),
         ("lstm", "bfloat16", "microbatches"),
-        ("experts", "autocast", "kernel"),
+        ("experts", "float32", "kernel"),
     ],
 )
 def test_a_healthy_change_passes_and_a_doubled_gradient_beside_it_does_not(judge, model, precision, change):
@@ -49,6 +49,11 @@ def test_a_healthy_change_passes_and_a_doubled_gradient_beside_it_does_not(judge
     tensor = "4.weight" if model == "cnn" else "head.weight"
     doubled = judge(reference, change=change, fault="gradient", onset=6, size=1.0, tensor=tensor)
     assert where(doubled) == ("diverged", 6, "backward", f"{tensor}.grad")
+
+
+def test_flipped_routes_are_unverified(judge):
+    report = judge(replace(GPT, model="experts", steps=40), change="kernel")
+    assert (report.exit_code, "is not verified" in report.text) == (2, True), report
 
 
 @pytest.mark.parametrize(("kind", "is_recurrent"), [(nn.GRUCell, True), (nn.LSTM, True), (nn.Linear, False)])
@@ -63,10 +68,10 @@ def test_the_header_says_whether_the_model_is_recurrent(twice, kind, is_recurren
     assert header.get("recurrent", False) == is_recurrent
 
 
-def test_a_calibration_finds_a_smaller_fault_and_changes_no_bit(judge):
-    fault = {"change": "kernel", "fault": "gradient", "onset": 5, "size": 0.008, "tensor": WEIGHT}
-    assert judge(GPT, **fault).verdict == "rounding"
-    assert where(judge(GPT, True, **fault)) == ("diverged", 5, "backward", f"{WEIGHT}.grad")
+def test_a_calibration_passes_less_and_changes_no_bit(judge):
+    fault = {"change": "kernel", "fault": "gradient", "size": 0.028, "tensor": WEIGHT}
+    assert judge(GPT, **fault).passed
+    assert f"step 1 is not verified: {WEIGHT}.grad" in judge(GPT, True, **fault).text
     assert where(judge(GPT, True)) == IDENTICAL
 
 

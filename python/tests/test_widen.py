@@ -50,7 +50,9 @@ def train(words="", steps=4):
     weights = masters = list(model.parameters())
     if "masters" in words:
         masters = [each.detach().float().requires_grad_() for each in weights]
-    optimizer = (Lion if "lion" in words else torch.optim.AdamW)(masters, lr=0.01)
+    optimizer = (Lion if "lion" in words else torch.optim.SGD if "sgd" in words else torch.optim.AdamW)(
+        masters, lr=0.01
+    )
     scaler = torch.amp.GradScaler("cpu", enabled="scaler" in words)
     forward = torch.compile(model) if "compiled" in words else model
     for step, batch in enumerate(torch.randn(steps, 4, 5, 8), start=1):
@@ -234,9 +236,35 @@ def test_dropout_keeps_its_draws_unless_it_is_fixed(twice):
         assert judge(twice, "dropout", f"{fault} fused split", fixed_dropout=True).verdict == "diverged"
 
 
+def test_fixed_dropout_is_no_plain_factor_and_no_other_kind_of_dropout(twice):
+    dropped = one_layer(lambda _, x: F.dropout(x, 0.1))
+    for other in (lambda _, x: F.dropout1d(x, 0.1), lambda _, x: x * 0.9):
+        report = judge(twice, dropped, one_layer(other), fixed_dropout=True)
+        assert report.verdict == "diverged"
+
+
+def test_a_weight_is_held_to_how_far_it_has_moved(twice):
+    def decaying(rate):
+        def run():
+            model = nn.Linear(8, 8)
+            optimizer = torch.optim.Adam(model.parameters(), 1e-6)
+            for x in torch.randn(3, 4, 8):
+                model(x).square().mean().backward()
+                model.weight.data.mul_(1 - 1e-6 * rate)
+                optimizer.step()
+
+        return run
+
+    assert where(judge(twice, decaying(0.01), decaying(0.01001))) == ("diverged", 1, "optimizer", "weight")
+
+
 def test_float32_is_judged_as_float32(twice):
     assert judge(twice, "", "bfloat16", widen="float32").verdict == "identical"
-    assert judge(twice, "", "autocast fused", widen="float32").verdict == "rounding"
+    report = judge(twice, "sgd", "sgd autocast fused", widen="float32", compare={"allow_rounding": True})
+    assert report.verdict == "rounding", report
+    # Adam makes an update of the keys' bias, whose gradient is nothing but rounding.
+    report = judge(twice, "", "autocast fused", widen="float32", compare={"allow_rounding": True})
+    assert "step 1 is not verified: 1.qkv.bias" in report.text
     report = judge(twice, "", "autocast fused scale", widen="float32", compare={"allow_rounding": True})
     assert where(report) == ("diverged", 1, "forward", "1.out")
 

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from samerun.widen import Widening
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -88,6 +90,45 @@ def gradients_and_recomputation_have_their_dtypes():
 
 
 @case
+def a_module_is_cast_by_any_spelling():
+    half = torch.ones(1).half()
+    layers = [nn.Linear(2, 2).to(*each) for each in ([torch.bfloat16], ["cpu", torch.half], [half], ["cpu"])]
+    tensors = [half.to(float), torch.ones(2).to(tensor=half), torch.zeros(2, dtype=float)]
+    shapes = [torch.FloatTensor(np.int64(3)).shape, torch.FloatTensor(size=(2, 1)).shape]
+    return [layer.weight for layer in layers], tensors, shares(half.to(float), half), shapes
+
+
+@case
+def gradients_have_their_dtypes_inside_backward():
+    x, seen = torch.randn(4).bfloat16().requires_grad_(), []
+
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            return (2 * x).half()
+
+        @staticmethod
+        def backward(_, gradient):
+            seen.append(gradient.dtype)
+            return 2 * gradient
+
+    x.register_hook(lambda gradient: seen.append(gradient.dtype))
+    return torch.autograd.grad(Doubled.apply(x).float().square().sum(), x), seen
+
+
+@case
+def attention_of_every_kind():
+    x = torch.randn(1, 2, 16, 16, requires_grad=True)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        by_module = nn.MultiheadAttention(16, 2)(x[0], x[0], x[0], need_weights=False)[0]
+    with torch.no_grad():
+        flexible = flex_attention(
+            *[x.detach()] * 3, lambda score, _, __, query, key: score + (query - key) / 3
+        )
+    return by_module, flexible, torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+
+@case
 def a_default_dtype_is_kept():
     torch.set_default_dtype(torch.bfloat16)
     try:
@@ -106,6 +147,7 @@ def draws_are_those_of_the_real_run():
     draws += [F.dropout(chances), F.gumbel_softmax(chances), nn.init.trunc_normal_(torch.empty(30), std=0.1)]
     draws += [torch.empty(6, 6).T.normal_(), nn.init.orthogonal_(torch.empty(6, 6)), torch.poisson(chances)]
     draws += [torch.randn(20, generator=torch.Generator().manual_seed(1)), torch.randint(9, (5,))]
+    draws += [torch.distributions.Beta(0.4, 0.4).sample([5])]
     return draws, torch.native_dropout(chances, 0.3, True)
 
 
@@ -123,6 +165,7 @@ def arrays_and_tensors_share_their_memory():
     single[1] = double[1] = 5
     sums = [each.sum() for each in (shared, converted, *copied)]
     shared[2:] += 3
+    shared.numpy()[0] = 7
     return sums, single.tolist(), shared.tolist(), torch.frombuffer(bytearray(8), dtype=torch.float32) + 1
 
 
@@ -215,12 +258,9 @@ def bytes_that_are_written():
 
 @case(narrow="a kernel outside torch")
 def a_kernel_gets_the_bytes_of_the_real_run():
-    def forward(x):
-        result = torch.zeros_like(x)
-        ctypes.memmove(result.data_ptr(), x.data_ptr(), 4 * len(x))
-        return result * 2
-
-    return forward(torch.randn(5))
+    x, result = torch.randn(5), torch.zeros(5)
+    ctypes.memmove(result.data_ptr(), x.data_ptr(), 4 * len(x))
+    return result * 2
 
 
 @case(narrow="an array of NumPy")
@@ -321,7 +361,10 @@ def test_a_bias_of_keys_has_no_gradient_even_in_a_saturated_head():
 def test_only_a_sum_that_cancels_becomes_zero():
     def sums():
         cancelling = torch.tensor([0.1, 0.2, -0.3])
-        return cancelling.sum().item(), (cancelling.abs() * 1e-30).sum().item()
+        table = nn.Embedding(1, 1)
+        (table(torch.zeros(3, dtype=torch.long))[:, 0] * cancelling).sum().backward()
+        zeros = [cancelling.sum(), cancelling @ torch.ones(3), table.weight.grad]
+        return [each.item() for each in zeros], (cancelling.abs() * 1e-30).sum().item()
 
     assert 0.1 + 0.2 - 0.3 != 0
-    assert run_widened(sums)[0] == (0, pytest.approx(6e-31, rel=1e-12, abs=0))
+    assert run_widened(sums)[0] == ([0, 0, 0], pytest.approx(6e-31, rel=1e-12, abs=0))

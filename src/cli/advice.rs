@@ -61,7 +61,8 @@ impl<'a> Advisor<'a> {
 
     pub fn after_comparison(&self, comparison: &Comparison, reference: &Path) -> Vec<NextCommand> {
         let outcome = &comparison.outcome;
-        let best = self.in_full(outcome, reference).or_else(|| self.after_difference(comparison, reference));
+        let best = self.in_full(outcome, reference).or_else(|| self.to_decide(comparison, reference));
+        let best = best.or_else(|| self.after_difference(comparison, reference));
         let shown = outcome.location().filter(|_| outcome.failed()).and_then(|first| show(reference, first));
         or_else(best, shown.map(|shown| next(Purpose::ShowReferenceStep, shown)))
     }
@@ -111,6 +112,26 @@ impl<'a> Advisor<'a> {
             _ => None,
         };
         chosen.map(|(purpose, command)| next(purpose, command))
+    }
+
+    /// After a difference that the logs cannot judge.
+    fn to_decide(&self, comparison: &Comparison, reference: &Path) -> Option<NextCommand> {
+        let outcome = &comparison.outcome;
+        let undecided = outcome.finding().filter(|finding| finding.cause == Cause::Undecided);
+        let step = match (outcome.blocking_gap(), undecided) {
+            (Some(Gap::OlderRecorder { .. }), _) => {
+                return Some(next(
+                    Purpose::RecordAnew,
+                    self.anew(reference)?.with("generate-log", reference).with_switch("force"),
+                ));
+            }
+            (Some(Gap::Unverified { first, .. }), _) => first.step,
+            (_, finding) => finding.filter(|_| comparison.agreement.is_none())?.location.step,
+        };
+        let anew = self.anew(reference).filter(|_| comparison.agreement.is_none())?.with_switch("widen");
+        let is_in_training = comparison.steps_compared >= step;
+        let anew = if is_in_training { anew.with("num-steps", step.max(1).to_string()) } else { anew };
+        Some(next(Purpose::Widen, anew.with("generate-log", free_name("widened"))))
     }
 
     /// After a difference between logs that are light or leave out steps.
@@ -181,7 +202,8 @@ impl<'a> Advisor<'a> {
     ) -> Option<Invocation> {
         let header =
             header_of(reference).filter(|_| !self.typed.has("steps") && !self.typed.has("rename"))?;
-        let config: Config = header.config_of("record").ok()?;
+        // Bisection makes a reference of its own, which has no calibration to convict by.
+        let config: Config = header.config_of("record").ok().filter(|_| !header.calibrated)?;
         let against: Vec<OsString> = header.code.command?.into_iter().map(Into::into).collect();
         // A script that was edited in place would run its new code on both sides.
         let is_shared =

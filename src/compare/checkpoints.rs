@@ -4,9 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 
-use super::align::Alignment;
-use super::differences::{self, Difference};
-use super::{CompareError, Options, locate};
+use super::{CompareError, Options, evidence, pair};
 use crate::checkpoint::{Checkpoint, Literal};
 use crate::log::Phase;
 use crate::secret::names_a_secret;
@@ -54,17 +52,11 @@ fn compare_tensors(
     coverage: &mut Coverage,
 ) -> Result<(usize, Vec<Location>)> {
     let [reference, run] = [reference.as_step()?, run.as_step()?];
-    let mut alignment = Alignment::new(&reference.layout, &run.layout, false);
-    alignment.leave_out(|name| coverage.ignores(name));
-    for _ in alignment.pairs() {
+    let paired = pair::by_names([&reference, &run], coverage);
+    for _ in paired.items.iter().filter(|item| !matches!(item, evidence::Item::Lone(..))) {
         coverage.add_entry();
     }
-    let mut differences = differences::list(&alignment, &reference, &run);
-    // Every tensor has its own digest here, so none needs to stand for its role.
-    differences
-        .retain(|difference| !matches!(difference, Difference::Bits(changed) if changed.own.is_none()));
-    let locations = differences.iter().map(|difference| locate::location(0, 0, difference, false));
-    Ok((alignment.items.len(), locations.collect()))
+    Ok((paired.items.len(), paired.differences().map(|item| paired.locate(item, true)).collect()))
 }
 
 /// Adds to `found` where the values that are no tensors differ, and returns how many there are.

@@ -36,10 +36,6 @@ impl Logs {
         self.0.iter().map(|log| log.header().clone()).collect()
     }
 
-    pub fn format(&self) -> u64 {
-        self.0[0].format()
-    }
-
     pub fn skip_metrics(&mut self) {
         self.0.iter_mut().for_each(Reader::skip_metrics);
     }

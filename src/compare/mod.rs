@@ -1,23 +1,15 @@
 //! Two runs in, one [`Comparison`] out. It holds one step of each of our own logs at a time.
 
-mod across;
-mod align;
-mod cause;
 mod checkpoints;
-mod differences;
-mod element;
+mod driver;
 mod error;
+mod evidence;
 mod explain;
 mod files;
 mod judge;
-mod limits;
-mod live;
-mod locate;
 mod logs;
-mod lone;
-mod noise;
-mod onset;
 mod options;
+mod pair;
 mod ranks;
 mod result;
 mod scalars;
@@ -26,16 +18,15 @@ mod setup;
 pub(crate) mod tests;
 mod tracer;
 mod twins;
-mod widened;
 
-pub(crate) use across::of_replicas;
 pub use checkpoints::{CheckpointComparison, compare_checkpoints};
+pub use driver::{LiveComparison, Progress, compare_all, compare_logs};
 pub use error::CompareError;
 pub use files::compare_files;
-pub use limits::rounding_limit;
-pub use live::{LiveComparison, Progress, compare_all, compare_logs};
+pub use judge::rounding_limit;
 pub use logs::Logs;
 pub use options::{MetricPair, Options, Tolerance};
+pub(crate) use pair::replicas;
 pub use ranks::compare_sets;
 pub use result::{Agreement, Comparison, Drift, Sensitivity};
 pub use scalars::compare_scalars;

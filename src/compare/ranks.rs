@@ -4,8 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::live::compare_all;
-use super::{Comparison, Logs, Options, compare_logs};
+use super::{Comparison, Logs, Options, compare_all, compare_logs};
 use crate::log::{Header, Reader, ranks};
 use crate::verdict::Gap;
 
@@ -18,9 +17,7 @@ pub fn compare_sets(
     options: &Options,
 ) -> Result<Comparison> {
     let Header { rank, world_size, .. } = *reference.1.header();
-    if (rank, run.1.header().rank) == (0, 0)
-        && !run.1.header().has_layout_of(reference.1.header(), reference.1.format())
-    {
+    if (rank, run.1.header().rank) == (0, 0) && !run.1.header().has_layout_of(reference.1.header()) {
         let [reference, run] = [reference, run].map(|(set, first)| Logs::of_set(set, first));
         return Ok(compare_all(reference?, run?, options.clone(), true));
     }

@@ -51,19 +51,53 @@ pub struct Drift {
     pub onset: Location,
     /// The largest relative L2 distance of any role that was accepted as rounding.
     pub largest: f64,
-    /// From this step on, the drift could hide even a doubled gradient.
+    /// The first step that is not verified.
     pub too_large_from: Option<u64>,
     pub sensitivity: Option<Sensitivity>,
     /// Whether the noise of twins was known.
     pub is_calibrated: bool,
 }
 
-/// By what share one gradient had to be too large to be seen at once, in the best step and in the worst.
+/// The limits under which a pass was given, which are how large a fault could have hidden. All are relative.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 pub struct Sensitivity {
+    /// For the norm of a gradient: in the step that had the least limit, and in that which had the largest.
     pub best: f64,
     pub worst: f64,
     pub worst_step: u64,
+    /// For the distance of any gradient, and of any other tensor.
+    pub gradient: f64,
+    pub other: f64,
+    /// Whether some steps held only norms, and the distance of each role.
+    pub has_only_norms: bool,
+}
+
+impl Sensitivity {
+    /// Takes one tensor's limits.
+    pub(super) fn of(step: u64, is_gradient: bool, norm: f64, distance: f64, has_only_norms: bool) -> Self {
+        let [norm, gradient, other] = if is_gradient { [norm, distance, 0.0] } else { [0.0, 0.0, distance] };
+        Self { best: norm, worst: norm, worst_step: step, gradient, other, has_only_norms }
+    }
+
+    /// The limits of two tensors of one step.
+    pub(super) fn widest(self, other: Self) -> Self {
+        Self { best: self.best.max(other.best), ..self.merge(other) }
+    }
+
+    /// The limits of two steps or ranks.
+    pub(super) fn merge(self, other: Self) -> Self {
+        Self {
+            best: [self.best, other.best]
+                .into_iter()
+                .filter(|&limit| limit > 0.0)
+                .reduce(f64::min)
+                .unwrap_or(0.0),
+            gradient: self.gradient.max(other.gradient),
+            other: self.other.max(other.other),
+            has_only_norms: self.has_only_norms || other.has_only_norms,
+            ..if other.worst > self.worst { other } else { self }
+        }
+    }
 }
 
 impl Drift {
@@ -71,8 +105,7 @@ impl Drift {
     fn merge(&mut self, other: &Self) {
         self.largest = self.largest.max(other.largest);
         self.too_large_from = self.too_large_from.into_iter().chain(other.too_large_from).min();
-        self.sensitivity =
-            self.sensitivity.into_iter().chain(other.sensitivity).max_by(|a, b| a.worst.total_cmp(&b.worst));
+        self.sensitivity = self.sensitivity.into_iter().chain(other.sensitivity).reduce(Sensitivity::merge);
     }
 }
 
@@ -95,6 +128,11 @@ impl Comparison {
             warnings: Warnings::default(),
             trace: None,
         }
+    }
+
+    /// A comparison of nothing.
+    pub fn empty() -> Self {
+        Self::new(Outcome::of(crate::verdict::Evidence::none(Question::IsSame)))
     }
 
     pub fn failed(failure: impl Into<Failure>) -> Self {
@@ -121,7 +159,7 @@ impl Comparison {
             merged.identical_steps = spans.map(|([first, own], [_, others])| [first, own.min(others)]);
             merged
         });
-        merged.unwrap_or_else(|| Self::new(Outcome::of(crate::verdict::Evidence::none(Question::IsSame))))
+        merged.unwrap_or_else(Self::empty)
     }
 
     /// The first place at which any bit differed.

@@ -25,6 +25,7 @@ const INERT_CONFIG: [&str; 13] = [
     "device",
 ];
 
+pub const COMPUTE_DTYPE: &str = "compute_dtype";
 const COMMIT: &str = "git_commit";
 
 /// TensorFloat-32 has the mantissa of float16.
@@ -47,14 +48,16 @@ pub struct Setup {
     pub is_distributed: bool,
     /// Whether each side's ranks are merged into whole tensors, which leaves out their passes.
     pub is_across_layouts: bool,
-    /// Whether float32 matrices may be multiplied in a coarser format.
-    pub has_coarse_products: bool,
-    /// Whether the reference's calibration holds for both: twins say nothing of a coarser precision than their own.
-    pub trusts_twins: bool,
-    /// The ε of the lowest compute dtype that either header declares.
+    /// The ε of the lowest dtype that the reference has computed in.
     pub epsilon: Option<f64>,
-    /// Each may hold a key's bias, whose gradient is pure noise that its norm does not show.
-    pub fused_biases: Vec<String>,
+    /// Whether even a product of float32 values may be computed with fewer digits.
+    pub has_coarse_products: bool,
+    /// The two sides' lowest dtypes, if the run's is coarser.
+    pub lower_precision: Option<[String; 2]>,
+    /// Whether the reference's recorder saw some scripts otherwise than today's does.
+    pub has_older_recorder: bool,
+    pub lacks_norms: bool,
+    pub has_fixed_dropout: bool,
     /// Whether both runs are widened to float64.
     pub is_widened: bool,
     /// Each side's, as its header has it.
@@ -77,8 +80,8 @@ impl Setup {
         let environments_match = differences.is_empty() && reference.repeatable && run.repeatable;
 
         let mut config = Vec::new();
-        let [old, new] = [reference, run].map(Header::config_without_secrets);
-        list_differences("config", "", &old, &new, &mut config);
+        let [old, new] = [&reference.config, &run.config];
+        list_differences("config", "", old, new, &mut config);
         config.extend(differences_of_code(&reference.code, &run.code));
         let programs_match = config.iter().all(is_inert);
         // What was asked for and then read back, such as the thread count, is listed once.
@@ -89,18 +92,24 @@ impl Setup {
             differences.push(SettingDifference::new("environment", "producer", producers));
         }
 
-        let epsilons = [reference, run].map(declared_epsilon);
-        let epsilon = epsilons.into_iter().flatten().reduce(f64::max);
+        let [epsilon, of_run] = [reference, run].map(declared_epsilon);
+        let dtypes: [String; 2] = [reference, run].map(|side| {
+            side.environment.get(COMPUTE_DTYPE).and_then(Value::as_str).unwrap_or_default().into()
+        });
         Self {
             is_across_layouts,
             is_widened: reference.widening().is_float64(),
-            fused_biases: Vec::new(),
+            lower_precision: (epsilon.is_some() && of_run > epsilon).then(|| dtypes.clone()),
+            has_coarse_products: reference.environment.iter().any(|(name, value)| {
+                name.ends_with("matmul_fp32_precision") && (value == "tf32" || value == "bf16")
+            }) || dtypes[0] == TF32.0,
+            has_older_recorder: reference.lacks.todays_recorder && !run.lacks.todays_recorder,
+            lacks_norms: reference.lacks.norms,
+            has_fixed_dropout: reference.widening().fixed_dropout,
             environments: [reference, run].map(|side| side.environment.clone()),
             has_routers: reference.has_routers || run.has_routers,
             is_recurrent: reference.recurrent || run.recurrent,
             is_distributed: reference.world_size.max(run.world_size) > 1,
-            has_coarse_products: [reference, run].into_iter().any(has_coarse_products),
-            trusts_twins: epsilons[0] == epsilon,
             rank: run.rank,
             differences,
             environments_match,
@@ -157,17 +166,9 @@ pub fn is_inert_config(name: &str) -> bool {
     INERT_CONFIG.contains(&name)
 }
 
-fn has_coarse_products(header: &Header) -> bool {
-    let mut switches = header
-        .environment
-        .iter()
-        .filter(|(name, _)| name.ends_with("matmul_fp32_precision") || *name == "compute_dtype");
-    switches.any(|(_, value)| value == TF32.0 || value == "bf16")
-}
-
 /// The ε of the lowest dtype that the run has computed in.
 pub fn declared_epsilon(header: &Header) -> Option<f64> {
-    let name = header.environment.get("compute_dtype")?;
+    let name = header.environment.get(COMPUTE_DTYPE)?;
     let dtype = if name == TF32.0 { TF32.1 } else { serde_json::from_value(name.clone()).ok()? };
     dtype.epsilon()
 }

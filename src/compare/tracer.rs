@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::differences::Difference;
-use crate::log::{Role, Slot, Step};
+use super::evidence::{Item, Known, PairedStep};
+use crate::log::Role;
 use crate::trace::{Chart, Content, Label, Layer, Subject, TensorState, Trace, relative_difference};
 use crate::verdict::Side;
 
@@ -27,26 +27,27 @@ impl Tracer {
         }
     }
 
-    /// `is_onset` says that the verdict names this step.
-    pub fn step(&mut self, reference: &Step, run: &Step, differences: &[Difference], is_onset: bool) {
-        let step = run.number;
+    /// `is_named` says that the verdict names this step. `limit` is the distance that its gradients were allowed.
+    pub fn step(&mut self, paired: &PairedStep, is_named: bool, limit: Option<f64>) {
+        let ([reference, run], step) = (paired.steps(), paired.number);
+        let differences: Vec<_> = paired.differences().collect();
         for (side, loss) in [(Side::Reference, reference.loss), (Side::Run, run.loss)] {
             if let Some(loss) = loss {
                 self.losses.push(Label::Side(side), step, loss.0);
             }
         }
         for role in [Role::Gradient, Role::Parameter].iter().filter(|role| run.find_role(role).is_some()) {
-            let distances = differences.iter().filter_map(|difference| match difference {
-                Difference::Bits(changed) if changed.slot.role == *role => changed.role.as_ref(),
-                _ => None,
-            });
+            let distances = paired
+                .pairs()
+                .filter(|pair| pair.slot().role == *role)
+                .filter_map(|pair| pair.role.measure.as_ref());
             let distance = distances
                 .map(|role| if role.finiteness_differs() { f64::INFINITY } else { role.distance.relative() })
                 .fold(0.0, f64::max);
             self.distances.push(Label::Role(role.clone()), step, distance);
         }
         let changed: HashSet<_> =
-            differences.iter().filter_map(Difference::slot).map(|slot| slot.group.as_str()).collect();
+            differences.iter().filter_map(|item| item.slot()).map(|slot| slot.group.as_str()).collect();
         let norms: HashMap<_, _> = run.group_metrics("grad_l2").collect();
         for (group, norm) in reference.group_metrics("grad_l2") {
             let change =
@@ -57,14 +58,10 @@ impl Tracer {
                 if changed.contains(group) { change() } else { 0.0 },
             );
         }
-        if is_onset || (self.layers.is_empty() && !differences.is_empty()) {
-            self.layers = layers(reference, differences);
+        if is_named || (self.layers.is_empty() && !differences.is_empty()) {
+            self.layers = paired.items.iter().filter_map(layer).collect();
         }
-    }
-
-    /// Notes the distance that the gradients were allowed in this step.
-    pub fn band(&mut self, step: u64, limit: Option<f64>) {
-        if let Some(limit) = limit {
+        if let Some(limit) = limit.filter(|_| !differences.is_empty()) {
             self.distances.noise.push(step, limit);
         }
     }
@@ -74,31 +71,24 @@ impl Tracer {
     }
 }
 
-fn layers(reference: &Step, differences: &[Difference]) -> Vec<Layer> {
-    let by_slot: HashMap<_, _> = differences
-        .iter()
-        .filter_map(|difference| Some((difference.slot()?.identity(), difference)))
-        .collect();
-    let row = |slot: &Slot| {
-        let difference = by_slot.get(&slot.identity());
-        let state = match difference {
-            None => TensorState::Same,
-            Some(Difference::Form { forms, .. }) => TensorState::OtherForm(forms.clone()),
-            Some(Difference::Bits(changed)) if changed.own.is_some_and(|own| own.finiteness_differs()) => {
-                TensorState::DiffersInFiniteness
-            }
-            Some(Difference::Bits(changed)) => {
-                TensorState::Differs(changed.own.map(|own| own.distance.relative()))
-            }
-            Some(_) => TensorState::Missing,
-        };
-        Layer {
-            phase: Some(slot.phase),
-            microbatch: slot.microbatch,
-            name: slot.name.clone(),
-            content: Content::Tensor { group: slot.group.clone(), state },
-            stands_out: difference.is_some(),
+fn layer(item: &Item) -> Option<Layer> {
+    let state = match item {
+        _ if !item.differs() => TensorState::Same,
+        Item::Form(sides) => {
+            TensorState::OtherForm(sides.each_ref().map(|side| (side.slot.dtype, side.shape.to_vec())))
         }
+        Item::Pair(pair) => match &pair.known {
+            Known::Distance(own) if own.finiteness_differs() => TensorState::DiffersInFiniteness,
+            Known::Distance(own) => TensorState::Differs(Some(own.distance.relative())),
+            _ => TensorState::Differs(None),
+        },
+        _ => TensorState::Missing,
     };
-    reference.layout.slots.iter().map(row).collect()
+    item.slot().map(|slot| Layer {
+        phase: Some(slot.phase),
+        microbatch: slot.microbatch,
+        name: slot.name.clone(),
+        content: Content::Tensor { group: slot.group.clone(), state },
+        stands_out: item.differs(),
+    })
 }

@@ -1,13 +1,15 @@
 //! Measures how far a run's twins are from it, step by step. That is the noise which a calibrated log keeps.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
-use super::align::Alignment;
-use super::differences::{self, Difference};
+use super::evidence::Item;
+use super::pair;
 use super::setup::declared_epsilon;
-use crate::log::{Calibration, Noise, Phase, Reader, Role, Step, ranks};
+use crate::log::{Calibration, Noise, Phase, Reader, Role, Slot, Step, ranks};
+use crate::verdict::{Coverage, StepRange};
 
 /// The logs of the runs that come before a calibrated one. Each names a set of ranks.
 #[derive(Clone, Debug)]
@@ -40,12 +42,7 @@ pub enum TwinError {
 /// Reads one rank's twins beside its run.
 pub struct Calibrator {
     probe: Option<Reader>,
-    twins: Vec<Twin>,
-}
-
-struct Twin {
-    log: Reader,
-    alignment: Option<Alignment>,
+    twins: Vec<Reader>,
 }
 
 impl Twins {
@@ -74,10 +71,9 @@ impl Twins {
 
 impl Calibrator {
     pub fn open(twins: &Twins, rank: u32) -> Result<Self> {
-        let twin = |set: &PathBuf| Ok(Twin { log: open(set, rank)?, alignment: None });
         Ok(Self {
             probe: twins.probe.as_ref().map(|set| open(set, rank)).transpose()?,
-            twins: twins.logs.iter().map(twin).collect::<Result<_>>()?,
+            twins: twins.logs.iter().map(|set| open(set, rank)).collect::<Result<_>>()?,
         })
     }
 
@@ -85,7 +81,7 @@ impl Calibrator {
     pub fn skip_to(&mut self, last: u64) -> Result<()> {
         self.probe = None;
         for twin in &mut self.twins {
-            while twin.log.next_step()?.is_some_and(|step| step.number < last) {}
+            while twin.next_step()?.is_some_and(|step| step.number < last) {}
         }
         Ok(())
     }
@@ -98,29 +94,30 @@ impl Calibrator {
         }
         let [mut norms, mut distances] = [(); 2].map(|()| vec![0.0; step.tags.len()]);
         let (mut roles, weight) = (vec![0.0; step.roles.len()], 1.0 / self.twins.len() as f64);
+        let slots: HashMap<_, _> = step.layout.slots.iter().map(Slot::identity).zip(0..).collect();
         for twin in &mut self.twins {
-            let own = twin.log.next_step()?;
+            let own = twin.next_step()?;
             let first_lone = own.as_ref().map_or(step.number, |own| own.number.min(step.number));
             let Some(own) = own.filter(|own| own.number == step.number && !own.is_split_unlike(step)) else {
                 bail!(TwinError::OtherSteps(first_lone));
             };
-            let known = twin.alignment.take().filter(|known| known.is_for(&step.layout, &own.layout, false));
-            let alignment = twin
-                .alignment
-                .insert(known.unwrap_or_else(|| Alignment::new(&step.layout, &own.layout, false)));
-            let perturbation = declared_epsilon(twin.log.header()).unwrap_or(0.0).max(1e-5);
+            let perturbation = declared_epsilon(twin.header()).unwrap_or(0.0).max(1e-5);
             let mut of_roles = vec![0.0; roles.len()];
-            for difference in differences::list(alignment, step, &own) {
-                require_same_input(&difference, step.number, perturbation)?;
-                let Difference::Bits(changed) = difference else { continue };
+            let paired = pair::by_names([step, &own], &mut Coverage::new(StepRange::default(), &[]));
+            for item in paired.differences() {
+                require_same_input(item, step.number, perturbation)?;
+                let Some((pair, &slot)) =
+                    item.as_pair().zip(item.slot().and_then(|slot| slots.get(&slot.identity())))
+                else {
+                    continue;
+                };
                 // NaN on one side is no noise, and must not loosen the limits.
                 let square =
                     |size: Option<f64>| weight * size.filter(|size| size.is_finite()).unwrap_or(0.0).powi(2);
-                let slot = changed.indices[0];
-                norms[slot] += square(changed.norms.map(|[old, new]| (new / old).ln()));
-                distances[slot] += square(changed.own.map(|own| own.distance.relative()));
+                norms[slot] += square(pair.norms().map(|[old, new]| (new / old).ln()));
+                distances[slot] += square(pair.own_measure().map(|own| own.distance.relative()));
                 of_roles[step.layout.role_of[slot]] =
-                    square(changed.role.map(|role| role.distance.relative()));
+                    square(pair.role.measure.map(|role| role.distance.relative()));
             }
             roles.iter_mut().zip(of_roles).for_each(|(sum, own)| *sum += own);
         }
@@ -133,7 +130,7 @@ impl Calibrator {
     /// The run has ended, and so must its twins.
     pub fn expect_end(&mut self) -> Result<()> {
         for twin in &mut self.twins {
-            if let Some(step) = twin.log.next_step()? {
+            if let Some(step) = twin.next_step()? {
                 bail!(TwinError::OtherSteps(step.number));
             }
         }
@@ -148,22 +145,19 @@ fn open(set: &Path, rank: u32) -> Result<Reader> {
 }
 
 /// Any other difference than the perturbation would pass for noise, and loosen every later comparison.
-fn require_same_input(difference: &Difference, step: u64, perturbation: f64) -> Result<()> {
-    let name = match difference {
-        Difference::Setting { name, .. } => name,
-        Difference::Bits(changed) if changed.slot.phase == Phase::Init => {
-            let size = changed.measure().map_or(0.0, |own| own.distance.relative());
-            ensure!(
-                changed.slot.role != Role::Buffer
-                    && size <= 4.0 * perturbation.max(changed.slot.dtype.epsilon().unwrap_or(0.0)),
-                TwinError::OtherStart
-            );
+fn require_same_input(item: &Item, step: u64, perturbation: f64) -> Result<()> {
+    let name = match item {
+        Item::Setting { name, .. } => name,
+        Item::Pair(pair) if pair.slot().phase == Phase::Init => {
+            let size = pair.measure().map_or(0.0, |own| own.distance.relative());
+            let is_perturbed = size <= 4.0 * perturbation.max(pair.slot().dtype.epsilon().unwrap_or(0.0));
+            ensure!(pair.slot().role != Role::Buffer && is_perturbed, TwinError::OtherStart);
             return Ok(());
         }
-        _ => match difference.slot().filter(|slot| slot.phase <= Phase::Rng && slot.phase != Phase::State) {
-            Some(slot) => slot.name.as_str(),
+        _ => match item.slot().filter(|slot| slot.phase <= Phase::Rng && slot.phase != Phase::State) {
+            Some(slot) => &slot.name,
             None => return Ok(()),
         },
     };
-    bail!(TwinError::OtherInput { step, name: name.into() })
+    bail!(TwinError::OtherInput { step, name: name.clone() })
 }

@@ -187,6 +187,17 @@ impl Values {
         self.sum / count.saturating_sub(self.non_finite()) as f64
     }
 
+    /// Values may cross [`LARGE`] by that, so they all count as ordinary afterwards.
+    pub fn divide(&mut self, divisor: f64) {
+        self.ordinary.add(&std::mem::take(&mut self.large));
+        let band = &mut self.ordinary;
+        for value in
+            band.sketch.iter_mut().chain([&mut band.norm, &mut self.min, &mut self.max, &mut self.sum])
+        {
+            *value /= divisor;
+        }
+    }
+
     pub fn add(&mut self, other: &Self) {
         self.min = self.min.min(other.min);
         self.max = self.max.max(other.max);

@@ -2,12 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::compare::of_replicas;
-use crate::log::{Header, Placement, Role, Step, SumKind, element_count};
+use crate::compare::replicas::{self, Holder, group, of_replicas};
+use crate::log::{Header, Role, Step, SumKind, element_count};
 use crate::verdict::{Cause, CauseKind, Detail, Finding, Location, ReplicaDrift};
-
-/// The index of a rank among those given, and a slot of its step.
-type Holder = (usize, usize);
 
 /// A replica is a tensor, or a shard in one place, that starts equal on the ranks of a stage.
 #[derive(Default)]
@@ -46,7 +43,7 @@ impl Replicas {
         self.steps_compared += u64::from(!classes.is_empty() || fault.is_some());
         for (class, holders) in classes.iter().filter(|(_, holders)| !agree(steps, holders)) {
             if doubtful.contains(class) {
-                self.sort_by_bits(headers, steps, holders);
+                self.add_classes(headers, steps, &replicas::by_bits(steps, holders));
             } else if fault.is_none() {
                 fault = Some(finding(headers, steps, holders));
             }
@@ -55,33 +52,37 @@ impl Replicas {
     }
 
     fn meet_new_tensors(&mut self, headers: &[&Header], steps: &[Step]) {
-        let places = group(parameters(steps), |(rank, slot)| {
-            let (header, layout) = (headers[rank], &steps[rank].layout);
-            let name = &layout.slots[slot].name;
-            let is_new = self.classes.get(&header.rank).is_none_or(|known| !known.contains_key(name));
-            // A log of format 1 knows no parts, and only its header tells that it has shards.
-            let shard = header.shard.as_ref().filter(|_| layout.parts.is_empty());
-            let at: Option<Placement> = layout.parts.get(&slot).and_then(|part| part.at);
-            is_new.then_some((name, &header.stage, shard, at))
+        let name = |(rank, slot): Holder| &steps[rank].layout.slots[slot].name;
+        let is_new = |&holder: &Holder| {
+            self.classes.get(&headers[holder.0].rank).is_none_or(|known| !known.contains_key(name(holder)))
+        };
+        let places = replicas::by_start(headers, steps, parameters(steps).filter(is_new), |(rank, slot)| {
+            // Where a log places no part, only its header tells that it has shards.
+            let parts = &steps[rank].layout.parts;
+            (
+                headers[rank].shard.as_ref().filter(|_| parts.is_empty()),
+                parts.get(&slot).and_then(|part| part.at),
+            )
         });
-        let is_cut_by_hand = places.iter().any(|(_, holders)| !agree(steps, holders));
-        for ((name, ..), holders) in &places {
-            let first_class = self.count;
-            self.sort_by_bits(headers, steps, holders);
-            let (rank, slot) = holders[0];
-            if !agree(steps, holders) {
-                self.unlike.push(((*name).clone(), finding(headers, steps, holders)));
-            } else if is_cut_by_hand
-                && steps[rank].own_fingerprint(slot).is_some_and(|own| own.values.min == own.values.max)
-            {
-                self.doubtful.insert(first_class);
+        let is_cut_by_hand = places.iter().any(|classes| classes.len() > 1);
+        for classes in &places {
+            let (rank, slot) = classes[0][0];
+            let is_constant =
+                steps[rank].own_fingerprint(slot).is_some_and(|own| own.values.min == own.values.max);
+            if classes.len() > 1 {
+                let mut holders = classes.concat();
+                holders.sort_unstable();
+                self.unlike.push((name((rank, slot)).clone(), finding(headers, steps, &holders)));
+            } else if is_cut_by_hand && is_constant {
+                self.doubtful.insert(self.count);
             }
+            self.add_classes(headers, steps, classes);
         }
     }
 
-    fn sort_by_bits(&mut self, headers: &[&Header], steps: &[Step], holders: &[Holder]) {
-        for (_, alike) in group(holders.iter().copied(), |(rank, slot)| Some(steps[rank].tags[slot])) {
-            for (rank, slot) in alike {
+    fn add_classes(&mut self, headers: &[&Header], steps: &[Step], classes: &[Vec<Holder>]) {
+        for alike in classes {
+            for &(rank, slot) in alike {
                 let name = steps[rank].layout.slots[slot].name.clone();
                 self.classes.entry(headers[rank].rank).or_default().insert(name, self.count);
             }
@@ -104,22 +105,6 @@ fn parameters(steps: &[Step]) -> impl Iterator<Item = Holder> {
         };
         (0..tags.len()).filter(is_held).map(move |index| (rank, index))
     })
-}
-
-/// The groups come in the order of their first members.
-fn group<Key: Clone + Eq + std::hash::Hash>(
-    holders: impl Iterator<Item = Holder>,
-    key: impl Fn(Holder) -> Option<Key>,
-) -> Vec<(Key, Vec<Holder>)> {
-    let (mut places, mut groups) = (HashMap::new(), Vec::<(Key, Vec<Holder>)>::new());
-    for (key, holder) in holders.filter_map(|holder| Some((key(holder)?, holder))) {
-        let place = *places.entry(key.clone()).or_insert(groups.len());
-        match groups.get_mut(place) {
-            Some((_, members)) => members.push(holder),
-            None => groups.push((key, vec![holder])),
-        }
-    }
-    groups
 }
 
 fn agree(steps: &[Step], holders: &[Holder]) -> bool {

@@ -156,13 +156,7 @@ impl RankLog {
     /// The weights decide. Failing those, the optimizer's count does.
     fn resume_point(&self, Arrival { header, initial, optimizer_steps }: &Arrival) -> Option<u64> {
         let by_weights = self.history.find(initial, *optimizer_steps);
-        // Format 1 knew no restart from the beginning, and numbered on.
-        let is_format_1 = |set: &Path| Reader::open(set).is_ok_and(|reference| reference.format() == 1);
-        let is_restart = || {
-            by_weights.is_some()
-                && header.config.get("command") == self.command.as_ref()
-                && !self.plan.compare.as_deref().is_some_and(is_format_1)
-        };
+        let is_restart = || by_weights.is_some() && header.config.get("command") == self.command.as_ref();
         match by_weights.or(*optimizer_steps) {
             // After a process that has finished, a fresh one is the command's next stage.
             Some(0) if self.has_finished && !is_restart() => Some(self.last_step()),
@@ -281,11 +275,11 @@ fn step_of_first_rank(plan: &Plan, arrival: &Arrival) -> Option<u64> {
 /// The step of this log whose weights the process begins with.
 fn step_in(mut reference: Reader, Arrival { initial, optimizer_steps, .. }: &Arrival) -> Option<u64> {
     reference.skip_metrics();
-    let (mut history, is_format_1) = (History::default(), reference.format() == 1);
+    let (mut history, knows_restored) = (History::default(), !reference.header().lacks.todays_recorder);
     let (mut began_afresh, mut last) = (false, 0);
     while let Ok(Some(step)) = reference.next_step() {
         history.add(&step);
-        began_afresh |= step.number == 0 && step.context.restored.is_none() && !is_format_1;
+        began_afresh |= step.number == 0 && step.context.restored.is_none() && knows_restored;
         last = step.number;
         // The usual case needs no more of the reference.
         if Some(step.number) == *optimizer_steps

@@ -8,8 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::LaunchError;
 use crate::log::{
-    FORMAT_VERSION, LogError, Outcome, Progress, Reader, Step, check_access, check_path, progress, ranks,
-    replace,
+    LogError, Outcome, Progress, Reader, Step, check_access, check_path, progress, ranks, replace,
 };
 use crate::secret::mask;
 use crate::session::Plan;
@@ -69,9 +68,7 @@ pub fn unfinished(plan: &Plan, rank: u32) -> Option<Unfinished> {
             Progress::Ended(end) if end.outcome == Outcome::Finished && end.may_continue => is_partial,
             Progress::Ended(_) => return None,
         };
-        Reader::open(&path)
-            .is_ok_and(|log| log.format() == FORMAT_VERSION)
-            .then_some(Unfinished { path, is_spare })
+        Reader::open(&path).is_ok_and(|log| log.can_be_continued()).then_some(Unfinished { path, is_spare })
     });
     unfinished.next()
 }

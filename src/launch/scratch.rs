@@ -62,7 +62,9 @@ impl Scratch {
     ) -> LaunchError {
         let has = |mark: &str| self.path().join(mark).exists();
         match ended {
-            Some(_) if let Ok(reason) = std::fs::read_to_string(self.path().join(RAISED)) => LaunchError::ProcessFailed(reason),
+            Some(_) if let Ok(reason) = std::fs::read_to_string(self.path().join(RAISED)) => {
+                LaunchError::ProcessFailed(reason)
+            }
             Some(error) => LaunchError::EndedBeforeTraining(error.into()),
             None if has("imported-torch") => LaunchError::NeverStepped(step_on),
             None if has("started-python") => LaunchError::NeverImportedTorch,

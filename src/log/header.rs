@@ -5,6 +5,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Lacks;
+
 /// Named values, in the order in which they were given.
 pub type Settings = serde_json::Map<String, Value>;
 
@@ -73,6 +75,9 @@ pub struct Header {
     pub code: super::Code,
     /// Faults injected on purpose, for `show`. No comparison reads them.
     pub injected: Vec<String>,
+    /// The reader knows it by the log's format.
+    #[serde(skip)]
+    pub lacks: Lacks,
 }
 
 /// The parameters that the hyperparameters named like `optimizer2.lr[1]` govern.
@@ -85,9 +90,9 @@ pub struct ParameterGroup {
 
 impl Header {
     /// Whether each rank of this run has the tensors of the same rank of the other.
-    pub fn has_layout_of(&self, reference: &Self, reference_format: u64) -> bool {
+    pub fn has_layout_of(&self, reference: &Self) -> bool {
         self.world_size == reference.world_size
-            && (self.world_size == 1 || reference_format == 1 || self.layout == reference.layout)
+            && (self.world_size == 1 || reference.lacks.todays_recorder || self.layout == reference.layout)
     }
 
     /// Which steps the log has, and how much of each.
@@ -114,15 +119,6 @@ impl Header {
         })
     }
 
-    /// A log of format 1 may hold a secret in its command, which a report must not repeat.
-    pub fn config_without_secrets(&self) -> Settings {
-        let mut config = self.config.clone();
-        if let Some(Value::String(command)) = config.get_mut("command") {
-            *command = crate::secret::mask_command(&command.split(' ').collect::<Vec<_>>());
-        }
-        config
-    }
-
     /// A header for a single process on this machine.
     pub fn new(source: &str, config: Settings, environment: Settings) -> Self {
         Self {
@@ -147,6 +143,7 @@ impl Header {
             environment,
             code: super::Code::default(),
             injected: Vec::new(),
+            lacks: Lacks::default(),
         }
     }
 }

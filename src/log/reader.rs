@@ -45,7 +45,8 @@ impl Reader {
 
     /// Reads a log from anywhere. Messages call it `name`.
     pub fn new(input: impl BufRead + Send + 'static, name: String) -> Result<Self> {
-        let (lines, header) = SealedLines::start(Box::new(input), name)?;
+        let (lines, mut header) = SealedLines::start(Box::new(input), name)?;
+        header.bring_up_from(lines.format);
         Ok(Self {
             format: lines.format,
             lines: Lines::new(lines),
@@ -77,8 +78,12 @@ impl Reader {
         &self.header
     }
 
-    /// The version of the log's format.
-    pub fn format(&self) -> u64 {
+    /// Whether today's steps may be added to it.
+    pub fn can_be_continued(&self) -> bool {
+        self.format == super::FORMAT_VERSION
+    }
+
+    pub(super) fn format(&self) -> u64 {
         self.format
     }
 

@@ -72,34 +72,4 @@ impl Unseen {
             _ => None,
         }
     }
-
-    /// Format 1 had a sentence where later formats have a code.
-    pub(super) fn from_format_1(note: &str) -> Self {
-        use UnseenKind::*;
-        let about = |code, subject: &str| Self { code, subject: Some(subject.into()) };
-        Self::from(match note {
-            "activations inside torch.compile, and their gradients" => CompiledActivations,
-            "tensors whose storage was freed" => FreedStorage,
-            "forward passes and their gradients, in steps without a call of backward()" => {
-                StepWithoutBackward
-            }
-            "inputs and activations, in steps that call no nn.Module outside torch.compile" => {
-                StepWithoutModule
-            }
-            "backward passes after the last optimizer step" => BackwardAfterLastStep,
-            "the step that this run resumed from: its optimizer keeps no count, so pass --first-step" => {
-                UnknownResumeStep
-            }
-            "the steps inside a samerun.record() block" => NestedRecording,
-            "steps that a resumed process repeated with other bits: the log holds the first take" => {
-                RepeatedWithOtherBits
-            }
-            _ => {
-                return match note.strip_prefix("tensors of the type ") {
-                    Some(subclass) => about(TensorSubclass, subclass),
-                    None => about(Note, note),
-                };
-            }
-        })
-    }
 }

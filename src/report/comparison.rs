@@ -105,10 +105,10 @@ fn headline(comparison: &Comparison) -> Option<String> {
 fn course(comparison: &Comparison) -> Option<String> {
     let compared = steps(comparison.steps_compared);
     match (&comparison.drift, comparison.outcome.verdict()?) {
-        (Some(drift), verdict @ (Verdict::Rounding | Verdict::WithinTolerance)) => Some(format!(
+        (Some(drift), Verdict::Rounding | Verdict::WithinTolerance) => Some(format!(
             "Over {compared} the runs drifted up to a relative L2 of {:.2}{}.",
             Number(drift.largest),
-            if verdict == Verdict::Rounding { ", with no jump" } else { "" }
+            if drift.too_large_from.is_some() { ", and then further" } else { "" }
         )),
         (Some(drift), _) => Some(format!(
             "Smaller differences began at {}: {}",
@@ -126,21 +126,25 @@ fn course(comparison: &Comparison) -> Option<String> {
 /// What it is worth that no fault was found.
 fn worth(comparison: &Comparison) -> Option<String> {
     let drift = comparison.drift.as_ref().filter(|_| comparison.outcome.is(Verdict::Rounding))?;
-    let Sensitivity { best, worst, worst_step } = drift.sensitivity?;
-    let noise =
-        if drift.is_calibrated { "By the calibrated noise" } else { "By the noise that the runs have shown" };
-    let [best, worst] = [best, worst].map(wording::percent);
-    Some(match drift.too_large_from {
-        Some(step) => format!(
-            "{noise}, nine in ten gradients would each have been seen if {best} too large at best, and from step {step} on not even if doubled."
-        ),
-        None if best == worst => {
-            format!("{noise}, nine in ten gradients would each have been seen if {worst} too large.")
-        }
-        None => format!(
-            "{noise}, nine in ten gradients would each have been seen if {best} too large at best, and {worst} at worst (step {worst_step})."
-        ),
-    })
+    let Sensitivity { gradient, other, has_only_norms, .. } = drift.sensitivity?;
+    let size = match [gradient, other].map(|limit| wording::percent(rounded_up(limit))) {
+        [_, any] if gradient == 0.0 => format!("a tensor by up to {any}"),
+        [any, _] if gradient >= other => format!("a tensor by up to {any}"),
+        [gradient, other] => format!("a gradient by up to {gradient} or another tensor by up to {other}"),
+    };
+    let unseen = if has_only_norms {
+        ", or by more if it keeps a small tensor's norm and lasts only between check steps"
+    } else {
+        ""
+    };
+    let steps = drift.too_large_from.map(|step| format!(" before step {step}")).unwrap_or_default();
+    Some(format!("A fault could have hidden{steps} if it changes {size}{unseen}."))
+}
+
+/// To two digits. A pass must not claim more than it has shown.
+fn rounded_up(limit: f64) -> f64 {
+    let unit = 10f64.powf(limit.log10().floor() - 1.0);
+    (limit / unit - 1e-9).ceil() * unit
 }
 
 fn identical([first, last]: [u64; 2]) -> String {

@@ -17,6 +17,8 @@ pub enum Purpose {
     AcceptRounding,
     Seed,
     FixDropout,
+    Widen,
+    RecordAnew,
     NameTheTensor,
     RecordInFull,
     CompareInFull,
@@ -42,6 +44,8 @@ impl Report {
             Purpose::FixDropout => {
                 "if only dropout's masks differ, make a reference without them, and check against that"
             }
+            Purpose::Widen => "make a reference in float64, and check against that",
+            Purpose::RecordAnew => "record the reference anew, with the code that it was made of",
             Purpose::NameTheTensor => "make a reference that can name the tensor, and check against that",
             Purpose::RecordInFull => {
                 "record the suspect steps in full where the reference was made, and check against that"

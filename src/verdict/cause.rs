@@ -78,18 +78,21 @@ pub enum Cause {
     LateOnset {
         identical_steps: u64,
     },
-    /// The norm is `factor` times the reference's, where a relative `noise` was expected.
+    /// The norm is `factor` times the reference's, and may differ by a relative `limit`.
     OtherNorm {
         factor: f64,
-        noise: f64,
+        limit: f64,
     },
     /// Between backward and the optimizer, one gradient got this factor beyond that of the others.
     ScaledAfterBackward(f64),
     /// On this side a weight stands still.
     Standstill(Side),
-    /// A weight's norm grows by this share more than the reference's in a step.
-    OtherGrowth(f64),
+    /// A weight's norm has suddenly grown otherwise than the reference's.
     OtherUpdate,
+    /// The run has computed in a coarser dtype than the reference.
+    LowerPrecision,
+    /// It is beyond the limits of rounding, which may yet have caused it.
+    Undecided,
     OtherFrozenWeight,
     /// A model that no gradient reaches differs.
     OtherCompanion,
@@ -276,8 +279,9 @@ impl Cause {
             | Self::OtherNorm { .. }
             | Self::ScaledAfterBackward(_)
             | Self::Standstill(_)
-            | Self::OtherGrowth(_)
             | Self::OtherUpdate
+            | Self::LowerPrecision
+            | Self::Undecided
             | Self::OtherFrozenWeight
             | Self::OtherCompanion
             | Self::AfterLastStep

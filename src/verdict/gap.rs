@@ -1,6 +1,6 @@
 //! What was not examined, and whether a run can pass without it.
 
-use super::{Names, Spans, StepRange};
+use super::{Location, Names, Spans, StepRange};
 use crate::checkpoint;
 use crate::log::{Sampling, Unseen, import};
 
@@ -26,13 +26,11 @@ impl Side {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Item {
     Tensor,
-    /// A fused kernel has none, and to allow rounding is to allow another kernel.
-    AttentionMap,
     /// The other side's graph hides it, and to allow rounding is to allow a compiler.
     Compiled,
     /// Another layout or other code has no use for it, or bounds its modules otherwise.
     OfOtherCode,
-    /// An output inside a widened model. What follows it decides.
+    /// An output inside the model, where other kernels are allowed. What follows it decides.
     InnerOutput,
     /// The ranks hold terms of it, which are not yet summed.
     Term,
@@ -81,9 +79,15 @@ pub enum Gap {
         step: u64,
         tensor: String,
     },
-    /// From this step on, drift could hide even a doubled gradient, and the user has not allowed that.
+    /// This is neither within the limits of rounding nor clearly a fault, so no later step is verified either.
     Unverified {
-        from_step: u64,
+        first: Box<Location>,
+        is_allowed: bool,
+    },
+    /// The reference's older recorder has seen this otherwise than today's, or has kept too little of it.
+    OlderRecorder {
+        step: u64,
+        tensor: Option<String>,
     },
     /// Widened runs have moved apart steadily, and this tensor is the first over the limit.
     Chaotic {
@@ -170,29 +174,22 @@ pub enum Gap {
     UnreadInCheckpoint(checkpoint::Unread),
     /// These are each side's microbatches per step.
     Microbatches([u32; 2]),
-    /// The run ends with values that the reference's version did not record.
-    NewerThanReference {
-        step: u64,
-    },
-    /// The run has kinds of tensors that the reference's version did not record.
-    NewerKinds,
+    /// These have passed only when they were measured against the weights of their layer.
+    AgainstLayer(Names),
+    /// The sides' loss scales were divided out.
+    LossScale,
     /// Across layouts, each rank has its own inputs, activations and losses.
     PassesOfRanks,
     /// It is not known of every step that both sides had the same samples.
     Samples,
     /// These were compared by what needs no index.
     OnlyNorms(Names),
-    /// These outputs inside a widened model have other shapes on the two sides. What follows them decides.
+    /// These outputs inside the model have other shapes on the two sides. What follows them decides.
     Reshaped(Names),
     /// These differ between the ranks, as they may, and the first rank's were compared.
     UnlikeOnRanks(Names),
     /// Only this side's script ran to its end.
     FinalStateOnlyIn(Side),
-    /// The reference's version kept no tensor's norm between check steps.
-    NoNorms,
-    DriftTooLarge {
-        from_step: u64,
-    },
     /// The user named the log of this rank, and not that of rank 0, which stands for all.
     OtherRanks(u32),
     /// A check of number formats reads one rank's log.
@@ -241,8 +238,7 @@ impl Gap {
             Self::OnlyIn { side, item, .. } => match item {
                 Item::Tensor | Item::Metric | Item::Node => *side == Side::Reference,
                 Item::Loss => true,
-                Item::AttentionMap
-                | Item::Compiled
+                Item::Compiled
                 | Item::OfOtherCode
                 | Item::InnerOutput
                 | Item::Term
@@ -251,7 +247,7 @@ impl Gap {
                 | Item::MetadataOfOtherFormat => false,
             },
             Self::OnNode { gap, .. } => gap.withholds_pass(),
-            Self::Chaotic { is_allowed, .. } => !is_allowed,
+            Self::Unverified { is_allowed, .. } | Self::Chaotic { is_allowed, .. } => !is_allowed,
             Self::NothingExamined
             | Self::BothNotANumber { .. }
             | Self::NoCommonStep(_)
@@ -261,7 +257,7 @@ impl Gap {
             | Self::OnlyInitialState
             | Self::SplitWithoutGradients(_)
             | Self::Unsized { .. }
-            | Self::Unverified { .. }
+            | Self::OlderRecorder { .. }
             | Self::NonFiniteOnlyIn { .. }
             | Self::AmbiguousRows { .. }
             | Self::NoCommonMetric { .. }
@@ -286,16 +282,14 @@ impl Gap {
             | Self::UnreadInLog(_)
             | Self::UnreadInCheckpoint(_)
             | Self::Microbatches(_)
-            | Self::NewerThanReference { .. }
-            | Self::NewerKinds
+            | Self::AgainstLayer(_)
+            | Self::LossScale
             | Self::PassesOfRanks
             | Self::Samples
             | Self::OnlyNorms(_)
             | Self::Reshaped(_)
             | Self::UnlikeOnRanks(_)
             | Self::FinalStateOnlyIn(_)
-            | Self::NoNorms
-            | Self::DriftTooLarge { .. }
             | Self::OtherRanks(_)
             | Self::OtherRanksOfRange(_)
             | Self::RanksElsewhere { .. }

@@ -106,6 +106,8 @@ pub struct ValueChange {
 pub enum Size {
     Unknown,
     Relative(f64),
+    /// Only the norm is known, which has changed by this share.
+    OfNorm(f64),
     /// The change is too small for a sketch of this resolution.
     BelowResolution(f64),
     /// The run has nothing but zeros.

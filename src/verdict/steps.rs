@@ -41,6 +41,11 @@ pub struct Names {
 }
 
 impl Names {
+    /// The gap that lists them, unless there are none.
+    pub fn into_gap(self, gap: fn(Self) -> super::Gap) -> Option<super::Gap> {
+        (!self.first.is_empty()).then(|| gap(self))
+    }
+
     pub fn add(&mut self, name: &str) {
         if self.first.iter().any(|known| known == name) {
             return;

@@ -95,7 +95,7 @@ fn of_own(path: &Path, mut log: Reader, options: &Options) -> Ballot {
         .into_iter()
         .find_map(|settings| settings.get("device")?.as_str());
     let voter = Voter::new(path, header.host.clone(), device.map(String::from));
-    let config = header.config_without_secrets();
+    let config = &header.config;
     let config = config.iter().filter(|(name, _)| !is_inert_config(name));
     let mut setup: Settings =
         config.chain(&header.environment).map(|(name, value)| (name.clone(), value.clone())).collect();

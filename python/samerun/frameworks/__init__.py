@@ -7,7 +7,6 @@ import traceback
 
 from torch import Tensor, nn
 
-from .. import _format_1
 from .._parts import Box
 from ._framework import Framework
 from .checkpointing import Checkpointing
@@ -23,11 +22,11 @@ _WRAPPERS = frozenset(name for framework in _ALL for name in framework.wrappers)
 
 
 def in_use() -> list[Framework]:
-    return [] if _format_1.is_imitated else [each for each in _ALL if each.module in sys.modules]
+    return [each for each in _ALL if each.module in sys.modules]
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    return not _format_1.is_imitated and any(kind.__name__ in _WRAPPERS for kind in type(module).__mro__)
+    return any(kind.__name__ in _WRAPPERS for kind in type(module).__mro__)
 
 
 def has_boxes() -> bool:

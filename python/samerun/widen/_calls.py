@@ -27,7 +27,8 @@ def plainly() -> Iterator[None]:
 
 
 def asked_dtype(args: Sequence[object], kwargs: dict[str, object]) -> torch.dtype | None:
-    return next(filter(is_float, (*args, *kwargs.values())), None)
+    values = (torch.float64 if each is float else each for each in (*args, *kwargs.values()))
+    return next(filter(is_float, values), None)
 
 
 class Calls:

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction, TensorBase
+from torch._C import TensorBase
 
 from ._calls import Calls, Function, asked_dtype, plainly
-from ._dtypes import storage_of
 
 _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
 LEGACY_TYPES = {
@@ -32,27 +31,33 @@ class Casts:
         tensor: Any = TensorBase
         self.handlers: dict[Function, Function] = {
             tensor.dtype.__get__: lambda _, tensor: calls.nominal(tensor),
-            tensor.grad.__get__: self._gradient,
             tensor.to: lambda _, *args, **kwargs: self.to(*args, **kwargs),
             tensor.type: self._type,
             tensor.type_as: lambda _, tensor, other: self.to(tensor, other),
             torch.result_type: self._result_type,
             torch.promote_types: lambda function, *dtypes: function(*dtypes),
+            torch._C._nn._parse_to: self._parse_to,
             **{getattr(tensor, name): self._cast for name in _CASTS},
         }
-        if hasattr(tensor, "grad_dtype"):
-            self.handlers[tensor.grad_dtype.__get__] = self._gradient_dtype
-            self.handlers[tensor.grad_dtype.__set__] = self._set_gradient_dtype
 
     def to(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-        if args and isinstance(args[0], Tensor):
-            args = (args[0].device, self._calls.nominal(args[0]), *args[1:])
+        args = self._spelt_out(args, kwargs)
         result: Tensor = self._calls.call(TensorBase.to, tensor, *args, **kwargs)
         asked = asked_dtype(args, kwargs)
         if result is tensor and asked not in (None, self._calls.nominal(tensor)):
             # Master weights would else share the memory of their parameters.
             result = self._calls.call(TensorBase.to, tensor, asked, copy=True)
         return result
+
+    def _parse_to(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """`Module.to` asks torch what its arguments mean, and then casts each weight."""
+        return function(*self._spelt_out(args, kwargs), **kwargs)
+
+    def _spelt_out(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """A tensor among the arguments of `to` stands for its device and its nominal dtype."""
+        args = (kwargs.pop("tensor"),) if "tensor" in kwargs else args
+        is_tensor = args and isinstance(args[0], Tensor)
+        return (args[0].device, self._calls.nominal(args[0]), *args[1:]) if is_tensor else args
 
     def _cast(self, function: Function, tensor: Tensor, **kwargs: Any) -> Tensor:
         return self.to(tensor, _CASTS[function.__name__], **kwargs)
@@ -74,23 +79,3 @@ class Casts:
 
         with plainly():
             return function(*map(as_real, operands))
-
-    def _gradient(self, function: Function, tensor: Tensor) -> Tensor | None:
-        gradient: Tensor | None = function(tensor)
-        if gradient is not None:
-            with DisableTorchFunction():
-                self._calls.dtypes.mark(gradient, self._nominal_of_gradient(tensor), overwrites=True)
-        return gradient
-
-    def _nominal_of_gradient(self, tensor: Tensor) -> torch.dtype:
-        with DisableTorchFunction():
-            return getattr(storage_of(tensor), "nominal_of_gradient", None) or self._calls.nominal(tensor)
-
-    def _gradient_dtype(self, function: Function, tensor: Tensor) -> torch.dtype | None:
-        return None if function(tensor) is None else self._nominal_of_gradient(tensor)
-
-    def _set_gradient_dtype(self, function: Function, tensor: Tensor, dtype: torch.dtype | None) -> None:
-        function(tensor, self._calls.dtypes.widened(dtype))
-        with DisableTorchFunction():
-            if (storage := storage_of(tensor)) is not None:
-                storage.nominal_of_gradient = dtype

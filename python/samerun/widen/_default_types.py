@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -41,11 +42,13 @@ def _stand_in_for_legacy_types(patches: Patches, calls: Calls) -> None:
         dtype: torch.dtype
         is_cuda: bool
 
-        def __call__(cls, *args: Any, device: Any = None) -> Tensor:
+        def __call__(cls, *args: Any, size: Any = None, device: Any = None) -> Tensor:
             device = device or ("cuda" if cls.is_cuda else "cpu")
-            if len(args) == 1 and not isinstance(args[0], int | torch.Size):
+            args = args if size is None else (torch.Size(size),)
+            if len(args) == 1 and not isinstance(args[0], Integral | torch.Size):
                 return torch.as_tensor(args[0], dtype=cls.dtype, device=device)
-            return torch.empty(args[0] if len(args) == 1 else args or 0, dtype=cls.dtype, device=device)
+            shape = args[0] if args and isinstance(args[0], torch.Size) else args or (0,)
+            return torch.empty(shape, dtype=cls.dtype, device=device)
 
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, Tensor) and (calls.nominal(value), value.is_cuda) == (

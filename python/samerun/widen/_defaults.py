@@ -24,6 +24,7 @@ class Defaults:
             ),
         }
         self.handlers[F.scaled_dot_product_attention] = self._attend
+        self.handlers[F.multi_head_attention_forward] = self._attend
 
     def _rms_norm(
         self, function: Function, input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None
@@ -49,7 +50,8 @@ class Defaults:
         """The script may have allowed only kernels that take no float64. A CPU's fused one takes it."""
         key = args[1] if len(args) > 1 else kwargs["key"]
         # With one key, the fused kernel leaves rounding where the gradient of the queries is zero.
-        may_fuse = key.is_cpu and not key.is_nested and key.shape[-2] > 1
+        is_plain = function is F.scaled_dot_product_attention and key.is_cpu and not key.is_nested
+        may_fuse = is_plain and key.shape[-2] > 1
         with sdpa_kernel([SDPBackend.MATH, *([SDPBackend.FLASH_ATTENTION] if may_fuse else [])]):
             return self._calls.call(function, *args, **kwargs)
 

@@ -14,11 +14,12 @@ from ._kernels import Operator, run_narrow
 
 # torch turns uniform numbers into normal ones in blocks of this many, on a CPU.
 _BLOCK = 16
-# Their results are whole numbers, or follow from the generator and plain numbers alone.
+# What they return is data to the script, as the real run draws it.
 _IN_FLOAT32 = (
     *("bernoulli", "multinomial", "poisson", "binomial", "random_", "geometric_"),
-    *("exponential_", "cauchy_", "log_normal_"),
+    *("exponential_", "cauchy_", "log_normal_", "_standard_gamma", "_sample_dirichlet"),
 )
+_OF_CHANNELS = ("dropout1d", "dropout2d", "dropout3d", "feature_dropout", "feature_alpha_dropout")
 _FACTORIES = {
     "rand": (torch.ops.aten.empty.memory_format, "uniform_"),
     "randn": (torch.ops.aten.empty.memory_format, "normal_"),
@@ -87,7 +88,8 @@ class Draws:
         """Dropout, attention and recurrent layers draw their masks this way, and then divide by `keep`."""
         if self._fixes_dropout and self._dtypes.call.name != "bernoulli_" and isinstance(keep, float):
             self._note_fixed()
-            return tensor.fill_(keep * keep)
+            drops_channels = self._dtypes.call.name in _OF_CHANNELS
+            return tensor.fill_(keep * _fixed_factor(keep, drops_channels))
         return self._in_float32(operator, tensor, keep, **kwargs)
 
     def _fused_dropout(
@@ -98,12 +100,17 @@ class Draws:
             return operator(tensor, rate, is_training)
         if self._fixes_dropout:
             self._note_fixed()
-            return tensor * (1 - rate), torch.ones_like(tensor, dtype=torch.bool)
+            return tensor * _fixed_factor(1 - rate), torch.ones_like(tensor, dtype=torch.bool)
         _, mask = operator(tensor.to(self._nominal(tensor)), rate, is_training)
         return tensor * mask / (1 - rate), mask
 
     def _fused_dropout_backward(self, _: Operator, gradient: Tensor, mask: Tensor, scale: float) -> Tensor:
-        return gradient * mask * (1 / scale if self._fixes_dropout and scale else scale)
+        return gradient * mask * (_fixed_factor(1 / scale) if self._fixes_dropout and scale else scale)
+
+
+def _fixed_factor(keep: float, drops_channels: bool = False) -> float:
+    """It tells the rates and the kinds of dropout apart, and no script multiplies by it for other reasons."""
+    return math.pow(keep, 1.25 if drops_channels else 0.75)
 
 
 def _normal_on_any_cpu(real: Tensor, generator: torch.Generator) -> Tensor:

@@ -20,6 +20,11 @@ _HANDLE_BYTES = (
     *("torch._prims", "torch._refs", "torch._meta_registrations", "torch.distributed.tensor"),
     *("torch.distributed.checkpoint", "torch.distributed._functional_collectives"),
 )
+# These take an address to tell tensors apart. Any other code may hand it to a kernel.
+_COMPARE_ADDRESSES = (
+    *("torch.", "transformers.", "accelerate.", "peft.", "huggingface_hub."),
+    *("lightning", "pytorch_lightning.", "deepspeed.", "megatron.", "torchtitan."),
+)
 
 
 class Functions(TorchFunctionMode):
@@ -45,8 +50,9 @@ class Functions(TorchFunctionMode):
                 return self._calls.call_for_bytes(function, *args, **kwargs)
             self._calls.adopt((*args, *kwargs.values()))
             # FSDP sends tensors of mixed dtypes as bytes, and those must be the wide ones.
-            is_transport = caller.startswith("torch.") and function in (TensorBase.view, TensorBase.data_ptr)
-            handle = None if is_transport else self._handlers.get(function)
+            is_transport = function is TensorBase.view and caller.startswith("torch.")
+            is_identity = function is TensorBase.data_ptr and caller.startswith(_COMPARE_ADDRESSES)
+            handle = None if is_transport or is_identity else self._handlers.get(function)
             return (handle or self._calls.call)(function, *args, **kwargs)
         except Exception as error:
             _blame.note_operator(error, getattr(function, "__name__", ""))

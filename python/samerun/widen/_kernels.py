@@ -59,6 +59,15 @@ def run_narrow(
     return tree_map_only(Tensor, widen, result)
 
 
+def run_in_parts(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    """An operator that takes functions, as `flex_attention` does, has a form that is made of plain ones."""
+    if operator.name() == "cond":
+        # That form of it refuses to run under a mode.
+        condition, if_true, if_false, operands = args
+        return (if_true if condition else if_false)(*operands)
+    return operator.py_kernels[torch.DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
+
+
 def _fused_step(operator: Operator, *args: Any, **kwargs: Any) -> Any:
     """A scale or a rate in a tensor need not fit into float32, so those are applied here."""
     given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs

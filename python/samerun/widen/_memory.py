@@ -112,6 +112,13 @@ class Memory:
         self._mirrored.add(storage)
 
 
+def mirror_of(tensor: Tensor) -> Tensor | None:
+    """The tensor as it is in the array or the buffer that it was made from."""
+    if _spans(tensor) is None or (mirror := storage_of(tensor).mirror).lent_to is not None:
+        return None
+    return _view_like(tensor, mirror.storage(), mirror.dtype)
+
+
 def _flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 

@@ -20,11 +20,11 @@ from ._memory import Memory
 # Their operators only move data, and one that has failed must not be tried again.
 _TRANSPORT = ("c10d", "_c10d_functional", "_dtensor", "fsdp", "profiler")
 _TORCHS_OWN = ("aten", "prims", *_TRANSPORT)
-# They take float64, and would then draw other numbers than the real run.
-_DRAWN_NARROW = ("_standard_gamma", "_sample_dirichlet")
 
 
 class Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, dtypes: Dtypes, memory: Memory, draws: Draws, note_narrow: NoteNarrow) -> None:
         super().__init__()
         self._dtypes, self._memory, self._note_narrow = dtypes, memory, note_narrow
@@ -42,6 +42,9 @@ class Operators(TorchDispatchMode):
             # The wrapper then calls the operator on its plain tensors, which comes here again.
             return NotImplemented
         kwargs = kwargs or {}
+        if isinstance(operator, torch._ops.HigherOrderOperator):
+            with self:
+                return _kernels.run_in_parts(operator, *args, **kwargs)
         with torch._C.DisableTorchFunction():
             if operator is torch.ops.aten.lift_fresh.default and self._has_skipped_conversion(args[0]):
                 return args[0].clone()
@@ -88,8 +91,6 @@ class Operators(TorchDispatchMode):
             return operator(*args, **kwargs)
         if operator.namespace not in _TORCHS_OWN:
             return self._run_custom(operator, tensors, args, kwargs)
-        if name in _DRAWN_NARROW and self._dtypes.nominal(tensors[0]) is not self._dtypes.wide:
-            raise NotImplementedError
         if form := self._forms.get(name):
             return form(operator, *args, **kwargs)
         result = operator(*args, **kwargs)

@@ -13,13 +13,14 @@ from .. import _source
 from ._calls import Calls, Function, asked_dtype, plainly
 from ._casts import Casts
 from ._dtypes import NoteNarrow, is_wrapper
+from ._memory import mirror_of
 
 _COMPUTING = ("forward", "backward", "step")
 _BYTES = "a view of a float's bytes"
 
 
 def _computing_frame() -> FrameType | None:
-    """Elsewhere, an array or an address is taken for logging, for loading, or to tell tensors apart."""
+    """Elsewhere, an array is taken for logging, or is data."""
     return next((frame for frame in _source.frames() if frame.f_code.co_name in _COMPUTING), None)
 
 
@@ -69,10 +70,14 @@ class Outside:
             self._memory.before_reading(tensor)
         return function(tensor, *args, **kwargs)
 
-    def _to_array(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def _to_array(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if frame := _computing_frame():
             self._gave_array = id(frame), frame.f_code
-        return self._to_numbers(function, *args, **kwargs)
+        with plainly():
+            # What is written to the array must reach everything that shares the tensor's memory.
+            if (mirror := mirror_of(tensor)) is not None:
+                return function(mirror, *args, **kwargs)
+        return function(tensor, *args, **kwargs)
 
     def _view(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         asked = kwargs.get("dtype", args[0] if args else None)
@@ -95,7 +100,6 @@ class Outside:
     def _address(self, function: Function, tensor: Tensor) -> Any:
         """A kernel that is given an address reads it as the nominal dtype, as in the real run."""
         with plainly():
-            is_widened = self._dtypes.nominal(tensor) is not tensor.dtype and not is_wrapper(type(tensor))
-            if is_widened and _computing_frame():
+            if self._dtypes.nominal(tensor) is not tensor.dtype and not is_wrapper(type(tensor)):
                 tensor = self._memory.lend(tensor, "a kernel outside torch")
             return function(tensor)

@@ -21,6 +21,7 @@ from ._defaults import Defaults
 from ._draws import Draws
 from ._dtypes import Dtypes, storage_of
 from ._functions import Functions
+from ._gradients import Gradients
 from ._memory import Memory
 from ._operators import Operators
 from ._outside import Outside
@@ -38,7 +39,8 @@ class Widening(Patches):
         calls = Calls(dtypes, self._memory)
         casts = Casts(calls)
         self._outside = Outside(calls, casts, self._note_narrow)
-        self._functions = Functions(calls, casts.handlers | self._outside.handlers | Defaults(calls).handlers)
+        handlers = casts.handlers | self._outside.handlers | Defaults(calls).handlers
+        self._functions = Functions(calls, handlers | Gradients(calls, self).handlers)
         self._operators = Operators(dtypes, self._memory, draws, self._note_narrow)
         if is_temporary:
             self._memory.originals = []

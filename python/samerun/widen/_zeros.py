@@ -46,6 +46,11 @@ def _of_reduction(operator: Operator, args: Any, kwargs: Any, result: Tensor) ->
         _clear(result, operator(args[0].abs(), *args[1:], **kwargs))
 
 
+def _of_vector_product(operator: Operator, args: Any, kwargs: Any, result: Tensor) -> None:
+    if result.dtype is torch.float64 and not kwargs and args[0].layout is torch.strided:
+        _clear(result, operator(args[0].abs(), args[1].abs()))
+
+
 def _of_channel_bias(gradient_at: int) -> Callable[..., None]:
     def clear(_: Operator, args: Any, __: Any, result: tuple[Tensor | None, ...]) -> None:
         if result[2] is not None and result[2].numel() > 0:
@@ -53,6 +58,12 @@ def _of_channel_bias(gradient_at: int) -> Callable[..., None]:
             _clear(result[2], torch.linalg.vector_norm(gradient, 1, [0, *range(2, gradient.dim())]))
 
     return clear
+
+
+def _of_embedding(operator: Operator, args: Any, kwargs: Any, result: Tensor) -> None:
+    """Only a table with few rows can cancel in a whole row, and a vocabulary is costly to sum twice."""
+    if len(result) <= args[1].numel():
+        _of_reduction(operator, args, kwargs, result)
 
 
 def _of_layer_norm(_: Operator, args: Any, __: Any, result: tuple[Tensor | None, ...]) -> None:
@@ -83,6 +94,9 @@ def _some_rows(matrix: Tensor) -> Tensor:
 SUMS: dict[str, Callable[[Operator, Any, Any, Any], None]] = {
     "sum": _of_reduction,
     "mean": _of_reduction,
+    "embedding_dense_backward": _of_embedding,
+    "dot": _of_vector_product,
+    "mv": _of_vector_product,
     "mm": _of_product,
     "convolution_backward": _of_channel_bias(0),
     "native_batch_norm_backward": _of_channel_bias(0),

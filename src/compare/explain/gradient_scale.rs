@@ -1,10 +1,7 @@
 //! Finds one factor between all gradients of two steps. Norms are exact, so the factor is too.
 
-use std::collections::HashMap;
-
-use super::Judged;
-use crate::compare::differences::Measure;
-use crate::compare::limits::rounding_limit;
+use crate::compare::evidence::{Measure, PairedStep};
+use crate::compare::judge::rounding_limit;
 use crate::log::{Role, Step};
 use crate::verdict::{Cause, Detail, Finding, Lost, Scope, Size};
 
@@ -14,15 +11,20 @@ const SHARE_OF_GRADIENTS: f64 = 0.05;
 /// A gradient below this share of all may be nothing but noise.
 const FLOOR: f64 = 1e-3;
 
-pub fn explain(Finding { location, cause }: &mut Finding, judged: &Judged, drift: f64) -> Option<()> {
+pub fn explain(
+    Finding { location, cause }: &mut Finding,
+    step: &PairedStep,
+    epsilon: Option<f64>,
+    drift: f64,
+) -> Option<()> {
     let Detail::Values(change) = &mut location.detail else { return None };
-    let limit = rounding_limit(judged.epsilon.unwrap_or(f32::EPSILON.into()), drift).min(SHARE_OF_GRADIENTS);
+    let limit = rounding_limit(epsilon.unwrap_or(f32::EPSILON.into()), drift).min(SHARE_OF_GRADIENTS);
     let role = match change.role {
         Role::Loss | Role::ActivationGradient | Role::Gradient => Role::Gradient,
         Role::ReceivedGradient => Role::ReceivedGradient,
         _ => return None,
     };
-    let (factor, residual) = fit(judged.steps, &role)?;
+    let (factor, residual) = fit(step, &role)?;
     let gap = (factor - 1.0).abs();
     if residual > limit || residual >= SHARE_OF_CHANGE * gap / factor.max(1.0) {
         return None;
@@ -33,12 +35,12 @@ pub fn explain(Finding { location, cause }: &mut Finding, judged: &Judged, drift
     {
         return None;
     }
-    let in_backward = fit(judged.steps, &Role::Gradient).map(|(factor, _)| factor);
+    let in_backward = fit(step, &Role::Gradient).map(|(factor, _)| factor);
     let is_after_backward = role == Role::ReceivedGradient
         && in_backward.is_some_and(|own| (own - 1.0).abs() < SHARE_OF_CHANGE * gap);
-    let scales = judged.steps.map(Step::loss_scale);
+    let scales = step.steps().map(Step::loss_scale);
     let is_of_scaler = (scales[1] / scales[0] - factor).abs() < SHARE_OF_CHANGE * gap;
-    let restored = judged.steps[1].context.restored.as_ref().filter(|restored| restored.number > 0);
+    let restored = step.steps()[1].context.restored.as_ref().filter(|restored| restored.number > 0);
     *cause = match (is_of_scaler && role == Role::Gradient, restored) {
         (true, Some(restored)) => Cause::Restore { from: restored.number, lost: Lost::LossScale(scales) },
         (true, None) => Cause::OtherLossScale(scales),
@@ -52,22 +54,18 @@ pub fn explain(Finding { location, cause }: &mut Finding, judged: &Judged, drift
 }
 
 /// The factor between the two sides' tensors of this role, and the largest relative difference that it leaves.
-fn fit(steps: [&Step; 2], role: &Role) -> Option<(f64, f64)> {
-    let roles = [steps[0].find_last_role(role)?, steps[1].find_last_role(role)?];
-    let [old, new] = [0, 1].map(|side| {
-        let step = steps[side];
-        let named = |&slot: &usize| Some((&step.layout.slots[slot].name, f64::from(step.norm(slot)?)));
-        step.layout.roles[roles[side]].iter().map(named).collect::<Option<HashMap<_, _>>>()
-    });
-    let (old, new) = old.zip(new).filter(|(old, new)| old.len() == new.len())?;
-    let [reference, run] = [0, 1].map(|side| &steps[side].roles[roles[side]].fingerprint);
-    let factor = Some(run.norm() / reference.norm()).filter(|factor| factor.is_finite())?;
+fn fit(step: &PairedStep, role: &Role) -> Option<(f64, f64)> {
+    let last = step.pairs().filter(|pair| pair.slot().role == *role).last()?;
+    let pairs = || {
+        step.pairs()
+            .filter(|pair| (&pair.slot().role, pair.slot().microbatch) == (role, last.slot().microbatch))
+    };
+    let norms = pairs().map(|pair| pair.norms()).collect::<Option<Vec<_>>>()?;
+    let [reference, run] = [0, 1].map(|side| norms.iter().map(|norms| norms[side]).fold(0.0, libm::hypot));
+    let factor = Some(run / reference).filter(|factor| factor.is_finite())?;
     if factor == 0.0 {
         return Some((0.0, 0.0));
     }
-    let mut residual = Measure::new(reference, run, 0).turn();
-    for (name, norm) in old {
-        residual = residual.max((new.get(name)? / factor - norm).abs() / norm.max(FLOOR * reference.norm()));
-    }
-    Some((factor, residual))
+    let residuals = norms.iter().map(|[old, new]| (new / factor - old).abs() / old.max(FLOOR * reference));
+    Some((factor, residuals.fold(last.role.measure.as_ref().map_or(0.0, Measure::turn), f64::max)))
 }

@@ -1,13 +1,19 @@
-//! Finds causes that take more than the tensor which differs: other steps, or all gradients together.
+//! Finds causes that take more than the tensor which differs: other steps, other ranks, or all gradients together.
 //!
 //! It says why a run differs, and never whether it does.
 
 mod generators;
 mod gradient_scale;
+mod layouts;
+pub mod plain;
 mod resume;
 mod start;
+mod totals;
+mod widened;
 
-use super::judge::Judge;
+use super::evidence::PairedStep;
+use super::judge::Court;
+use super::pair::samples;
 use crate::log::import::names;
 use crate::log::{Phase, Step};
 use crate::verdict::{Cause, CauseKind, Concern, Detail, Finding, Lost, Warnings};
@@ -23,16 +29,9 @@ pub struct Explainer {
     start: Option<Start>,
     /// The cause of a later difference in the learning rate, if a resume has lost the schedule.
     lost_schedule: Option<Cause>,
-}
-
-/// What a comparison has made of one step.
-pub struct Judged<'a> {
-    pub steps: [&'a Step; 2],
-    pub differs: bool,
-    /// Whether even rounding fails the run.
-    pub is_strict: bool,
-    /// The ε of the coarsest type that the step computed in.
-    pub epsilon: Option<f64>,
+    had_other_samples: bool,
+    /// Whether other masks of dropout could be all that differs between two widened runs.
+    pub may_be_other_masks: bool,
 }
 
 impl Explainer {
@@ -52,26 +51,31 @@ impl Explainer {
         }
     }
 
-    /// Takes a step that `judge`, which had found no divergence before, has just judged.
-    pub fn explain(&mut self, judge: &mut Judge, judged: &Judged, warnings: &mut Warnings) {
-        let [reference, run] = judged.steps;
+    /// Takes a step on which the `court`, which had found no fault before, has just ruled. Returns why it fails the run.
+    pub fn explain(&mut self, court: &Court, step: &PairedStep, warnings: &mut Warnings) -> Option<Finding> {
+        let steps @ [_, run] = step.steps();
         let restored = run.context.restored.as_deref().filter(|_| run.number > 0);
         if let Some(restored) = restored {
-            let counts = judged.steps.map(|step| step.context.schedule.clone());
+            let counts = steps.map(|step| step.context.schedule.clone());
             if counts[0] != counts[1] && counts.iter().all(|side| !side.is_empty()) {
                 warnings.add(run.number, Concern::OtherSchedule(counts.clone()));
                 self.lost_schedule =
                     Some(Cause::Restore { from: restored.number, lost: Lost::Schedule(counts) });
             }
-            let fails = judge.divergence.is_some() || (judged.differs && judged.is_strict);
-            let seen = judge.divergence.as_ref().map(|finding| &finding.location);
-            if fails && let Some(finding) = self.latest.first_difference(restored, judge.setup.rank, seen) {
-                return judge.divergence = Some(finding);
+            let fails = court.fault().is_some() || (step.differs() && court.is_strict());
+            let seen = court.fault().map(|finding| &finding.location);
+            if fails && let Some(finding) = self.latest.first_difference(restored, step.rank, seen) {
+                return Some(finding);
             }
         }
-        let drift = judge.noise.drift();
-        let Some(finding) = &mut judge.divergence else { return };
-        let is_setting = matches!(finding.location.detail, Detail::Setting(_));
+        let is_across_layouts = court.setup.is_across_layouts && step.number > 0;
+        let Some(mut finding) = court.fault().cloned() else {
+            self.had_other_samples |=
+                is_across_layouts && samples::compare(step.logged).finding(step.number).is_some();
+            return None;
+        };
+        let is_setting = matches!(finding.location.detail, Detail::Setting(_))
+            && finding.location.phase == Some(Phase::Optimizer);
         let lost = match finding.location.phase {
             Some(Phase::State) => Some(Lost::Weights),
             Some(Phase::Data) => Some(Lost::DataPosition),
@@ -83,11 +87,19 @@ impl Explainer {
             finding.cause = cause;
         } else if let Some((restored, lost)) = restored.zip(lost) {
             finding.cause = Cause::Restore { from: restored.number, lost };
-        } else if let Some(cause) = self.generators.cause(finding, [reference, run]) {
+        } else if let Some(cause) = self.generators.cause(&finding, steps).filter(|_| !is_across_layouts) {
             finding.cause = cause;
         } else if finding.cause.kind() == CauseKind::Unknown && finding.location.step == run.number {
-            gradient_scale::explain(finding, judged, drift);
+            gradient_scale::explain(&mut finding, step, court.setup.epsilon, court.drift());
         }
+        if court.setup.is_across_layouts {
+            layouts::explain(&mut finding, step, self.had_other_samples);
+        }
+        if court.is_widened() {
+            let has_masks = court.steps_verified() == 0 && !court.setup.has_fixed_dropout;
+            self.may_be_other_masks = widened::explain(&mut finding, step, has_masks);
+        }
+        Some(finding)
     }
 
     /// Whether more steps of the reference could show where the run's first weights come from.

@@ -108,11 +108,11 @@ fn a_computed_index_may_follow_rounding_but_not_lead_it_and_a_counter_neither() 
             as_integers(step, content);
             rounding_from(1)(step, content);
         });
-        reported(BASE.log(as_integers), run, Options::default()).verdict
+        reported(BASE.log(as_integers), run, allowing_rounding()).verdict
     };
     assert_eq!(
         ["a_second", "z_first", "norm.running_mean"].map(verdict),
-        [Verdict::Rounding, Verdict::Diverged, Verdict::Diverged]
+        [Verdict::Incomplete, Verdict::Diverged, Verdict::Diverged]
     );
 }
 

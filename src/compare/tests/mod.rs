@@ -1,10 +1,10 @@
 pub(crate) mod fixture;
 mod judging;
-mod noise;
 mod noisy_run;
 mod progress;
 mod properties;
 mod ranks;
+mod rounding;
 mod scalars;
 mod wording;
 
@@ -74,10 +74,10 @@ fn one_changed_element_in_another_environment_is_corruption_only_if_large() {
 }
 
 #[test]
-fn what_is_discrete_must_be_exact_however_small_the_difference() {
+fn other_data_and_what_is_discrete_are_faults_beside_rounding() {
     type Change = fn(&mut Content);
     let cases: [(Change, &str, CauseKind); 6] = [
-        (|content| flip(&mut content.values("x")[3], 0), "x", CauseKind::Data),
+        (|content| content.scale("x", 1.001), "x", CauseKind::Data),
         (|content| flip(&mut content.values("torch.cpu")[3], 0), "torch.cpu", CauseKind::Rng),
         (|content| content.lr += 1e-16, "lr", CauseKind::Hyperparameter),
         (|content| content.tensors[3].dtype = Dtype::Int32, "a_second", CauseKind::Unknown),
@@ -154,7 +154,7 @@ fn rounding_does_not_hide_a_later_fault() {
 }
 
 #[test]
-fn a_tensor_that_is_mathematically_zero_does_not_decide() {
+fn a_gradient_that_is_mathematically_zero_raises_no_alarm() {
     let noise = |size: f32| {
         move |step: u64, content: &mut Content| {
             if step > 0 {
@@ -162,8 +162,8 @@ fn a_tensor_that_is_mathematically_zero_does_not_decide() {
             }
         }
     };
-    let findings = reported(BASE.log(noise(1e-8)), THREADED.log(noise(-2e-8)), Options::default());
-    assert_eq!(findings.verdict, Verdict::Rounding);
+    let findings = reported(BASE.log(noise(1e-8)), THREADED.log(noise(-2e-8)), allowing_rounding());
+    assert_no_verdict(&findings, "step 1 is not verified");
 }
 
 #[test]
@@ -273,14 +273,15 @@ fn ignoring_a_tensor_does_not_blind_the_rest_of_its_role() {
 #[test]
 fn drift_from_before_the_range_is_no_fault_but_a_bug_from_before_it_is() {
     let options = || Options { allow_rounding: true, ..within("7..") };
-    let growing = noisy_run::Training { noise: |step| 4e-7 * 1.5f32.powi(step as i32), ..noisy_run::FLOAT32 };
+    let growing =
+        noisy_run::Training { noise: |step| 4e-7 * 1.35f32.powi(step as i32), ..noisy_run::FLOAT32 };
     let found = growing.compare_with(Options { allow_rounding: true, ..within("18..") }, false, |_| {});
     assert_eq!((found.exit_code, found.comparison.steps_compared), (0, 3));
     assert_eq!(THREADED.compare(options(), |_, content| content.drift(1e-3)).verdict, Verdict::Diverged);
 }
 
 #[test]
-fn a_gradient_that_shrinks_by_cancellation_keeps_its_earlier_scale() {
+fn a_gradient_that_shrinks_by_cancellation_raises_no_alarm() {
     let converged = |error: f32| {
         move |step, content: &mut Content| {
             content.drift(if error > 0.0 && step > 0 { 2e-7 } else { 0.0 });
@@ -290,18 +291,18 @@ fn a_gradient_that_shrinks_by_cancellation_keeps_its_earlier_scale() {
         }
     };
     let verdict = |error| {
-        reported(BASE.log(converged(0.0)), THREADED.log(converged(error)), Options::default()).verdict
+        reported(BASE.log(converged(0.0)), THREADED.log(converged(error)), allowing_rounding()).verdict
     };
-    assert_eq!((verdict(2e-7), verdict(1e-4)), (Verdict::Rounding, Verdict::Diverged));
+    assert_eq!((verdict(2e-7), verdict(1e-4)), (Verdict::Incomplete, Verdict::Diverged));
 }
 
 #[test]
-fn a_few_values_that_cancel_do_not_decide() {
+fn a_few_values_that_cancel_raise_no_alarm() {
     let cancelling = |error: f32| {
         at(2, move |content| *content.values("embed.weight.grad") = [1e-3 + error, 1e-3 - error].repeat(10))
     };
     let verdict = |error| {
-        reported(BASE.log(cancelling(0.0)), THREADED.log(cancelling(error)), Options::default()).verdict
+        reported(BASE.log(cancelling(0.0)), THREADED.log(cancelling(error)), allowing_rounding()).verdict
     };
-    assert_eq!((verdict(4e-6), verdict(1e-4)), (Verdict::Rounding, Verdict::Diverged));
+    assert_eq!((verdict(4e-6), verdict(1e-4)), (Verdict::Incomplete, Verdict::Diverged));
 }

@@ -121,7 +121,7 @@ fn each_cause_has_its_own_advice() {
         (without(Phase::Backward, Role::Gradient), "has no gradient"),
         (without(Phase::Optimizer, Role::Parameter), "keep different state"),
         (findings(1, |_| {}, |content| content.drift(2e-7)), "the same program ran"),
-        (findings(1, |_| {}, |content| content.drift(0.5)), "Rounding cannot explain"),
+        (findings(1, |_| {}, |content| content.values(GRADIENT).reverse()), "Rounding cannot explain"),
         (THREADED.compare(Options::default(), doubled), "is 2 times the reference's"),
         (
             reported(BASE.log_with(|_, _| {}, without_norms), THREADED.log(doubled), Options::default()),

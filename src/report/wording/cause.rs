@@ -123,11 +123,11 @@ pub fn cause(found: &Cause) -> String {
             );
         }
         Cause::OtherNorm { factor, .. } if !factor.is_finite() => "The reference's is all zeros, which rounding cannot explain.",
-        Cause::OtherNorm { factor, noise } => {
+        Cause::OtherNorm { factor, limit } => {
             return format!(
-                "The norm is {} the reference's, where rounding moves it by about {}. Look at the code that computes it.",
+                "The norm is {} the reference's, where rounding may move it by {}. Look at the code that computes it.",
                 against(*factor),
-                percent(*noise)
+                percent(*limit)
             );
         }
         Cause::ScaledAfterBackward(factor) => {
@@ -140,17 +140,16 @@ pub fn cause(found: &Cause) -> String {
         Cause::Standstill(still) => {
             return format!("This weight stands still in the {}, and moves in the {}.", side(*still), side(still.other()));
         }
-        Cause::OtherGrowth(share) => {
-            return format!(
-                "In one step this weight's norm changes by {} {} than the reference's, which its gradient does not \
-                 explain. Check its weight decay, and any code that changes it outside the optimizer.",
-                percent(share.abs()),
-                if *share > 0.0 { "more" } else { "less" }
-            );
-        }
         Cause::OtherUpdate => {
-            "This weight has moved otherwise than the reference's, far more so than any other. Look at its update, and at \
-             any code that has changed it since the step before."
+            "This weight has moved otherwise than the reference's. Look at its update and its weight decay, and at any code \
+             that has changed it since the step before."
+        }
+        Cause::LowerPrecision => {
+            "The run computes in a coarser dtype than the reference. If that is meant, record both with --widen to check the \
+             rest, and then make a new reference."
+        }
+        Cause::Undecided => {
+            "This is more than rounding may be, and rounding may yet have caused it. To decide, record both runs with --widen."
         }
         Cause::Rounding { splits, changes } => return rounding(*splits, changes),
         Cause::SmallBeginning(later) => {

@@ -67,16 +67,23 @@ fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
             "at step {step}, {tensor} differs and the logs cannot tell by how much; make both with --check-frequency 1, \
              or leave it out with --ignore"
         ),
-        Gap::Unverified { from_step } => {
-            let earlier = match from_step {
-                2.. if remedies.can_choose_steps => format!("compare the steps before with --steps ..{}, ", from_step - 1),
+        Gap::Unverified { first, .. } => {
+            let earlier = match first.step {
+                2.. if remedies.can_choose_steps => format!(", or compare the steps before with --steps ..{}", first.step - 1),
                 _ => String::new(),
             };
             format!(
-                "from step {from_step} on, the drift could hide even a doubled gradient, so those steps are not verified; \
-                 {earlier}make the reference with --calibrate if it was not, or pass them with --allow drift"
+                "step {} is not verified: {}\nThat is more than rounding may be, and rounding may yet have caused it; to \
+                 decide, record both runs with --widen{earlier}",
+                first.step,
+                super::location(first)
             )
         }
+        Gap::OlderRecorder { step, tensor } => format!(
+            "at step {step}, {} differs, and the reference is of an older samerun, whose log cannot tell whether that is a \
+             fault; record the reference anew",
+            tensor.as_deref().unwrap_or("a tensor")
+        ),
         Gap::Chaotic { step, tensor, steps_verified, .. } => format!(
             "the runs are equivalent over {}, and then rounding has grown step by step until {tensor} passed the limit at \
              step {step}; this training is chaotic, so compare with --steps ..{}, or make a shorter reference",
@@ -191,27 +198,16 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::Microbatches([reference, run]) => format!(
             "inputs, activations and losses of single microbatches: the reference has {reference} per step, the run {run}"
         ),
-        Gap::NewerThanReference { step } => {
-            format!("step {step}, which holds only values that the script added; a new reference would have them")
-        }
+        Gap::AgainstLayer(own) => format!("{}: too small to be held to their own size, so they were held to their layer's", names(own)),
+        Gap::LossScale => "the loss scale, which was divided out".into(),
         Gap::PassesOfRanks => "each rank's own activations, losses, added values and gradients before their reduction".into(),
         Gap::Samples => "whether every step saw the same samples: their inputs are cut or padded otherwise".into(),
-        Gap::OnlyNorms(own) => format!("all but the norms of {}, whose elements' places are not known alike on both sides", names(own)),
+        Gap::OnlyNorms(own) => format!("all but the norms of {}, in steps for which the logs cannot pair more", names(own)),
         Gap::Reshaped(own) => format!("{}: of another shape in the run, so what follows decides", names(own)),
         Gap::Chaotic { step, .. } => format!("step {step} and later ones, in which rounding has outgrown the limit"),
         Gap::UnlikeOnRanks(own) => format!("{} on all but the first rank, from whose they differ", names(own)),
-        Gap::NewerKinds => {
-            "what a new reference would add: frozen weights, models that no gradient reaches, the insides of wrapped \
-             optimizers, and the models after the last step".into()
-        }
         Gap::FinalStateOnlyIn(own) => format!("the models after the last step: only in the {}", side(*own)),
-        Gap::NoNorms => {
-            "the norms of single tensors between check steps, which a new reference would add: here a fault shows only by \
-             its share of its group".into()
-        }
-        Gap::DriftTooLarge { from_step } => {
-            format!("all but gross faults from step {from_step} on: the drift is too large to tell a bug from it")
-        }
+        Gap::Unverified { first, .. } => format!("all but discrete faults from step {} on, where the runs have drifted too far", first.step),
         Gap::OtherRanks(rank) => {
             let verb = if question == Question::IsHealthy { "check" } else { "compare" };
             format!("all ranks but {rank}: name the log of rank 0 to {verb} the whole set")

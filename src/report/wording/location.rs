@@ -139,6 +139,7 @@ fn values(location: &Location, ValueChange { role, is_float, size }: &ValueChang
         _ if !is_float => String::new(),
         Size::Unknown => String::new(),
         Size::Relative(relative) => format!("; relative L2{over} {:.2}", Number(relative)),
+        Size::OfNorm(relative) => format!("; its norm by a relative {:.2}", Number(relative)),
         Size::BelowResolution(resolution) => {
             format!("; relative L2{over} below the resolution of {:.1}", Number(resolution))
         }
