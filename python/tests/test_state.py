@@ -60,7 +60,7 @@ def test_an_average_may_drift_with_its_model_and_no_further(twice):
     report = twice.compare(
         averaged("module"), averaged("module", faulty_from=5, fused=True), allow_rounding=True
     )
-    assert where(report)[:3] == ("diverged", 6, "state")
+    assert not report.passed and "step 6 is not verified: ema." in report.text
 
 
 @pytest.mark.parametrize(("kind", "name"), [("module", "ema"), ("dict", "shadow")])
