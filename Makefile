@@ -11,13 +11,16 @@ TOOLS := $(VENV)/.installed-tools-$(firstword $(shell cksum requirements-dev.txt
 FRAMEWORKS := $(VENV)/frameworks-$(firstword $(shell cksum requirements-frameworks.txt))
 # The wheel needs no PyTorch, so its tools have an environment of their own.
 WHEEL_TOOLS := $(dir $(VENV))wheel-$(firstword $(shell cksum requirements-wheel.txt))
+# The oldest PyTorch that the README promises.
+OLDEST := $(dir $(VENV))torch-2.6.0
+OLDEST_TOOLS := $(OLDEST)/.installed-tools-$(firstword $(shell cksum requirements-dev.txt))
 SAMERUN := target/release/samerun
 DEMO_LOG := target/demo.jsonl
 
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo package wheel check-wheel chromium linters golden test test-long test-frameworks lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding bench-widen stress
+.PHONY: build demo package wheel check-wheel chromium linters golden test test-long test-frameworks test-all test-oldest lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding bench-widen stress
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -69,6 +72,12 @@ test-long: package
 # The heavy packages get a folder of their own, since other packages behave otherwise once they can import them.
 test-frameworks: package $(FRAMEWORKS)
 	PYTHONPATH=$(FRAMEWORKS) $(VENV)/bin/pytest -m frameworks
+
+test-all: test test-long test-frameworks
+
+test-oldest: build package chromium $(OLDEST_TOOLS)
+	$(OLDEST)/bin/python -m pip install --force-reinstall target/wheels/*.whl
+	$(OLDEST)/bin/python -m pytest --numprocesses auto --maxprocesses 4
 
 lint: $(TOOLS) linters
 	cargo fmt --all --check
@@ -122,6 +131,11 @@ $(TORCH):
 
 $(TOOLS): $(TORCH)
 	$(VENV)/bin/python -m pip install torch==$(TORCH_VERSION) -r requirements-dev.txt
+	touch $@
+
+$(OLDEST_TOOLS):
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install torch==2.6.0 torchvision==0.21.0 $$(grep -Ev '^#|^torchvision' requirements-dev.txt)
 	touch $@
 
 $(WHEEL_TOOLS)/.installed:

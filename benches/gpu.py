@@ -112,10 +112,10 @@ def time_step(device: torch.device, has_hash_hooks: bool, is_narrow: bool = Fals
 
 def time_reads(device: torch.device) -> dict[str, dict[str, float]]:
     """GB/s of each way to read a tensor that is far larger than the caches. Runs under `samerun record`."""
-    from samerun import _active
+    from samerun.step import ongoing
 
-    assert _active.tracker is not None
-    recorder = _active.tracker.recorder
+    assert ongoing.tracker is not None
+    recorder = ongoing.tracker.recorder
     size = 2**30 if device.type == "cuda" else 2**20
 
     def speeds(values: Tensor) -> dict[str, float]:

@@ -19,8 +19,8 @@ from typing import Any
 
 import samerun
 import torch
-from samerun.guard._audit import Audit
-from samerun.guard._reruns import _copy, kind_of
+from samerun.guard.audit import Audit
+from samerun.guard.reruns import _copy, kind_of
 
 SCRIPT = Path(__file__).resolve().parents[1] / "python/tests/scripts/guarded.py"
 sys.path.insert(0, str(SCRIPT.parent))

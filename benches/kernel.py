@@ -18,7 +18,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from samerun import _active, _native
+from samerun import _native
+from samerun.step import ongoing
 
 # These make a view, or an empty tensor, and so launch nothing.
 WITHOUT_KERNEL = {"alias", "as_strided", "detach", "empty", "real", "resolve_conj", "resolve_neg", "view"}
@@ -56,7 +57,7 @@ def count_step(result: Path) -> None:
         loss.backward()
         optimizer.step()
 
-    tracker = _active.tracker
+    tracker = ongoing.tracker
     assert tracker is not None
     step()
     before = tracker.recorder.traffic()
@@ -64,7 +65,7 @@ def count_step(result: Path) -> None:
     launches, transfers, waits = (
         now - then for now, then in zip(tracker.recorder.traffic(), before, strict=True)
     )
-    _active.tracker = None
+    ongoing.tracker = None
     added = recorded - operators_of(step)
     print(f"The kernel: {launches} launches, {transfers} transfers, {waits} waits. ATen: {dict(added)}")
     counts = {

@@ -55,7 +55,7 @@ if rank:
         block.attn.c_attn = Adapted(block.attn.c_attn)
 optimizer = torch.optim.AdamW(each for each in model.parameters() if each.requires_grad)
 if watcher == "samerun-without-frozen":
-    from samerun._untrained import Untrained
+    from samerun.recording.untrained import Untrained
 
     setattr(Untrained, "_frozen", lambda *_: ())  # noqa: B010
 

@@ -215,7 +215,7 @@ def optimizer_of(now: Now, model: nn.Module) -> torch.optim.Optimizer:
         case "sgd":
             # The fused kernel refuses an expert that has had no gradient yet.
             kernel = "foreach" if now.run.model == "experts" else "fused"
-            return torch.optim.SGD(model.parameters(), rate, momentum=0.9, **{kernel: fused})  # type: ignore[arg-type]
+            return torch.optim.SGD(model.parameters(), rate, momentum=0.9, **{kernel: fused})
         case "lion":
             return Lion(model.parameters(), rate)
     return torch.optim.Muon([each for each in model.parameters() if each.dim() == 2], rate)

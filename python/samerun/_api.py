@@ -1,7 +1,5 @@
 """The explicit interface: `record`, `calibrate`, `add` and `compare`."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys
@@ -10,11 +8,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from . import _failures, _native
+from . import _native
 from ._report import CheckFailed, Report, parse
+from .support import failures
 
 if TYPE_CHECKING:
-    from ._tracker import Tracker
+    from .step.tracker import Tracker
 
 Path = str | os.PathLike[str]
 StepOn = Literal["optimizer", "backward", "forward"]
@@ -189,9 +188,9 @@ def _config(
 def _recording(
     sink: _native.Sink, config: dict[str, Any], twin: dict[str, Any] | None = None
 ) -> Iterator[Recording]:
-    from . import _hooks
-    from ._tracker import Tracker
-    from ._twin import Twin
+    from .hooks import installation
+    from .probes.twin import Twin
+    from .step.tracker import Tracker
 
     tracker, recording = Tracker(sink, config, _raise_stop, _give_up), Recording()
     perturber = Twin(twin, shares_process=True) if twin else None
@@ -199,7 +198,7 @@ def _recording(
         tracker.first.twin = perturber
     failure, clean_exit, pid = None, None, os.getpid()
     try:
-        with _hooks.tracking(tracker), _widened(tracker):
+        with installation.tracking(tracker), _widened(tracker):
             try:
                 yield recording
             except BaseException as error:
@@ -216,7 +215,7 @@ def _recording(
     except _Stop:
         pass
     except BaseException as error:
-        failure = f"the block raised {_failures.quote(error)}{_failures.blame(error, config)}"
+        failure = f"the block raised {failures.quote(error)}{_blame(error, config)}"
         raise
     finally:
         if perturber is not None:
@@ -235,13 +234,19 @@ def _recording(
         raise clean_exit
 
 
-def _widened(tracker: Tracker) -> AbstractContextManager[object]:
+def _blame(error: BaseException, config: dict[str, Any]) -> str:
+    from .widen import blame
+
+    return blame(error, config)
+
+
+def _widened(tracker: "Tracker") -> AbstractContextManager[object]:
     if "widen" not in tracker.config:
         return nullcontext()
     from .widen import Widening
 
     widening = Widening(tracker.config, tracker.gaps.note, is_temporary=True)
-    tracker.show_before_reading(widening.before_reading)
+    tracker.reader.tell(widening.before_reading)
     return widening
 
 
@@ -251,7 +256,7 @@ def add(name: str, value: object) -> None:
     After `optimizer.step()`, that is the next step, which at the end holds nothing else.
     Outside a recording, and inside a module that runs without gradients, this does nothing.
     """
-    hooks = sys.modules.get(f"{__package__}._hooks")
+    hooks = sys.modules.get(f"{__package__}.hooks.installation")
     if hooks is not None:
         hooks.add(name, value)
 

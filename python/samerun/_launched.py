@@ -1,7 +1,5 @@
 """Records a process that runs under `samerun record`."""
 
-from __future__ import annotations
-
 import atexit
 import functools
 import json
@@ -13,9 +11,12 @@ from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import _active, _failures, _hooks, _native, _strict
-from ._tracker import Tracker
-from ._twin import Twin
+from . import _native, widen
+from .hooks import installation
+from .probes.twin import Twin
+from .step import ongoing
+from .step.tracker import Tracker
+from .support import failures, flags
 from .widen import Widening
 
 _POOL_WORKER = ("multiprocessing.pool", "worker")
@@ -30,9 +31,9 @@ def attach(invitation_json: str) -> None:
             "install the same version of both"
         )
     if strict := invitation["config"]["determinism"]:
-        _strict.start(strict["seed"], strict["threads"])
+        flags.start_strict(strict["seed"], strict["threads"])
     process = _Process(invitation_json)
-    _hooks.install("guard" in invitation["config"])
+    installation.install("guard" in invitation["config"])
     # A forked child has steps of its own or none, and must not speak on its parent's connection.
     os.register_at_fork(after_in_child=process.begin_in_child)
     atexit.register(process.end)
@@ -57,11 +58,11 @@ class _Process:
 
     def begin(self) -> None:
         self.sink = _native.Sink.launched(self.invitation_json)
-        self.tracker = _active.tracker = Tracker(
+        self.tracker = ongoing.tracker = Tracker(
             self.sink, self.invitation["config"], self.stop, self.give_up
         )
         if self.widening is not None:
-            self.tracker.show_before_reading(self.widening.before_reading)
+            self.tracker.reader.tell(self.widening.before_reading)
         self.was_stopped = False
         self.failure: tuple[int, str] | None = None
         probing = self.invitation["probing"]
@@ -94,8 +95,8 @@ class _Process:
 
         @functools.wraps(report)
         def note_and_report(raised: threading.ExceptHookArgs) -> None:
-            if _active.thread.steps > 0 and raised.exc_type is not SystemExit:
-                self.note_failure(f"the training thread raised {_failures.quote(raised.exc_value)}")
+            if ongoing.thread.steps > 0 and raised.exc_type is not SystemExit:
+                self.note_failure(f"the training thread raised {failures.quote(raised.exc_value)}")
             report(raised)
 
         threading.excepthook = note_and_report
@@ -108,7 +109,7 @@ class _Process:
         def rest_and_put(queue: SimpleQueue[Any], obj: Any) -> None:
             caller = sys._getframe(1)
             is_result = (caller.f_globals.get("__name__"), caller.f_code.co_name) == _POOL_WORKER
-            if is_result and _active.thread.steps > 0:
+            if is_result and ongoing.thread.steps > 0:
                 match obj:
                     case (_, _, (True, _)):
                         with suppress(SystemExit):
@@ -121,11 +122,11 @@ class _Process:
         SimpleQueue.put = rest_and_put  # type: ignore[assignment]
 
     def note_failure(self, reason: str) -> None:
-        self.failure = self.tracker.step, reason
+        self.failure = self.tracker.delivery.count, reason
 
     def unseen_failure(self) -> str | None:
         """A failure that the exit code does not show, unless the training went on after it."""
-        if self.failure is not None and self.tracker.step <= self.failure[0] + 1:
+        if self.failure is not None and self.tracker.delivery.count <= self.failure[0] + 1:
             return self.failure[1]
         return None
 
@@ -139,8 +140,8 @@ class _Process:
         raise SystemExit(0)
 
     def give_up(self, reason: str) -> None:
-        if _active.tracker is self.tracker:
-            _active.tracker = None
+        if ongoing.tracker is self.tracker:
+            ongoing.tracker = None
         self.sink.give_up(reason)
 
     def end(self) -> None:
@@ -149,8 +150,8 @@ class _Process:
         self.tracker.untrained.roots.clear()
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         if uncaught is not None:
-            blame = _failures.blame(uncaught, self.invitation["config"])
-            reason = f"the script raised {_failures.quote(uncaught)}{blame}"
+            blame = widen.blame(uncaught, self.invitation["config"])
+            reason = f"the script raised {failures.quote(uncaught)}{blame}"
             if blame:
                 with (
                     suppress(OSError),

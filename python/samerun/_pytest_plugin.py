@@ -1,7 +1,5 @@
 """The `samerun_golden` fixture."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -1,7 +1,5 @@
 """The result of a comparison or a recording."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass, field
 from typing import Any

@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyTuple, PyWeakrefReference};
@@ -17,29 +16,30 @@ use crate::{locked, memory, report_failure, without_panic};
 
 static MODES: PyOnceLock<Modes> = PyOnceLock::new();
 
-/// Functions of torch's C side, which answer what those of `_compiled.py` do.
+/// Functions of torch's C side, which answer what those of `torch_compat.py` do.
 struct Modes {
     set_eval_frame: Py<PyAny>,
     tracing_state: Py<PyAny>,
     has_transform: Py<PyAny>,
     has_function_mode: Py<PyAny>,
     dispatch_modes: Py<PyAny>,
+    compiled_call: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
 }
 
 impl Modes {
     fn get(py: Python<'_>) -> PyResult<&Self> {
         MODES.get_or_try_init(py, || {
-            let torch = py.import("torch")?.getattr("_C")?;
-            let find =
-                |path: &str| path.split('.').try_fold(torch.clone(), |owner, name| owner.getattr(name));
+            let compat = py.import("samerun.torch_compat")?;
+            let find = |name: &str| compat.getattr(name).map(Bound::unbind);
             Ok(Self {
-                set_eval_frame: find("_dynamo.eval_frame.set_eval_frame")?.unbind(),
-                tracing_state: find("_get_tracing_state")?.unbind(),
-                has_transform: find("_are_functorch_transforms_active")?.unbind(),
-                has_function_mode: find("_is_torch_function_mode_enabled")?.unbind(),
-                dispatch_modes: find("_len_torch_dispatch_stack")?.unbind(),
-                is_grad_enabled: find("is_grad_enabled")?.unbind(),
+                set_eval_frame: find("set_eval_frame")?,
+                tracing_state: find("tracing_state")?,
+                has_transform: find("has_transform")?,
+                has_function_mode: find("has_function_mode")?,
+                dispatch_modes: find("count_dispatch_modes")?,
+                compiled_call: find("compiled_call")?,
+                is_grad_enabled: py.import("torch")?.getattr("is_grad_enabled")?.unbind(),
             })
         })
     }
@@ -102,7 +102,7 @@ impl Plan {
     }
 }
 
-/// One `_passes.Pass`, while it runs.
+/// One `recording.passes.Pass`, while it runs.
 #[pyclass(frozen)]
 pub struct PlannedPass {
     tape: Py<Tape>,
@@ -135,7 +135,7 @@ impl PlannedPass {
             return Ok(true);
         }
         let Some((path, model)) = self.plan.get().find(module) else { return Ok(false) };
-        let is_as_planned = module.getattr(intern!(py, "_compiled_call_impl"))?.is_none()
+        let is_as_planned = modes.compiled_call.bind(py).call1((module,))?.is_none()
             && !modes.has_mode(py)?
             && modes.is_grad_enabled.bind(py).call0()?.is_truthy()?;
         let add = |index: Option<usize>, tensor: &Bound<PyAny>| {

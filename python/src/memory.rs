@@ -28,23 +28,26 @@ struct Torch {
     /// From a GPU's index to the handle of this thread's current stream. Only a build for CUDA has it.
     current_stream: Option<Py<PyAny>>,
     gradient_of: Py<PyAny>,
+    version_of: Py<PyAny>,
 }
 
 impl Torch {
     fn get(py: Python<'_>) -> PyResult<&Self> {
         TORCH.get_or_try_init(py, || {
-            let (torch, own) = (py.import("torch")?, py.import("samerun._tensors")?);
+            let (torch, own) = (py.import("torch")?, py.import("samerun.tensors.reading")?);
             let plain_types = [torch.getattr("Tensor")?, torch.getattr("nn")?.getattr("Parameter")?];
             let mut dtypes = Vec::new();
             for entry in own.getattr("DTYPES")?.call_method0("items")?.try_iter()? {
                 let (dtype, name): (Py<PyAny>, String) = entry?.extract()?;
                 dtypes.push((dtype, from_name(&name).map_err(to_python)?));
             }
-            let current_stream = own.getattr("current_cuda_stream")?.extract()?;
+            let compat = py.import("samerun.torch_compat")?;
+            let current_stream = compat.getattr("current_cuda_stream")?.extract()?;
             Ok(Self {
                 plain_types: plain_types.map(Bound::unbind),
                 dtypes,
                 current_stream,
+                version_of: compat.getattr("version")?.unbind(),
                 gradient_of: own.getattr("gradient_of")?.unbind(),
             })
         })
@@ -54,6 +57,11 @@ impl Torch {
 pub fn is_plain(tensor: &Bound<PyAny>) -> PyResult<bool> {
     let own_type = tensor.get_type_ptr().cast();
     Ok(Torch::get(tensor.py())?.plain_types.iter().any(|plain| plain.as_ptr() == own_type))
+}
+
+/// How often the tensor has been written in place.
+pub fn version_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    Torch::get(tensor.py())?.version_of.bind(tensor.py()).call1((tensor,))
 }
 
 /// A subclass may have code of its own for `.grad`, which must not run.

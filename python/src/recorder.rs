@@ -27,19 +27,19 @@ fn subject_of(phase: Phase, role: &Role) -> Option<Subject> {
 pub struct Recorder {
     /// Locked, since autograd calls hooks from threads of its own.
     pub inner: Mutex<record::Recorder>,
-    /// A `_detour.Detour`, for the tensors that cannot be read as they are.
-    detour: Mutex<Option<Py<PyAny>>>,
+    /// A `tensors.indirect.IndirectReader`, for the tensors that cannot be read as they are.
+    indirect_reader: Mutex<Option<Py<PyAny>>>,
     /// Whether even the others must take it.
-    always_detours: AtomicBool,
+    is_always_indirect: AtomicBool,
 }
 
 impl Recorder {
-    /// `None` for a tensor that cannot be read, which the detour has then noted.
+    /// `None` for a tensor that cannot be read, which the indirect reader has then noted.
     pub fn observe_one(&self, tensor: &Bound<PyAny>) -> PyResult<Option<record::Observation>> {
-        let found = if self.always_detours.load(Ordering::Relaxed) { None } else { Found::of(tensor)? };
+        let found = if self.is_always_indirect.load(Ordering::Relaxed) { None } else { Found::of(tensor)? };
         match self.read_one(tensor.py(), found, ("", None))? {
             Some(observation) => Ok(Some(observation)),
-            None => self.take_detour(tensor, ("", None), false),
+            None => self.read_indirectly(tensor, ("", None), false),
         }
     }
 
@@ -53,12 +53,12 @@ impl Recorder {
         measured: impl Fn(usize) -> Measured<'a> + Sync,
     ) -> PyResult<Vec<Option<record::Observation>>> {
         let Some(py) = tensors.first().map(Bound::py) else { return Ok(Vec::new()) };
-        let mut observations = match self.always_detours.load(Ordering::Relaxed) {
+        let mut observations = match self.is_always_indirect.load(Ordering::Relaxed) {
             true => vec![None; tensors.len()],
             false => self.read_all(py, &self.find(py, tensors)?, &measured)?,
         };
         for (index, observation) in observations.iter_mut().enumerate().filter(|(_, seen)| seen.is_none()) {
-            *observation = self.take_detour(&tensors[index], measured(index), true)?;
+            *observation = self.read_indirectly(&tensors[index], measured(index), true)?;
         }
         Ok(observations)
     }
@@ -89,15 +89,16 @@ impl Recorder {
         }
     }
 
-    fn take_detour(
+    fn read_indirectly(
         &self,
         tensor: &Bound<PyAny>,
         (name, subject): Measured,
         is_listed: bool,
     ) -> PyResult<Option<record::Observation>> {
         let (py, is_update) = (tensor.py(), subject.map(|subject| subject == Subject::Update));
-        let seen =
-            self.detour(py)?.call_method1(intern!(py, "read"), (tensor, name, is_update, is_listed))?;
+        let seen = self
+            .indirect_reader(py)?
+            .call_method1(intern!(py, "read"), (tensor, name, is_update, is_listed))?;
         Ok(seen.extract::<Option<Bound<Observation>>>()?.map(|seen| seen.get().0.clone()))
     }
 
@@ -106,7 +107,7 @@ impl Recorder {
         if tensors.iter().try_fold(true, |all, tensor| memory::is_plain(tensor).map(|plain| all && plain))? {
             return tensors.iter().map(Found::of).collect();
         }
-        let opened = self.detour(py)?.call_method1(intern!(py, "unwrap"), (tensors,))?;
+        let opened = self.indirect_reader(py)?.call_method1(intern!(py, "unwrap"), (tensors,))?;
         opened.cast::<PyList>()?.iter().map(|tensor| Found::of(&tensor)).collect()
     }
 
@@ -153,9 +154,10 @@ impl Recorder {
         if is_quick { action(&mut locked(&self.inner)).map_err(to_python) } else { self.detached(py, action) }
     }
 
-    fn detour<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let detour = locked(&self.detour).as_ref().map(|detour| detour.bind(py).clone());
-        detour.context("the recording has ended").map_err(to_python)
+    fn indirect_reader<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let indirect_reader =
+            locked(&self.indirect_reader).as_ref().map(|indirect_reader| indirect_reader.bind(py).clone());
+        indirect_reader.context("the recording has ended").map_err(to_python)
     }
 
     fn detached<T: Send>(
@@ -177,26 +179,26 @@ impl Recorder {
 #[pymethods]
 impl Recorder {
     #[new]
-    fn new(config: &str, detour: Py<PyAny>) -> PyResult<Self> {
+    fn new(config: &str, indirect_reader: Py<PyAny>) -> PyResult<Self> {
         let config: Config = serde_json::from_str(config).map_err(|error| to_python(error.into()))?;
         let mut recorder = record::Recorder::new(config.recording.groups, config.health);
         recorder.reader = Reader::new(KernelUse::from_environment().map_err(to_python)?);
         Ok(Self {
             inner: Mutex::new(recorder),
-            detour: Mutex::new(Some(detour)),
-            always_detours: false.into(),
+            indirect_reader: Mutex::new(Some(indirect_reader)),
+            is_always_indirect: false.into(),
         })
     }
 
-    /// Frees what it has on GPUs, and lets go of the detour, which the garbage collector cannot see in here.
+    /// Frees what it has on GPUs, and lets go of the indirect reader, which the garbage collector cannot see in here.
     fn close(&self, py: Python) {
-        let detour = locked(&self.detour).take();
-        drop(detour);
+        let indirect_reader = locked(&self.indirect_reader).take();
+        drop(indirect_reader);
         py.detach(|| locked(&self.inner).reader = Reader::new(KernelUse::Never));
     }
 
-    fn always_detour(&self) {
-        self.always_detours.store(true, Ordering::Relaxed);
+    fn always_read_indirectly(&self) {
+        self.is_always_indirect.store(true, Ordering::Relaxed);
     }
 
     fn use_threads(&self, count: usize) {
@@ -223,7 +225,7 @@ impl Recorder {
         Ok(rows.into_iter().collect::<Option<_>>().map(Rows))
     }
 
-    /// For the detour: `None` unless the tensor can be read as it is.
+    /// For the indirect reader: `None` unless the tensor can be read as it is.
     #[pyo3(signature = (tensor, name="", is_update=None))]
     fn try_read(
         &self,

@@ -120,7 +120,7 @@ impl Tape {
         tensor: &Bound<'py, PyAny>,
     ) -> PyResult<Option<Bound<'py, Entry>>> {
         let (py, tape) = (this.py(), this.get());
-        let version = match tensor.getattr(intern!(py, "_version")) {
+        let version = match memory::version_of(tensor) {
             // A tensor from inference mode has none.
             Err(error) if error.is_instance_of::<PyRuntimeError>(py) => None,
             version => Some(version?.extract()?),

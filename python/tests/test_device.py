@@ -10,8 +10,11 @@ import pytest
 import samerun
 import torch
 from conftest import IDENTICAL, where
-from samerun import _active, _cuda_graphs, _native, _outbox
-from samerun._tensors import DTYPES
+from samerun import _native
+from samerun.output import outbox
+from samerun.step import ongoing
+from samerun.tensors import cuda_graphs
+from samerun.tensors.reading import DTYPES
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -132,7 +135,7 @@ def test_only_a_step_that_could_stop_the_job_waits_and_it_waits_once(
     with on_device():
         twice.record(
             "run",
-            lambda: train(after_step=lambda _: traffic.append(_active.tracker.recorder.traffic())),
+            lambda: train(after_step=lambda _: traffic.append(ongoing.tracker.recorder.traffic())),
             compare_log=twice.folder / "reference" if may_stop else None,
             health=True,
         )
@@ -149,9 +152,9 @@ def test_an_optimizers_tensors_share_their_launches_though_they_are_wrapped(twic
         optimizer = torch.optim.SGD(parameters, momentum=0.5)
         for _ in range(2):
             sum(parameters).sum().backward()
-            before = _active.tracker.recorder.traffic()[0]
+            before = ongoing.tracker.recorder.traffic()[0]
             optimizer.step()
-        return _active.tracker.recorder.traffic()[0] - before
+        return ongoing.tracker.recorder.traffic()[0] - before
 
     with on_device():
         assert twice.record("reference", step_once) == 2
@@ -198,7 +201,7 @@ def test_a_step_reaches_the_log_while_the_script_is_busy_with_something_else(twi
 
 
 def test_an_exception_loses_no_step_before_it(twice, on_device, monkeypatch):
-    monkeypatch.setattr(_outbox, "_PATROL_SECONDS", 3600)
+    monkeypatch.setattr(outbox, "_PATROL_SECONDS", 3600)
     with on_device(), pytest.raises(ZeroDivisionError):
         twice.record("reference", lambda: train(after_step=lambda step: 1 / (3 - step)))
     assert logged_steps(twice.folder / "reference") == [0, 1, 2, 3]
@@ -206,7 +209,7 @@ def test_an_exception_loses_no_step_before_it(twice, on_device, monkeypatch):
 
 def test_a_capture_is_left_alone_and_each_replay_of_its_step_is_compared(twice, on_device, monkeypatch):
     capturing = []
-    monkeypatch.setattr(_cuda_graphs, "is_capturing", lambda: bool(capturing))
+    monkeypatch.setattr(cuda_graphs, "is_capturing", lambda: bool(capturing))
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", lambda _: capturing.clear())
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: graph.work())
 
@@ -223,11 +226,11 @@ def test_a_capture_is_left_alone_and_each_replay_of_its_step_is_compared(twice, 
             optimizer.step()
 
         step()
-        before = _active.tracker.recorder.traffic()[0]
+        before = ongoing.tracker.recorder.traffic()[0]
         capturing.append(True)
         step()
         graph.capture_end()
-        assert _active.tracker.recorder.traffic()[0] == before
+        assert ongoing.tracker.recorder.traffic()[0] == before
         # A second capture would give the parameters other gradients than those that this graph writes.
         captured, model.bias.grad = model.bias.grad, torch.zeros(3)
         for number in range(2, 6):

@@ -107,7 +107,7 @@ def test_no_verdict_if_nothing_was_computed_twice():
 
 
 def test_a_guard_that_fails_lets_the_job_go_on(monkeypatch, capsys):
-    monkeypatch.setattr("samerun.guard._segments.Run._take", lambda *_: 1 / 0)
+    monkeypatch.setattr("samerun.guard.segments.Run._take", lambda *_: 1 / 0)
     hashes = []
     assert guarded(lambda: hashes.append(train(3, "checkpoint")), audit_every=1).exit_code == 2
     assert hashes == [train(3, "checkpoint")] and "warning" in capsys.readouterr().err

@@ -6,7 +6,8 @@ import pytest
 import samerun
 import torch
 from conftest import where
-from samerun import _native, _tensors
+from samerun import _native
+from samerun.tensors import reading
 from torch import nn
 
 
@@ -81,7 +82,7 @@ def test_the_fixture_rewrites_its_golden_only_when_asked(pytester, monkeypatch):
 def test_a_contiguous_tensor_is_read_in_place_and_any_other_in_logical_order():
     tensor = torch.arange(12.0).reshape(3, 4)
     in_place = _native.Observation.in_place
-    observe = lambda tensor: in_place(_tensors.on_host(tensor))  # noqa: E731
+    observe = lambda tensor: in_place(reading.on_host(tensor))  # noqa: E731
     assert in_place(tensor[1:]).same_bits(observe(tensor[1:].clone()))
     assert in_place(torch.empty(0, 3)) is not None
     freed, waves = tensor.clone()[1:], torch.complex(tensor, tensor)
@@ -121,4 +122,4 @@ def test_a_mode_that_refuses_an_address_hides_no_tensor_and_one_without_any_is_a
     with samerun.record(compare_log=tmp_path / "log"), Refusing():
         train()
     with pytest.raises(samerun.Error, match="gives no memory"):
-        _tensors.read_on_host(_native.Observation.in_place, torch.ones(2, device="meta"))
+        reading.read_on_host(_native.Observation.in_place, torch.ones(2, device="meta"))

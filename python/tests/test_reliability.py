@@ -65,7 +65,7 @@ def test_the_job_outruns_a_stopped_launcher(shell):
 
 def test_a_full_disk_or_a_bug_of_ours_costs_the_verdict_and_not_the_job(shell):
     limit = "import resource; resource.prlimit(os.getppid(), resource.RLIMIT_FSIZE, (100, 100))"
-    bug = "import samerun._delivery as ours; ours.Delivery.__getattribute__ = lambda *_: 1 / 0"
+    bug = "import samerun.output.delivery as ours; ours.Delivery.__getattribute__ = lambda *_: 1 / 0"
     for mishap in [limit, bug]:
         report = shell.run("record --generate-log log --force", *JOB, AT_3=mishap, PAUSE="0.02")
         assert (report["exit"], report["stderr"].count("samerun: warning")) == (2, 1), report

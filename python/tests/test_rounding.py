@@ -154,3 +154,20 @@ def test_a_twin_that_leaves_a_checkpoint_harms_no_log(shell):
     report = shell.run("record --generate-log ref --force --calibrate", *job, CHECKPOINT="saved")
     assert (report["exit"], "runs of a calibration" in report["error"]) == (2, True), report
     assert (shell.folder / "ref").read_text() == "precious"
+
+
+def test_what_is_added_once_a_step_is_compared_across_splits(twice):
+    def train(parts, count):
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        for batch in torch.randn(2, 8, 4):
+            samerun.add("count", count)
+            for x in batch.chunk(parts):
+                samerun.add("size", len(x))
+                model(x).sum().backward()
+            optimizer.step()
+
+    whole = functools.partial(train, 1, 64)
+    assert twice.compare(whole, functools.partial(train, 2, 64), allow_rounding=True).passed
+    report = twice.compare(whole, functools.partial(train, 2, 7), allow_rounding=True)
+    assert where(report) == ("diverged", 1, "forward", "count")

@@ -41,6 +41,7 @@ pub enum UnseenKind {
     #[serde(rename = "stayed-in-16-bits")]
     StayedIn16Bits,
     FixedDropout,
+    OperatorsBesideCompiler,
     /// A note of format 1 that has no code of its own. The subject is its text.
     Note,
     /// The code of a later release.

@@ -1,20 +1,16 @@
 """The frameworks that do something otherwise than plain PyTorch. None of them is imported here."""
 
-from __future__ import annotations
-
 import sys
-import traceback
 
 from torch import Tensor, nn
 
-from .._parts import Box
-from ._framework import Framework
-from .checkpointing import Checkpointing
+from ..support import stack
+from ..tensors.shards import Box
 from .deepspeed import DeepSpeed
+from .framework import Framework
 from .lightning import Lightning
 from .megatron import Megatron
-from .pipelining import Pipelining
-from .sharded_scaler import ShardedScaler
+from .torch_distributed import Checkpointing, Pipelining, ShardedScaler
 from .torchtitan import Torchtitan
 
 _ALL = (Checkpointing(), DeepSpeed(), Lightning(), Megatron(), Pipelining(), ShardedScaler(), Torchtitan())
@@ -39,9 +35,7 @@ def box(parameter: Tensor) -> Box | None:
 
 def is_warming_up() -> bool:
     names = {name for framework in in_use() for name in framework.warm_ups}
-    return bool(names) and any(
-        frame.f_code.co_name in names for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    return bool(names) and any(frame.f_code.co_name in names for frame in stack.callers())
 
 
 def values(tensors: list[Tensor]) -> list[Tensor]:

@@ -1,15 +1,13 @@
 """DeepSpeed steps a torch optimizer once for each group, on a flat float32 partition of its parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from .._parts import Box, whole
-from ._framework import Framework
+from ..tensors.shards import Box, whole
+from .framework import Framework
 
 
 class DeepSpeed(Framework):

@@ -1,10 +1,8 @@
 """Lightning starts a node's ranks itself, and no variable counts them."""
 
-from __future__ import annotations
-
 from torch import nn
 
-from ._framework import Framework
+from .framework import Framework
 
 
 class Lightning(Framework):

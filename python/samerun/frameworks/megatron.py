@@ -1,15 +1,13 @@
 """Megatron Core chains its own optimizers around torch's, and splits a model over several kinds of rank."""
 
-from __future__ import annotations
-
 import itertools
 import sys
 from typing import Any, cast
 
 from torch import Tensor
 
-from .._parts import Box, of_offsets
-from ._framework import Framework
+from ..tensors.shards import Box, of_offsets
+from .framework import Framework
 
 _OPTIMIZERS = "megatron.core.optimizer"
 

@@ -1,10 +1,8 @@
 """torchtitan runs backward on each chunk of its loss, and then through the decoder from their total."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
-from ._framework import Framework
+from .framework import Framework
 
 
 class Torchtitan(Framework):

@@ -137,9 +137,11 @@ impl Court {
                 self.convict(step, Finding { location, cause })
             }
             _ if let Some(finding) = self.lower_precision(step) => self.fault = Some(finding),
+            // Sizes are no longer judged, so the step has neither passed nor a doubt of its own.
+            _ if self.past.is_unverified => {}
             Some(named) => self.doubt(named),
             None => {
-                self.has_verified |= !self.past.is_unverified;
+                self.has_verified = true;
                 self.largest = self.largest.max(rulings.largest_distance());
                 self.count_verified(step);
             }
@@ -220,9 +222,7 @@ impl Court {
             Gap::Unverified { first: location.into(), is_allowed }
         };
         self.past.is_unverified |= !is_unsized;
-        if self.unverified.as_ref().is_none_or(|earlier| !earlier.withholds_pass()) {
-            self.unverified = Some(gap);
-        }
+        self.unverified.get_or_insert(gap);
     }
 
     /// Adds what has been ruled to the `evidence`, and what has been measured to the `comparison`.

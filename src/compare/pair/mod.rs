@@ -115,9 +115,7 @@ impl Pairer {
         self.rename(&mut flats, steps, coverage);
         self.undo_loss_scale(&mut flats, firsts);
         let splits = is_split.then(|| firsts.map(|step| step.layout.microbatch_count()));
-        for (flat, count) in flats.iter_mut().zip(splits.into_iter().flatten()) {
-            passes::across_splits(flat, count);
-        }
+        splits.into_iter().for_each(|counts| passes::across_splits(&mut flats, counts));
         let mut paired = self.match_up(steps, flats, splits, coverage);
         paired.items.splice(0..0, fault.map(|fault| Item::Fault(fault.into())));
         if is_plain

@@ -1,17 +1,29 @@
 //! Undoes what two sides may do otherwise in their passes without training otherwise: splitting and scaling.
 
+use std::collections::HashMap;
+
 use super::flat::Flat;
 use crate::log::{Phase, Role, Slot};
 
 const LOSS_SCALE: &str = "loss_scale";
 
 /// Keeps what does not depend on how the batch is cut. The last microbatch's gradients hold the sum.
-pub fn across_splits(flat: &mut Flat, microbatches: u32) {
-    flat.tensors.retain(|tensor| match tensor.slot.role {
-        Role::Generator => tensor.slot.microbatch.unwrap_or(0) == 0,
-        Role::Gradient => tensor.slot.microbatch == microbatches.checked_sub(1),
-        _ => tensor.slot.microbatch.is_none(),
-    });
+pub fn across_splits(flats: &mut [Flat; 2], microbatches: [u32; 2]) {
+    let mut added = HashMap::<String, [usize; 2]>::new();
+    for (side, flat) in flats.iter().enumerate() {
+        for tensor in flat.tensors.iter().filter(|tensor| tensor.slot.role == Role::Custom) {
+            added.entry(tensor.slot.name.clone()).or_default()[side] += 1;
+        }
+    }
+    for (flat, microbatches) in flats.iter_mut().zip(microbatches) {
+        flat.tensors.retain(|tensor| match tensor.slot.role {
+            Role::Generator => tensor.slot.microbatch.unwrap_or(0) == 0,
+            Role::Gradient => tensor.slot.microbatch == microbatches.checked_sub(1),
+            // What a script adds once a step is of the whole batch.
+            Role::Custom => added[&tensor.slot.name].iter().all(|&count| count <= 1),
+            _ => tensor.slot.microbatch.is_none(),
+        });
+    }
 }
 
 pub fn has_loss_scale(flat: &Flat) -> bool {

@@ -62,6 +62,7 @@ proptest! {
     #[test]
     fn no_fault_passes_that_is_larger_than_the_pass_says(
         (is_coarse, has_relus, is_recurrent, is_calibrated, is_factor) in any::<(bool, bool, bool, bool, bool)>(),
+        lasts in any::<bool>(),
         seed in 1..100u64,
         onset in prop_oneof![Just(1), 1..STEPS],
         (layer, kind) in (0..8, 0..4usize),
@@ -76,7 +77,7 @@ proptest! {
         ][kind].clone();
         let (name, size) = (format!("{layer}.{ending}"), 10f32.powf(magnitude));
         let found = training.compare_with(allowing_rounding(), is_calibrated, |seen| match is_factor {
-            _ if !seen.is(&name, role.clone(), onset) => {}
+            _ if !seen.is(&name, role.clone(), onset) || (!lasts && onset == 1 && seen.step > 1) => {}
             true => seen.scale(1.0 + size),
             false => add_noise(seen, size),
         });
@@ -227,6 +228,7 @@ fn a_flip_or_a_recurrence_turns_a_fault_into_no_verdict_and_never_into_a_pass() 
     for training in [Training { has_relus: true, ..FLOAT32 }, Training { is_recurrent: true, ..FLOAT32 }] {
         assert_rounding(&training.compare(|_| {}));
         assert_no_verdict(&training.compare(turned(0.01)), "step 10 is not verified");
+        assert_fault(&training.compare(scaled("x", Role::Input, 10, 1.01)), 10, "x", "other data");
         let doubled = scaled("1.weight.grad", Role::Gradient, 10, 2.0);
         assert_fault(&training.compare(doubled), 10, "1.weight.grad", "2 times");
     }
@@ -244,6 +246,10 @@ fn steps_that_drift_past_the_limit_get_no_verdict_unless_allowed() {
     let drifting = || Options { allow_drift: true, ..allowing_rounding() };
     let allowed = chaotic.compare_with(drifting(), false, |_| {});
     assert!(allowed.passed && allowed.not_compared.concat().contains(&format!("from step {from} on")));
+    assert_eq!(
+        allowed.drift.map(|drift| (drift.too_large_from, drift.largest < 0.12)),
+        Some((Some(from), true))
+    );
     let not_finite = chaotic.compare_with(drifting(), false, scaled("3.out", Role::Activation, 19, f32::NAN));
     assert_fault(&not_finite, 19, "3.out", "NaN");
 }

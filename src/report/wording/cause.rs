@@ -149,7 +149,7 @@ pub fn cause(found: &Cause) -> String {
              rest, and then make a new reference."
         }
         Cause::Undecided => {
-            "This is more than rounding may be, and rounding may yet have caused it. To decide, record both runs with --widen."
+            "This is beyond the limit of rounding, but not clearly a fault. To decide, record both runs with --widen."
         }
         Cause::Rounding { splits, changes } => return rounding(*splits, changes),
         Cause::SmallBeginning(later) => {

@@ -3,7 +3,7 @@
 use super::{listing, numbering, side, unread};
 use crate::checkpoint;
 use crate::log::import::UNDATED;
-use crate::log::{LogError, Sampling, Unseen, UnseenKind};
+use crate::log::{LogError, Phase, Sampling, Unseen, UnseenKind};
 use crate::verdict::{Gap, Item, Names, Outcome, Question, Side, Spans, StepRange};
 
 /// Which remedies the user's command offers.
@@ -73,9 +73,9 @@ fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
                 _ => String::new(),
             };
             format!(
-                "step {} is not verified: {}\nThat is more than rounding may be, and rounding may yet have caused it; to \
-                 decide, record both runs with --widen{earlier}",
-                first.step,
+                "{} is not verified: {}\nThat is beyond the limit of rounding, but not clearly a fault; to decide, record both \
+                 runs with --widen{earlier}",
+                if first.phase == Some(Phase::Final) { "the final state".into() } else { format!("step {}", first.step) },
                 super::location(first)
             )
         }
@@ -196,7 +196,7 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::UnreadInCheckpoint(checkpoint::Unread::TorchScriptCode) => "the code and the constants of a TorchScript model".into(),
         Gap::UnreadInCheckpoint(checkpoint::Unread::OtherArrays) => "whether arrays of records, of longdouble or of Python's array module are finite".into(),
         Gap::Microbatches([reference, run]) => format!(
-            "inputs, activations and losses of single microbatches: the reference has {reference} per step, the run {run}"
+            "inputs, activations, losses and added values of single microbatches: the reference has {reference} per step, the run {run}"
         ),
         Gap::AgainstLayer(own) => format!("{}: too small to be held to their own size, so they were held to their layer's", names(own)),
         Gap::LossScale => "the loss scale, which was divided out".into(),
@@ -310,6 +310,9 @@ pub fn unseen(Unseen { code, subject }: &Unseen) -> String {
         UnseenKind::StayedIn32Bits => return format!("{subject} stayed in float32"),
         UnseenKind::StayedIn16Bits => return format!("{subject} stayed in 16 bits or fewer"),
         UnseenKind::FixedDropout => "dropout's masks, which --fixed-dropout replaces by a factor",
+        UnseenKind::OperatorsBesideCompiler => {
+            "single operators, since to watch them would turn torch.compile off before PyTorch 2.9"
+        }
         UnseenKind::Note => subject,
         UnseenKind::Later(code) => {
             return format!("what a later samerun calls {}", [code, subject].join(" ").trim_end());

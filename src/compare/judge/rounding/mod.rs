@@ -24,7 +24,7 @@ pub use first::is_suspect;
 use history::History;
 use limits::Moved;
 pub use limits::{first_limit, rounding_limit};
-use sizes::{Size, Sizer, is_mere_multiple};
+use sizes::{SKETCH_MARGIN, Size, Sizer, is_mere_multiple};
 use weights::Weights;
 
 /// A jump is this many times the largest size so far.
@@ -102,7 +102,7 @@ impl Judge for Rounding {
     }
 
     fn gradient_limit(&self) -> Option<f64> {
-        self.sizer.latest.map(|limits| limits.gradient)
+        self.sizer.latest.map(|limits| limits.gradient / SKETCH_MARGIN)
     }
 }
 
@@ -166,17 +166,16 @@ impl Rounding {
         let before =
             outputs.max(self.history.of_role(&Role::ReceivedGradient)).max(16.0 * self.sizer.coarsest);
         match may_flip {
+            // The script may have made it of what the model has computed, in a coarser dtype than its own.
+            _ if pair.slot().role == Role::Input => FAR_OVER * first_limit(self.sizer.coarsest),
             _ if self.has_rerouted => f64::INFINITY,
             // An average follows weights that have passed already.
             _ if phase == Phase::State => 0.0,
             true => 100.0 * before.sqrt(),
-            // The script may have made these of what the model has computed, in a coarser dtype than theirs.
-            false if matches!(pair.slot().role, Role::Input | Role::Custom) => {
-                FAR_OVER * first_limit(self.sizer.coarsest)
-            }
             false if pair.slot().role == Role::Parameter && *moved != Moved::Not && !self.has_spread() => {
                 BY_ADAM
             }
+            false if pair.slot().role == Role::Custom => FAR_OVER * first_limit(self.sizer.coarsest),
             false => 0.0,
         }
     }

@@ -12,6 +12,8 @@ use crate::verdict::Names;
 
 /// In a smaller tensor, noise may look like a factor.
 pub const MANY_VALUES: u64 = 16;
+/// A sketch gives under half of the true distance once in a thousand times, so a pass states twice its limit.
+pub const SKETCH_MARGIN: f64 = 2.0;
 /// Fewer values than this may all cancel by chance, as a loss of both signs does.
 const SEVERAL_VALUES: u64 = 4;
 /// A sum keeps no more than this share of its terms as rounding, even in 16 bits.
@@ -98,7 +100,13 @@ impl Sizer {
             self.against_layer.add(&slot.name);
         }
 
-        let stated = Sensitivity::of(step, is_of_backward(slot), limits.norm, limits.distance, own.is_none());
+        let stated = Sensitivity::of(
+            step,
+            is_of_backward(slot),
+            limits.norm,
+            SKETCH_MARGIN * limits.distance,
+            own.is_none(),
+        );
         self.latest = Some(self.latest.map_or(stated, |known| known.widest(stated)));
         // Added values have nothing in common, so the large ones would speak for the small.
         let role =
