@@ -1,8 +1,11 @@
 //! Turns users' files into text.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
 /// A byte that is not UTF-8 stands where the exact text matters.
 #[derive(Debug, thiserror::Error)]
@@ -11,29 +14,26 @@ pub struct NotUtf8 {
     pub line: usize,
 }
 
-/// A file's text.
-pub struct Decoded {
-    pub text: String,
-    /// Whether any byte could not be decoded, and became U+FFFD.
-    pub has_stray_bytes: bool,
+/// The bytes as UTF-8 without a byte-order mark. Such a mark may name UTF-16, as PowerShell writes it.
+pub fn as_utf8(input: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input)
 }
 
-/// Reads UTF-8, or the encoding that a byte-order mark names.
-pub fn decode(bytes: &[u8]) -> Decoded {
-    let (text, _, has_stray_bytes) = encoding_rs::UTF_8.decode(bytes);
-    Decoded { text: text.into_owned(), has_stray_bytes }
+/// A line without the colours and other controls of a terminal.
+pub fn without_controls(line: &str) -> String {
+    anstream::adapter::strip_str(line).to_string()
 }
 
 /// Reads a file in which every character matters, so that a stray byte is an error.
 pub fn read(path: &Path) -> Result<String> {
     let read = || {
-        let Decoded { text, has_stray_bytes } = decode(&std::fs::read(path)?);
-        let text = with_unix_line_ends(text);
-        let is_stray = |letter| letter == '\0' || (has_stray_bytes && letter == char::REPLACEMENT_CHARACTER);
-        match text.lines().position(|line| line.contains(is_stray)) {
-            Some(index) => Err(anyhow::Error::new(NotUtf8 { line: index + 1 })),
-            None => Ok(text),
-        }
+        let mut bytes = Vec::new();
+        as_utf8(File::open(path)?).read_to_end(&mut bytes)?;
+        let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+        let text = with_unix_line_ends(valid.split('\0').next().unwrap_or_default().into());
+        let is_whole = valid.len() == bytes.len() && !valid.contains('\0');
+        ensure!(is_whole, NotUtf8 { line: text.matches('\n').count() + 1 });
+        Ok(text)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }

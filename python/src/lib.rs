@@ -28,7 +28,7 @@ fn to_python(error: anyhow::Error) -> PyErr {
     Error::new_err(format!("{error:#}"))
 }
 
-/// Does for a native hook what `Tracker.guard` does. `fail` may raise an exception of its own.
+/// Does for a native hook what `Tracker.safely` does. `fail` may raise an exception of its own.
 fn report_failure(fail: &Bound<PyAny>, error: PyErr) -> PyResult<()> {
     match error.is_instance_of::<pyo3::exceptions::PyException>(fail.py()) {
         true => fail.call1((error,)).map(drop),

@@ -1,10 +1,10 @@
 //! Splits a file into lines, and hands out only those whose seal holds.
 
-use std::io::{BufRead, ErrorKind, Read};
+use std::io::{BufRead, BufReader, ErrorKind, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::compression::{self, Input};
+use super::compression::Input;
 use super::seal::Chain;
 use super::wire::MAGIC;
 use super::{FORMAT_VERSION, Header, LogError};
@@ -13,7 +13,6 @@ const LONGEST_LINE: u64 = 256 << 20;
 const LONGEST_HEADER: u64 = 16 << 20;
 /// Parsed, an item can take forty times the room of its text.
 const MOST_ITEMS: usize = 1 << 24;
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 pub struct SealedLines {
     input: Input,
@@ -24,31 +23,13 @@ pub struct SealedLines {
     pub format: u64,
 }
 
-/// PowerShell's redirection turns a log into UTF-16, in which every other byte of the header is NUL.
-fn as_utf8(input: Input) -> Result<Input> {
-    let (start, input) = compression::peek(input, 6)?;
-    if !matches!(memchr::memchr_iter(0, &start).count(), 2 | 3) {
-        return Ok(input);
-    }
-    let mut bytes = Vec::new();
-    input.take(LONGEST_LINE).read_to_end(&mut bytes)?;
-    ensure!(
-        (bytes.len() as u64) < LONGEST_LINE,
-        "it is UTF-16, and too large to convert here; save it as UTF-8"
-    );
-    Ok(Box::new(std::io::Cursor::new(crate::text::decode(&bytes).text.replace('\0', ""))))
-}
-
 impl SealedLines {
     /// Reads as far as the end of the header.
     pub fn start(input: Input, name: String) -> Result<(Self, Header)> {
-        let input = as_utf8(input).with_context(|| format!("cannot read {name}"))?;
+        let input = Box::new(BufReader::with_capacity(1 << 16, crate::text::as_utf8(input)));
         let mut lines = Self { input, chain: Chain::default(), line: Vec::new(), name, number: 0, format: 0 };
         // A short look first: an unrelated file may be huge, and a newer one may be sealed otherwise.
         lines.read_up_to(64)?;
-        if lines.line.starts_with(BYTE_ORDER_MARK) {
-            lines.line.drain(..BYTE_ORDER_MARK.len());
-        }
         lines.format = lines.read_version()?;
         ensure!(lines.complete_line()?, LogError::CutOffInHeader { name: lines.name });
         let header = serde_json::from_slice(&lines.line);

@@ -133,8 +133,7 @@ impl<'a> Table<'a> {
             // The position is that of the blank lines before the record.
             let skipped =
                 self.text.bytes().skip(position.byte() as usize).take_while(|&byte| byte == b'\n').count();
-            let cells =
-                record.iter().map(|text| text.trim_start_matches('\u{feff}').trim().trim_matches('"'));
+            let cells = record.iter().map(|text| text.trim().trim_matches('"'));
             let cells = cells.filter(|&text| self.delimiter != b' ' || !["", "#"].contains(&text));
             Ok((self.first_line + position.line() as usize - 1 + skipped, cells.collect::<StringRecord>()))
         });

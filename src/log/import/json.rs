@@ -3,7 +3,8 @@
 use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use regex::{Captures, Regex};
+use jiter::{Jiter, JiterErrorType, JiterResult, JsonErrorType, Peek};
+use regex::Regex;
 use serde_json::Value;
 
 use super::rows::Rows;
@@ -13,13 +14,11 @@ use crate::log::Settings;
 const DEEPEST: usize = 64;
 const MOST_ITEMS: usize = 1 << 22;
 
-/// A string, or a bare word or number.
-static TOKEN: LazyLock<Regex> = LazyLock::new(|| regex(r#""(?:[^"\\\n]|\\.)*"?|[^\s"{}\[\],:\\]+"#));
 static START: LazyLock<Regex> = LazyLock::new(|| regex(r#"(?m)^[ \t]*(\[\s*)?\{\s*""#));
 /// A line that no JSON text has, unless it is damaged.
 static OTHER_LINE: LazyLock<Regex> = LazyLock::new(|| {
     regex(
-        r#"(?m)^[\[\]{}, \t]*([-+.\d][-+.,eE\d \t\[\]{}]*[^-+.,eE\d\s\[\]{}"]|[^-+.,\d\s\[\]{}"tfnNI\u{feff}]|t[^r]|f[^a]|n[^u]|N[^a]|I[^n])"#,
+        r#"(?m)^[\[\]{}, \t]*([-+.\d][-+.,eE\d \t\[\]{}]*[^-+.,eE\d\s\[\]{}"]|[^-+.,\d\s\[\]{}"tfnNI]|t[^r]|f[^a]|n[^u]|N[^a]|I[^n])"#,
     )
 });
 
@@ -41,14 +40,7 @@ pub fn read(text: &str) -> Result<Option<Vec<Scalars>>> {
         return Ok(None);
     }
     check_size(&text[start..])?;
-    // As strings, numbers keep the digits that they were printed with.
-    let quote = |token: &Captures| match token[0].starts_with('"') {
-        true => token[0].to_owned(),
-        false => format!("\"{}\"", &token[0]),
-    };
-    let quoted = "\n".repeat(title_lines) + &TOKEN.replace_all(&text[start..].replace('\u{feff}', ""), quote);
-
-    let mut values = values(&quoted);
+    let mut values = values(text, start);
     let Some((_, first)) = values.next().transpose()? else { return Ok(None) };
     let is_alone = values.next().transpose()?.is_none();
     match first {
@@ -59,7 +51,7 @@ pub fn read(text: &str) -> Result<Option<Vec<Scalars>>> {
             hugging_face::read(object).map(Some)
         }
         Value::Array(items) if is_alone => read_records(|| entries(&items), "entry"),
-        _ => read_records(|| self::values(&quoted).map(|value| as_object(value?, "line")), "line"),
+        _ => read_records(|| self::values(text, start).map(|value| as_object(value?, "line")), "line"),
     }
 }
 
@@ -123,25 +115,55 @@ fn as_object((number, value): (usize, Value), unit: &str) -> Record {
     }
 }
 
-/// Each value with the line on which it ends.
-fn values(text: &str) -> impl Iterator<Item = Result<(usize, Value)>> {
-    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Value>();
+/// Each value from `start` on, with the line on which it ends.
+fn values(text: &str, start: usize) -> impl Iterator<Item = Result<(usize, Value)>> {
+    let bytes = text.as_bytes();
+    let mut parser = Jiter::new(&bytes[start..]).with_allow_inf_nan();
     let (mut line, mut counted) = (1, 0);
     std::iter::from_fn(move || {
-        let value = stream.next()?.map_err(|error| match error.is_eof() {
-            true => anyhow!(
-                "it is cut off in line {}; copy it again, or remove the unfinished line",
-                error.line()
-            ),
-            false => {
-                let cause = error.to_string();
-                let cause = cause.split(" at line").next().unwrap_or_default();
-                anyhow!("line {} is malformed JSON ({cause}); mend that line", error.line())
+        let value = parser.peek().ok().map(|first| value(&mut parser, first))?;
+        let end = start + value.as_ref().map_or_else(|error| error.index, |_| parser.current_index());
+        let end = end.clamp(counted, bytes.len());
+        line += memchr::memchr_iter(b'\n', &bytes[counted..end]).count();
+        counted = end;
+        Some(value.map(|value| (line, value)).map_err(|error| match error.error_type {
+            JiterErrorType::JsonError(
+                JsonErrorType::EofWhileParsingList
+                | JsonErrorType::EofWhileParsingObject
+                | JsonErrorType::EofWhileParsingString
+                | JsonErrorType::EofWhileParsingValue,
+            ) => anyhow!("it is cut off in line {line}; copy it again, or remove the unfinished line"),
+            cause => anyhow!("line {line} is malformed JSON ({cause}); mend that line"),
+        }))
+    })
+}
+
+/// Numbers and words become strings, so that they keep the digits that they were printed with.
+fn value(parser: &mut Jiter, first: Peek) -> JiterResult<Value> {
+    Ok(match first {
+        Peek::String => parser.known_str()?.into(),
+        Peek::Array => {
+            let (mut items, mut next) = (Vec::new(), parser.known_array()?);
+            while let Some(first) = next {
+                items.push(value(parser, first)?);
+                next = parser.array_step()?;
             }
-        });
-        line += memchr::memchr_iter(b'\n', &text.as_bytes()[counted..stream.byte_offset()]).count();
-        counted = stream.byte_offset();
-        Some(value.map(|value| (line, value)))
+            items.into()
+        }
+        Peek::Object => {
+            let (mut object, mut next) = (Settings::new(), parser.known_object()?.map(String::from));
+            while let Some(key) = next {
+                let first = parser.peek()?;
+                object.insert(key, value(parser, first)?);
+                next = parser.next_key()?.map(String::from);
+            }
+            object.into()
+        }
+        _ => {
+            let start = parser.current_index();
+            parser.known_skip(first)?;
+            String::from_utf8_lossy(parser.slice_to_current(start)).into()
+        }
     })
 }
 

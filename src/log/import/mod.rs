@@ -21,10 +21,8 @@ mod torchtitan;
 
 use std::io::{BufReader, Read};
 use std::path::Path;
-use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use regex::Regex;
 
 pub use cell::Precision;
@@ -32,7 +30,7 @@ pub use scalars::{Format, Kind, Point, Scalars, Series, UNDATED, Unread};
 pub use steps::{Hints, Numbering, StepFrom, StepSource};
 
 use super::compression::Input;
-use crate::text::{self, Decoded};
+use crate::text;
 
 /// A text's format is told by this much of it.
 const HEAD: u64 = 8 << 20;
@@ -40,8 +38,6 @@ const HEAD: u64 = 8 << 20;
 const LARGEST_TEXT: u64 = 256 << 20;
 /// How far down a header or a first record may be.
 const MOST_TITLE_LINES: usize = 100;
-
-static COLOUR_CODES: LazyLock<Regex> = LazyLock::new(|| regex(r"\x1b\[[0-9;?]*[A-Za-z]"));
 
 /// The file is of no format that samerun knows.
 #[derive(Debug, thiserror::Error)]
@@ -95,10 +91,10 @@ pub fn read_folder(folder: &Path) -> Result<Scalars> {
 }
 
 fn read_file(input: Input, path: &Path, hints: &Hints) -> Result<Vec<Scalars>> {
-    let mut input = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
+    let mut input = text::as_utf8(input);
     let mut bytes = Vec::new();
     let mut is_whole = (input.by_ref().take(HEAD).read_to_end(&mut bytes)? as u64) < HEAD;
-    if !is_whole && has_known_format(&plain_text(&bytes).text) {
+    if !is_whole && has_known_format(&plain_text(&bytes)) {
         input.by_ref().take(LARGEST_TEXT - HEAD + 1).read_to_end(&mut bytes)?;
         is_whole = bytes.len() as u64 <= LARGEST_TEXT;
         // JSON Lines are console output too.
@@ -112,19 +108,18 @@ fn read_file(input: Input, path: &Path, hints: &Hints) -> Result<Vec<Scalars>> {
         let scalars = console::read(BufReader::new(std::io::Cursor::new(bytes).chain(input)), hints)?;
         return Ok(vec![scalars.ok_or(Unrecognised)?]);
     }
-    let Decoded { text, has_stray_bytes } = plain_text(&bytes);
+    let text = plain_text(&bytes);
     let mut nodes = read_text(&text, path, || console::read(&bytes[..], hints))?;
-    if has_stray_bytes {
+    if std::str::from_utf8(&bytes).is_err() {
         nodes.iter_mut().for_each(|node| node.mark_damaged_names(&text));
     }
     Ok(nodes)
 }
 
-fn plain_text(bytes: &[u8]) -> Decoded {
-    let Decoded { text, has_stray_bytes } = text::decode(bytes);
-    // Without its NULs, UTF-16 that has no byte-order mark is plain text.
-    let text = text::with_unix_line_ends(COLOUR_CODES.replace_all(&text.replace('\0', ""), "").into_owned());
-    Decoded { text, has_stray_bytes }
+/// Joined files leave byte-order marks in the middle. Without its NULs, UTF-16 that has no such mark is plain text.
+fn plain_text(bytes: &[u8]) -> String {
+    let text = text::with_unix_line_ends(String::from_utf8_lossy(bytes).replace(['\0', '\u{feff}'], ""));
+    text.split_inclusive('\n').map(text::without_controls).collect()
 }
 
 fn has_known_format(head: &str) -> bool {
@@ -175,8 +170,7 @@ fn read_text(
 
 /// The lines that are not blank, trimmed, with their numbers.
 fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> + Clone {
-    // Joined files leave byte-order marks in the middle.
-    let trimmed = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim());
+    let trimmed = text.lines().map(str::trim);
     (1..).zip(trimmed).filter(|(_, line)| !line.is_empty())
 }
 

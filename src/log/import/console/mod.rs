@@ -18,7 +18,7 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use regex::Regex;
 
-use super::{COLOUR_CODES, Hints, Scalars, StepFrom, regex};
+use super::{Hints, Scalars, StepFrom, regex};
 use columns::Header;
 use record::Record;
 use sheet::Sheet;
@@ -71,9 +71,10 @@ struct Reader {
 
 impl Reader {
     fn add_piece(&mut self, piece: &str) -> Result<()> {
-        let plain = COLOUR_CODES.replace_all(piece, "");
+        // A progress bar rewrites its line with backspaces.
+        let plain = crate::text::without_controls(&piece.replace('\x08', "\r"));
         let plain = STAND_INS.iter().fold(plain, |text, &(odd, usual)| match text.contains(odd) {
-            true => text.replace(odd, usual).into(),
+            true => text.replace(odd, usual),
             false => text,
         });
         let plain = CHECKPOINT.replace_all(&plain, "|");
