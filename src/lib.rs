@@ -43,6 +43,8 @@ pub mod train;
 #[doc(hidden)]
 pub mod verdict;
 #[doc(hidden)]
+pub mod verify;
+#[doc(hidden)]
 pub mod vote;
 
 pub use cli::run_cli;

@@ -8,6 +8,7 @@ from ._api import Recording, add, calibrate, compare, record
 from ._native import VERSION as __version__
 from ._native import Error
 from ._report import CheckFailed, Report
+from ._verify import verify
 
 __all__ = [
     "CheckFailed",
@@ -19,4 +20,5 @@ __all__ = [
     "calibrate",
     "compare",
     "record",
+    "verify",
 ]

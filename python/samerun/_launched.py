@@ -31,7 +31,7 @@ def attach(invitation_json: str) -> None:
             "install the same version of both"
         )
     if strict := invitation["config"]["determinism"]:
-        flags.start_strict(strict["seed"], strict["threads"])
+        flags.start_strict(**strict)
     process = _Process(invitation_json)
     installation.install("guard" in invitation["config"])
     # A forked child has steps of its own or none, and must not speak on its parent's connection.

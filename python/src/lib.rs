@@ -104,6 +104,19 @@ mod _native {
         py.detach(|| samerun::record::compile_kernel(capability)).map_err(to_python)
     }
 
+    /// Judges runs that are recorded already, for tests and benchmarks. Each side has its real log and its widened one.
+    #[pyfunction]
+    fn verify_logs(old: Option<[PathBuf; 2]>, new: [PathBuf; 2], options: &str) -> PyResult<Rendered> {
+        use samerun::verify::{Logs, Verification};
+        let options = Comparing::parse(options).map_err(to_python)?;
+        let logs = |[real, wide]: [PathBuf; 2]| Logs { real, widened: Ok(wide.clone()), truth: Ok(wide) };
+        let verification = match old.map(logs) {
+            Some(old) => Verification::of_two([&old, &logs(new)], &options).map_err(to_python)?,
+            None => Verification::of_one(&logs(new), &options),
+        };
+        Ok(render(Report::of_verification(&verification)))
+    }
+
     #[pyfunction]
     fn compare(py: Python, reference: PathBuf, run: PathBuf, options: &str) -> PyResult<Rendered> {
         let options = Comparing::parse(options).map_err(to_python)?;

@@ -171,7 +171,7 @@ impl<'a> Advisor<'a> {
         if let Some(count) = config.num_steps {
             anew = anew.with("num-steps", count.to_string());
         }
-        if let Some(Strict { seed, threads }) = config.determinism {
+        if let Some(Strict { seed, threads, .. }) = config.determinism {
             anew = anew
                 .with_switch("enable-determinism")
                 .with("seed", seed.to_string())

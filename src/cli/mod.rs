@@ -18,6 +18,7 @@ mod show;
 #[cfg(feature = "train")]
 mod train;
 mod unused;
+mod verify;
 mod vote;
 
 use std::ffi::OsString;
@@ -37,7 +38,7 @@ const NO_VERDICT: u8 = 2;
     name = "samerun",
     version,
     about = "Finds the step and the tensor at which a training run first differed from a reference",
-    after_help = "Examples:\n  samerun record --generate-log ref.jsonl -- python train.py\n  samerun record --compare-log ref.jsonl -- python train.py\n  samerun compare yesterday.log today.log\n\nExit codes: 0 passed, 1 a difference or fault was found, 2 no verdict.",
+    after_help = "Examples:\n  samerun verify 'python train.py' 'python train.py --fused-attention'\n  samerun record --generate-log ref.jsonl -- python train.py\n  samerun record --compare-log ref.jsonl -- python train.py\n  samerun compare yesterday.log today.log\n\nExit codes: 0 passed, 1 a difference or fault was found, 2 no verdict.",
     max_term_width = 110
 )]
 struct Arguments {
@@ -49,6 +50,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Say whether a change is safe: the same bits, the same mathematics, and as accurate
+    Verify(verify::Arguments),
     /// Train a built-in model, to write a reference log or to check this machine against one
     #[cfg(feature = "train")]
     Train(Box<train::Arguments>),
@@ -110,7 +113,9 @@ pub fn run_cli(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         }
         Report::of_error(error).into()
     });
-    output.deliver(&document, is_only_an_error, &name, &subject(typed))
+    // The words after `verify` are commands, which may hold secrets.
+    let subject = if name == "verify" { name.clone() } else { subject(typed) };
+    output.deliver(&document, is_only_an_error, &name, &subject)
 }
 
 /// Sets `output` as soon as it is known to be usable, so that a later error goes there too.
@@ -139,6 +144,7 @@ fn run(
             "this samerun was built without libtorch, so it has no train, selftest or models; the README says how to build one that has"
         )),
         Command::Compare(arguments) => compare::run(arguments, typed),
+        Command::Verify(arguments) => verify::run(arguments),
         Command::Vote(arguments) => vote::run(&arguments),
         Command::Record(arguments) => record::run(*arguments, typed),
         Command::Bisect(arguments) => bisect::run(*arguments, typed),

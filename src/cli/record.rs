@@ -104,10 +104,11 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
     if arguments.no_determinism {
         config.determinism = None;
     } else if arguments.enable_determinism {
-        let Strict { seed, threads } = config.determinism.unwrap_or_default();
+        let Strict { seed, threads, .. } = config.determinism.unwrap_or_default();
         config.determinism = Some(Strict {
             seed: arguments.seed.unwrap_or(seed),
             threads: arguments.threads.unwrap_or(threads),
+            only_seeds: false,
         });
     }
     logs.override_recording(&mut config.recording);

@@ -6,6 +6,14 @@ use crate::text::NotUtf8;
 /// Each message names the cause, and then the remedy.
 #[derive(Debug, thiserror::Error)]
 pub enum CompareError {
+    #[error("the run in float64 is sharded otherwise than the real one")]
+    TruthOfOtherLayout,
+    #[error(
+        "{0} is another in float64 than in the real run; if the script draws it from a generator of its own, seed that"
+    )]
+    TruthOfOtherData(String),
+    #[error("the real run and the one in float64 have no step in common")]
+    TruthWithoutSteps,
     #[error(
         "--metric pairs the metrics of other tools' logs; two samerun logs are compared by their tensors"
     )]

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod driver;
 mod error;
+mod errors;
 mod evidence;
 mod explain;
 mod files;
@@ -22,8 +23,9 @@ mod twins;
 pub use checkpoints::{CheckpointComparison, compare_checkpoints};
 pub use driver::{LiveComparison, Progress, compare_all, compare_logs};
 pub use error::CompareError;
+pub use errors::{Errors, TensorError};
 pub use files::compare_files;
-pub use judge::rounding_limit;
+pub use judge::{first_limit, rounding_limit};
 pub use logs::Logs;
 pub use options::{MetricPair, Options, Tolerance};
 pub(crate) use pair::replicas;

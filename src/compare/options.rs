@@ -27,6 +27,8 @@ pub struct Options {
     pub stop_at_rounding: bool,
     /// Whether to look at parameters alone, which is all that replicas share.
     pub only_parameters: bool,
+    /// Whether the reference is the run itself in float64, so that floats pair whatever their dtypes.
+    pub is_against_truth: bool,
     /// The user's own limits, in place of those of rounding.
     pub tolerance: Option<Tolerance>,
     /// Metrics of other tools' logs that are the same under two names.

@@ -40,8 +40,8 @@ pub fn run(words: &[OsString], invitation: &link::Invitation) -> Result<Ended> {
     let mut command = Command::new(program);
     command.args(arguments).env("PYTHONPATH", python_path).stdout(std::io::stderr());
     command.env(link::VARIABLE, serde_json::to_string(invitation)?);
-    if invitation.config.determinism.is_some() {
-        command.env(CUBLAS_WORKSPACE.0, CUBLAS_WORKSPACE.1).env("PYTHONHASHSEED", "0");
+    if let Some(strict) = invitation.config.determinism {
+        command.envs((!strict.only_seeds).then_some(CUBLAS_WORKSPACE)).env("PYTHONHASHSEED", "0");
     }
 
     let mut passed_on = [&INTERRUPTIONS[..], &WARNINGS, &OTHER_SIGNALS].concat();

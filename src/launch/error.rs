@@ -58,3 +58,10 @@ pub enum LaunchError {
     )]
     NoPython,
 }
+
+impl LaunchError {
+    pub fn is_interruption(&self) -> bool {
+        matches!(self, Self::Interrupted(_))
+            || matches!(self, Self::EndedBeforeTraining(inner) if inner.is_interruption())
+    }
+}

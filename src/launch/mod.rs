@@ -124,6 +124,9 @@ pub struct Strict {
     pub seed: u32,
     /// CPU threads.
     pub threads: u16,
+    /// Whether the threads and torch's flags stay as they are, so that the script's own kernels run.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub only_seeds: bool,
 }
 
 /// What `bisect` and `--calibrate` want beyond the usual. No log's settings hold it.
@@ -139,7 +142,7 @@ pub struct Probing {
 
 impl Default for Strict {
     fn default() -> Self {
-        Self { seed: 42, threads: 1 }
+        Self { seed: 42, threads: 1, only_seeds: false }
     }
 }
 

@@ -43,11 +43,39 @@ pub struct Code {
     pub git_commit: Option<String>,
     /// The class of each module whose name is a mere number.
     pub classes: BTreeMap<String, String>,
+    /// The kinds of module in the trained models.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub modules: Vec<ModuleKind>,
     /// The words of the command under `record`, unless they may hold a secret.
     pub command: Option<Vec<String>>,
 }
 
+/// Modules of one class with the same settings.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModuleKind {
+    pub class: String,
+    /// The file's name and the line at which its `forward` begins.
+    pub forward: Option<String>,
+    /// Its plain numbers and switches, and those of a model's `config`.
+    pub settings: Settings,
+    pub paths: Vec<String>,
+}
+
 impl Code {
+    /// The module that has this output, weight or gradient, and then each that holds it, with their paths.
+    pub fn modules_around<'a>(&'a self, tensor: &'a str) -> impl Iterator<Item = (&'a str, &'a ModuleKind)> {
+        let path = tensor.split(['#', '[']).next().unwrap_or(tensor);
+        let holder = |path: &&'a str| {
+            (!path.is_empty()).then(|| path.rsplit_once('.').map_or("", |(holder, _)| holder))
+        };
+        std::iter::successors(Some(path), holder).filter_map(|path| Some((path, self.module(path)?)))
+    }
+
+    pub fn module(&self, path: &str) -> Option<&ModuleKind> {
+        self.modules.iter().find(|kind| kind.paths.iter().any(|own| own == path))
+    }
+
     pub fn is_unknown(&self) -> bool {
         *self == Self::default()
     }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Format, Report, github, indented, lines_to_text, markdown, view, wording};
+use super::{Format, Report, github, indented, lines_to_text, markdown, view};
 
 pub struct Document {
     /// The lines for people. The first is the headline.
@@ -33,10 +33,7 @@ impl From<Report> for Document {
 
 impl Document {
     pub(super) fn of_report(report: Report, json: String) -> Self {
-        let headline = report
-            .outcome
-            .verdict()
-            .map(|verdict| format!("{}{}", wording::verdict(verdict), report.headline));
+        let headline = report.word().map(|word| format!("{word}{}", report.headline));
         let lines =
             headline.into_iter().chain(indented(report.summary.clone())).chain(report.body.clone()).collect();
         Self { lines, json, exit_code: report.outcome.exit_code(), report: Some(report), script: None }
@@ -74,7 +71,7 @@ impl Document {
 
     /// The word in capitals that a headline with a verdict starts with, or else nothing.
     pub fn verdict_word(&self) -> &'static str {
-        self.report.as_ref().and_then(|report| report.outcome.verdict()).map_or("", wording::verdict)
+        self.report.as_ref().and_then(Report::word).unwrap_or_default()
     }
 
     /// What goes to standard output, ending in a line feed.

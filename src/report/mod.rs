@@ -17,6 +17,7 @@ mod run;
 mod selftest;
 #[cfg(test)]
 mod tests;
+mod verification;
 mod view;
 mod vote;
 mod wording;
@@ -63,6 +64,8 @@ pub struct Report {
     warnings: Vec<String>,
     cases: Vec<Case>,
     trace: Option<Box<Trace>>,
+    /// For `verify`: the old and the new run's error at each output.
+    errors: Option<[Vec<(String, f64)>; 2]>,
 }
 
 impl Report {
@@ -82,14 +85,33 @@ impl Report {
         } else {
             summary.extend(view.first.iter().map(|first| first.text.clone()));
             summary.extend(view.cause.iter().map(|cause| cause.text.clone()));
+            let source = outcome.location().and_then(|first| first.source.as_ref());
+            let source = source.filter(|_| outcome.is(Verdict::Diverged) || outcome.is(Verdict::Faulty));
+            summary.extend(source.map(|(class, line)| format!("It comes from {class}.forward, at {line}.")));
             summary.extend(view.error.iter().map(|error| format!("Also: {error}")));
         }
         let (body, warnings, cases) = Default::default();
-        Self { outcome: outcome.clone(), view, headline, summary, body, warnings, cases, trace: None }
+        Self {
+            outcome: outcome.clone(),
+            view,
+            headline,
+            summary,
+            body,
+            warnings,
+            cases,
+            trace: None,
+            errors: None,
+        }
     }
 
     pub fn outcome(&self) -> &Outcome {
         &self.outcome
+    }
+
+    /// The word in capitals that its headline starts with.
+    fn word(&self) -> Option<&'static str> {
+        let has_verified = self.outcome.passed() && !self.view.verify.is_null();
+        self.outcome.verdict().map(|verdict| if has_verified { "PASSED" } else { wording::verdict(verdict) })
     }
 
     pub fn view(&self) -> &View {

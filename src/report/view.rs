@@ -39,6 +39,7 @@ pub struct View {
     pub differences: Vec<SettingDifference>,
     pub error: Option<String>,
     pub run: Value,
+    pub verify: Value,
     pub bisect: Value,
     pub range: Value,
     pub guard: Value,
@@ -139,7 +140,9 @@ impl From<&Location> for LocationView {
             measured_over: location.measured_over,
             below_resolution: matches!(&location.detail, Detail::Values(change) if matches!(change.size, Size::BelowResolution(_))),
             operator: operator.map(|(name, node)| super::bisection::in_node(name, node.as_deref())),
-            source: mismatch.and_then(|mismatch| mismatch.source.clone()),
+            source: mismatch
+                .and_then(|own| own.source.clone())
+                .or(location.source.clone().map(|(_, line)| line)),
             host: None,
             device: mismatch.map(|mismatch| mismatch.device.clone()),
             text: wording::location(location),

@@ -21,6 +21,7 @@ pub enum CauseKind {
     NonFinite,
     Restore,
     GradientScale,
+    Precision,
     Unknown,
 }
 
@@ -53,6 +54,17 @@ pub enum Cause {
         is_after_backward: bool,
     },
     OtherHyperparameter,
+    /// A plain number of this module, or of one that holds it, differs.
+    OtherSetting {
+        module: String,
+        difference: Box<SettingDifference>,
+    },
+    /// The mathematics is right, and the real run loses too much of it.
+    LostPrecision,
+    /// The same, where only the new run is compiled.
+    Compiler,
+    /// The same, since the new run has moved to a lower dtype as a whole.
+    LowerDtype,
     OtherForm,
     OtherState,
     NoGradient,
@@ -245,9 +257,11 @@ impl Cause {
             | Self::OtherMasks
             | Self::StrayDraw(_)
             | Self::SplitChangesRandomDraws { .. } => CauseKind::Rng,
-            Self::OtherHyperparameter | Self::OtherLearningRate | Self::LearningRateJump(_) => {
-                CauseKind::Hyperparameter
-            }
+            Self::LostPrecision | Self::Compiler | Self::LowerDtype => CauseKind::Precision,
+            Self::OtherHyperparameter
+            | Self::OtherSetting { .. }
+            | Self::OtherLearningRate
+            | Self::LearningRateJump(_) => CauseKind::Hyperparameter,
             Self::OneElement
             | Self::OneSpike
             | Self::OneBitOfCheckpoint

@@ -89,6 +89,10 @@ pub enum Gap {
         step: u64,
         tensor: Option<String>,
     },
+    /// One of the questions of `verify` has no answer.
+    Unanswered {
+        is_allowed: bool,
+    },
     /// Widened runs have moved apart steadily, and this tensor is the first over the limit.
     Chaotic {
         step: u64,
@@ -247,7 +251,9 @@ impl Gap {
                 | Item::MetadataOfOtherFormat => false,
             },
             Self::OnNode { gap, .. } => gap.withholds_pass(),
-            Self::Unverified { is_allowed, .. } | Self::Chaotic { is_allowed, .. } => !is_allowed,
+            Self::Unanswered { is_allowed }
+            | Self::Unverified { is_allowed, .. }
+            | Self::Chaotic { is_allowed, .. } => !is_allowed,
             Self::NothingExamined
             | Self::BothNotANumber { .. }
             | Self::NoCommonStep(_)

@@ -24,6 +24,8 @@ pub struct Location {
     pub in_run: Option<String>,
     /// The class of its module, if that has a mere number for a name.
     pub class: Option<String>,
+    /// The class of its module, with the file and the line of its `forward`.
+    pub source: Option<(String, String)>,
     /// The index of the only element that changed.
     pub element: Option<Vec<u64>>,
     /// The only bit of that element that changed, counting from the least significant.
@@ -65,6 +67,18 @@ pub enum Detail {
     TotalNorm,
     /// Over all ranks, the step has other samples. These are their counts, if those differ.
     OtherSamples(Option<[u64; 2]>),
+    /// The relative errors against float64, of the old run and of the new.
+    Error {
+        old: f64,
+        new: f64,
+    },
+    /// The largest relative error against float64 before this output, and its own.
+    Jump {
+        before: f64,
+        after: f64,
+    },
+    /// This share of a weight's true change is missing.
+    LostUpdate(f64),
     Metric([Point; 2]),
     Hash([String; 2]),
     NonFiniteValues {
@@ -150,6 +164,7 @@ impl Location {
             tensor: None,
             in_run: None,
             class: None,
+            source: None,
             element: None,
             bit: None,
             old: None,

@@ -221,14 +221,21 @@ impl Outcome {
         }
     }
 
-    /// A finding can be made more precise, but never taken back.
     /// Adds the class of the module that the finding names.
     pub fn name_class(&mut self, code: &crate::log::Code) {
         if let Some(Finding { location, .. }) = self.finding_mut() {
             location.class = location.tensor.as_deref().and_then(|tensor| code.class_of(tensor));
+            let is_output = location.phase == Some(crate::log::Phase::Forward);
+            let module = location
+                .tensor
+                .as_deref()
+                .filter(|_| is_output)
+                .and_then(|name| code.modules_around(name).next());
+            location.source = module.and_then(|(_, kind)| Some((kind.class.clone(), kind.forward.clone()?)));
         }
     }
 
+    /// A finding can be made more precise, but never taken back.
     pub fn finding_mut(&mut self) -> Option<&mut Finding> {
         match &mut self.evidence.observed {
             Observed::Fault(finding) | Observed::Rounding { onset: finding, .. } => Some(finding),

@@ -1,14 +1,16 @@
 """Says which code a script has imported, so that a report can tell what has changed."""
 
 import hashlib
+import inspect
+import json
 import os
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from ..support import stack
@@ -20,7 +22,7 @@ _MOST_FILES = 2000
 _GIT_SECONDS = 5
 
 
-def describe(models: Iterable[Model]) -> dict[str, Any]:
+def describe(models: list[Model]) -> dict[str, Any]:
     # A lazy module would import more if it were asked for an attribute.
     imported = {
         name: object.__getattribute__(module, "__dict__").get("__file__")
@@ -38,8 +40,35 @@ def describe(models: Iterable[Model]) -> dict[str, Any]:
         "packages": _packages(imported),
         "files": _files({name: file for name, file in imported.items() if file != script}),
         "git_commit": _commit(Path(script).parent if isinstance(script, str) else Path()),
+        "modules": _modules(models),
         "classes": {printable(name): type(module).__name__ for name, module in numbered},
     }
+
+
+def _modules(models: list[Model]) -> list[dict[str, Any]]:
+    """Modules of one class with the same settings share an entry."""
+    kinds: dict[str, dict[str, Any]] = {}
+    for name, module in ((model.name(path), module) for model in models for path, module in model.modules()):
+        forward = inspect.getattr_static(type(module), "forward", None)
+        code = getattr(inspect.unwrap(forward), "__code__", None) if type(forward) is FunctionType else None
+        config = vars(module).get("config")
+        held = config if type(config) is dict else getattr(config, "__dict__", {})
+        kind = {
+            "class": type(module).__name__,
+            "forward": code and printable(f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"),
+            "settings": dict(_numbers(vars(module))) | dict(_numbers(held, "config.")),
+        }
+        kinds.setdefault(json.dumps(kind), kind | {"paths": []})["paths"].append(printable(name))
+    return list(kinds.values())
+
+
+def _numbers(held: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in held.items():
+        if type(key) is str and key.isidentifier() and not key.startswith("_"):
+            if type(value) in (bool, int, float) and abs(value) < 2**63:
+                yield prefix + key, value
+            elif type(value) is dict and prefix.count(".") == 1:
+                yield from _numbers(value, f"{prefix}{key}.")
 
 
 def is_of_project(file: str) -> bool:

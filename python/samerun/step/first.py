@@ -34,7 +34,7 @@ class FirstStep:
         self.traits = {"has_discrete_choices": False, "has_routers": False, "compiled": False}
 
     def begin_forward(self, current: Pass, module: nn.Module) -> None:
-        if self._config["determinism"]:
+        if (strict := self._config["determinism"]) and not strict.get("only_seeds"):
             flags.set_strict()
         if "widen" in self._config:
             flags.use_full_precision()

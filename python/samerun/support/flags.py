@@ -37,14 +37,15 @@ def read() -> dict[str, Any]:
     }
 
 
-def start_strict(seed: int, threads: int) -> None:
+def start_strict(seed: int, threads: int, only_seeds: bool = False) -> None:
     """What the script may go on to set for itself."""
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed)
     torch.manual_seed(seed)
-    torch.set_num_threads(threads)
-    set_strict()
+    if not only_seeds:
+        torch.set_num_threads(threads)
+        set_strict()
 
 
 def set_strict() -> None:

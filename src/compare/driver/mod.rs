@@ -3,15 +3,15 @@
 mod reference;
 mod tally;
 
-use super::explain::Explainer;
+use super::explain::{Explainer, settings};
 use super::judge::Court;
 use super::pair::Pairer;
 use super::setup::Setup;
 use super::tracer::Tracer;
 use super::{Comparison, Logs, Options};
 use crate::failure::Failure;
-use crate::log::{Header, Reader, Step, Unseen};
-use crate::verdict::{Concern, Coverage, Finding, Gap, Observed, Outcome, Side, Spans, Warnings};
+use crate::log::{Code, Header, Reader, Step, Unseen};
+use crate::verdict::{Concern, Coverage, Finding, Gap, Observed, Outcome, Side, Spans, Verdict, Warnings};
 use reference::Reference;
 use tally::Tally;
 
@@ -46,6 +46,7 @@ pub struct LiveComparison {
     splits: Option<[u32; 2]>,
     splits_without_gradients: Spans,
     ranks: u32,
+    code_of_run: Code,
     warnings: Warnings,
 }
 
@@ -106,6 +107,7 @@ impl LiveComparison {
         Self {
             court: Court::new(Setup::new(old, new, is_across_layouts), &options),
             ranks: new.world_size,
+            code_of_run: new.code.clone(),
             pairer: Pairer::new([reference.headers(), headers], &options, is_across_layouts),
             progress: if mismatch.is_some() { Progress::Exhausted } else { Progress::Continue },
             reference: Reference::new(reference, mismatch.map(Failure::from)),
@@ -231,7 +233,11 @@ impl LiveComparison {
         comparison
             .outcome
             .add_gaps(remarks.gaps.into_iter().chain(of_steps).chain(unseen.into_iter().map(Gap::Unseen)));
-        comparison.outcome.name_class(&self.reference.logs.header().code);
+        let (code, is_fault) = (&self.reference.logs.header().code, comparison.outcome.is(Verdict::Diverged));
+        if let Some(finding) = comparison.outcome.finding_mut().filter(|_| is_fault) {
+            settings::explain(finding, [code, &self.code_of_run]);
+        }
+        comparison.outcome.name_class(code);
         comparison
     }
 

@@ -7,6 +7,7 @@ mod gradient_scale;
 mod layouts;
 pub mod plain;
 mod resume;
+pub mod settings;
 mod start;
 mod totals;
 mod widened;

@@ -179,7 +179,9 @@ impl Pairer {
             let has_same_start =
                 old.number > 0 || (old.layout.slots == new.layout.slots && old.shapes == new.shapes);
             self.layouts = self.is_across_layouts.then(|| Layouts::new(&self.headers, steps));
-            let needs_port = !(self.options.only_parameters || (is_simple && has_same_start));
+            let needs_port = !(self.options.only_parameters
+                || self.options.is_against_truth
+                || (is_simple && has_same_start));
             self.initial = needs_port.then(|| steps.map(<[Step]>::to_vec));
         }
         let Some(initial) = &self.initial else { return Ok(()) };
@@ -320,7 +322,10 @@ impl Pairer {
                 if self.port.is_some() && old.count() == new.count() {
                     new.shape.clone_from(&old.shape);
                 }
-                if (old.slot.dtype, &old.shape) == (new.slot.dtype, &new.shape) {
+                let are_floats = [&old, &new].iter().all(|side| side.slot.dtype.epsilon().is_some());
+                let has_same_dtype =
+                    old.slot.dtype == new.slot.dtype || (self.options.is_against_truth && are_floats);
+                if has_same_dtype && old.shape == new.shape {
                     return Some(Ok([old, new]));
                 }
                 return Some(Err(Item::Form([old, new])));

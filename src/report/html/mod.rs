@@ -2,6 +2,7 @@
 
 mod axes;
 mod chart;
+mod errors;
 mod heat;
 mod labels;
 mod layers;
@@ -48,6 +49,9 @@ pub fn render(document: &Document, subject: &str) -> String {
 fn evidence(report: &Report) -> Markup {
     let onset = report.view.first.as_ref().and_then(|first| first.step);
     html! {
+        @if let Some(errors) = &report.errors {
+            (errors::draw(errors, report.outcome.location().and_then(|first| first.tensor.as_deref())))
+        }
         @if let Some(trace) = &report.trace {
             @if let Some(steps) = Steps::new(trace, onset) {
                 @for chart in trace.charts.iter().filter(|chart| !chart.curves.is_empty()) { (chart::draw(chart, &steps)) }

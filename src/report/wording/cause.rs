@@ -144,12 +144,24 @@ pub fn cause(found: &Cause) -> String {
             "This weight has moved otherwise than the reference's. Look at its update and its weight decay, and at any code \
              that has changed it since the step before."
         }
+        Cause::OtherSetting { module, difference } => {
+            let module = if module.is_empty() { "The model" } else { module };
+            return format!("{module}: {} {}", difference.name, super::change(difference));
+        }
+        Cause::LostPrecision => {
+            "Precision is lost here. Look for a sum, a buffer or an update that is kept in a narrow dtype, or for a kernel \
+             that rounds."
+        }
+        Cause::Compiler => {
+            "Only the new command is compiled, so look at what torch.compile has made of this: try backend=\"aot_eager\"."
+        }
+        Cause::LowerDtype => "The new command computes in a lower dtype. If that is meant, pass --allow rounding.",
         Cause::LowerPrecision => {
-            "The run computes in a coarser dtype than the reference. If that is meant, record both with --widen to check the \
-             rest, and then make a new reference."
+            "The run computes in a coarser dtype than the reference. If that is meant, check the rest with samerun verify, \
+             and then make a new reference."
         }
         Cause::Undecided => {
-            "This is beyond the limit of rounding, but not clearly a fault. To decide, record both runs with --widen."
+            "This is beyond the limit of rounding, but not clearly a fault. To decide, use samerun verify, or record both runs with --widen."
         }
         Cause::Rounding { splits, changes } => return rounding(*splits, changes),
         Cause::SmallBeginning(later) => {

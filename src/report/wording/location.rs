@@ -50,6 +50,28 @@ pub fn location(location: &Location) -> String {
                 "{name}: over all ranks and microbatches, the reference has {old} samples and the run {new}"
             )
         }
+        Detail::Error { old, new } => {
+            let of = if location.phase == Some(Phase::Optimizer) && !name.ends_with(".grad") {
+                "after the update, "
+            } else {
+                ""
+            };
+            format!(
+                "{name}: {of}the error against float64 is {:.2}, and was {:.2}",
+                Number(*new),
+                Number(*old)
+            )
+        }
+        Detail::Jump { before, after } => {
+            format!(
+                "{name}: the error against float64 jumps from {:.2} to {:.2}",
+                Number(*before),
+                Number(*after)
+            )
+        }
+        Detail::LostUpdate(share) => {
+            format!("{name}: {} of its update is lost", super::percent(share.min(1.0)))
+        }
         Detail::Metric([old, new]) => {
             let size =
                 location.relative_l2.map(|relative| format!("; relative difference {:.2}", Number(relative)));

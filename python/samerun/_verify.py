@@ -1,0 +1,36 @@
+"""`samerun.verify`."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+from ._api import Path, StepOn
+from ._report import Report
+
+
+def verify(
+    *commands: str,
+    commit: str | None = None,
+    num_steps: int | None = None,
+    fixed_dropout: bool = False,
+    allow_rounding: bool = False,
+    step_on: StepOn | None = None,
+    ignore: Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
+    logs: Path | None = None,
+    generate_log: Path | None = None,
+) -> Report:
+    """Verifies an old and a new command, or one command, as `samerun verify` does."""
+    values = {"commit": commit, "num-steps": num_steps, "step-on": step_on, "logs": logs}
+    values |= {"generate-log": generate_log, "allow": "rounding" if allow_rounding else None}
+    flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    flags += [f"--ignore={pattern}" for pattern in ([ignore] if isinstance(ignore, str) else ignore)]
+    flags += [f"--rename={old}={new}" for old, new in (rename or {}).items()] + [
+        "--fixed-dropout"
+    ] * fixed_dropout
+    # The command takes over its process's signals, so it gets a process of its own.
+    words = [sys.executable, "-m", "samerun", "verify", "--format=json", *flags, "--", *commands]
+    done = subprocess.run(words, stdout=subprocess.PIPE, check=False)
+    data = json.loads(done.stdout)
+    return Report(done.returncode, data, (data["verify"] or {"text": data["error"]})["text"].rstrip("\n"))

@@ -1,0 +1,162 @@
+//! Makes the runs that a verification needs, and no more.
+
+use std::ffi::OsString;
+use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::{Checkout, Logs, Verification, compare_real};
+use crate::compare::Options;
+use crate::failure::Failure;
+use crate::launch::{self, Config, LaunchError, Probing};
+use crate::log::{Phase, Reader, Widening, Width};
+use crate::session::Plan;
+use crate::verdict::Verdict;
+
+pub struct Command<'a> {
+    /// Such as "the old command".
+    pub label: &'static str,
+    pub words: Vec<OsString>,
+    /// The earlier commit that it runs in, if it does.
+    pub checkout: Option<&'a Checkout>,
+}
+
+pub struct Runs<'a> {
+    /// The settings of a real run.
+    config: Config,
+    options: Options,
+    fixed_dropout: bool,
+    folder: &'a Path,
+    progress: &'a dyn Fn(&str),
+    count: u32,
+    /// The step that the first run has begun with.
+    start: Option<u64>,
+    /// The log of the new command that later runs are best held to.
+    pub golden: Option<PathBuf>,
+}
+
+/// Why the commands cannot be verified. Each message names the cause, and then the remedy.
+#[derive(Debug, thiserror::Error)]
+enum RunError {
+    #[error(
+        "{0} has resumed from the checkpoint of an earlier run; have it start afresh, or save into a new folder each time"
+    )]
+    Resumed(&'static str),
+    #[error(
+        "{0} starts from other weights when it runs again; if it loads what an earlier run has saved, have it start afresh, \
+         and else seed the generator that it makes for itself"
+    )]
+    OtherStart(&'static str),
+    #[error(
+        "{label} is not repeatable: two runs of it part at step {step}, in {tensor}; samerun bisect finds the line"
+    )]
+    NotRepeatable { label: &'static str, step: u64, tensor: String },
+}
+
+impl<'a> Runs<'a> {
+    /// The logs go into `folder`.
+    pub fn new(
+        mut config: Config,
+        options: Options,
+        fixed_dropout: bool,
+        folder: &'a Path,
+        progress: &'a dyn Fn(&str),
+    ) -> Self {
+        config.recording.check_frequency = NonZeroU64::MIN;
+        Self { config, options, fixed_dropout, folder, progress, count: 0, start: None, golden: None }
+    }
+
+    pub fn verify_one(&mut self, command: &Command) -> Result<Verification> {
+        (self.progress)("The command runs twice: in float64, and then as it is.");
+        let truth = self.widened(command, false)?;
+        let logs = Logs { real: self.run(command, Widening::default())?, widened: truth.clone(), truth };
+        self.golden = logs.truth.clone().ok();
+        Ok(Verification::of_one(&logs, &self.options))
+    }
+
+    /// A widened run may save float64 files, so the real runs come again after them. That also shows whether they repeat.
+    pub fn verify_two(&mut self, commands: [&Command; 2]) -> Result<Verification> {
+        let more = if self.fixed_dropout { "twice" } else { "once" };
+        (self.progress)(&format!(
+            "Each command runs once. If their bits differ, each runs {more} in float64, and again as it is."
+        ));
+        let firsts =
+            [self.run(commands[0], Widening::default())?, self.run(commands[1], Widening::default())?];
+        let bits = compare_real(&firsts[0], &firsts[1], &self.options)?;
+        if bits.first_difference().is_none() {
+            self.golden = Some(firsts[1].clone());
+            return Ok(Verification::of_bits(bits));
+        }
+        let mut wide = Vec::new();
+        for command in commands {
+            let truth = self.widened(command, false)?;
+            wide.push((if self.fixed_dropout { self.widened(command, true)? } else { truth.clone() }, truth));
+        }
+        let mut logs = Vec::new();
+        for ((command, first), (widened, truth)) in commands.into_iter().zip(&firsts).zip(wide) {
+            let real = self.run(command, Widening::default())?;
+            self.check_repeat(command, first, &real)?;
+            logs.push(Logs { real, widened, truth });
+        }
+        self.golden = Some(logs[1].widened.clone().unwrap_or_else(|_| logs[1].real.clone()));
+        Verification::of_two([&logs[0], &logs[1]], &self.options)
+    }
+
+    /// The inner error says why the command cannot run widened, which leaves the other questions to be answered.
+    fn widened(&mut self, command: &Command, fixed_dropout: bool) -> Result<Result<PathBuf, Failure>> {
+        match self.run(command, Widening { widen: Some(Width::Float64), fixed_dropout }) {
+            Err(error)
+                if error.is::<RunError>()
+                    || error.downcast_ref().is_some_and(LaunchError::is_interruption) =>
+            {
+                Err(error)
+            }
+            log => Ok(log.map_err(Failure::from)),
+        }
+    }
+
+    fn run(&mut self, command: &Command, widening: Widening) -> Result<PathBuf> {
+        self.count += 1;
+        let way = if widening.widen.is_some() { " in float64" } else { "" };
+        (self.progress)(&format!("Run {}: {}{way}", self.count, command.label));
+        let name = format!("{}-{}{way}.jsonl", self.count, command.label.trim_start_matches("the "));
+        let log = self.folder.join(name.replace(' ', "-"));
+        let plan = Plan { generate: Some(log.clone()), ..Plan::default() };
+        let record = || {
+            let run = launch::record(
+                &command.words,
+                &Config { widening, ..self.config.clone() },
+                &Probing::default(),
+                &plan,
+            )?;
+            match &run.judgement.outcome().evidence().failure {
+                Some(failure) => Err(failure
+                    .downcast_ref::<LaunchError>()
+                    .map_or_else(|| anyhow!("{failure}"), |own| own.clone().into())),
+                None => Ok(()),
+            }
+        };
+        record().with_context(|| format!("{} has failed{way}", command.label))?;
+
+        let mut reader = Reader::open(&log)?;
+        command.checkout.map(|checkout| checkout.check_imports(reader.header())).transpose()?;
+        let start = reader.next_step()?.map_or(0, |step| step.number);
+        ensure!(*self.start.get_or_insert(start) == start, RunError::Resumed(command.label));
+        Ok(log)
+    }
+
+    /// A GPU's kernels may round otherwise each time, which the three questions bear.
+    fn check_repeat(&self, command: &Command, first: &Path, again: &Path) -> Result<()> {
+        let repeat = compare_real(first, again, &self.options)?;
+        let (label, is_fault) = (command.label, repeat.outcome.is(Verdict::Diverged));
+        match repeat.first_difference() {
+            Some(first) if first.phase == Some(Phase::Init) => Err(RunError::OtherStart(label).into()),
+            Some(first) if is_fault => {
+                let tensor = first.tensor.clone().unwrap_or_default();
+                Err(RunError::NotRepeatable { label, step: first.step, tensor }.into())
+            }
+            _ => Ok(()),
+        }
+    }
+}
