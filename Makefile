@@ -20,7 +20,7 @@ DEMO_LOG := target/demo.jsonl
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo package wheel check-wheel chromium linters golden test test-long test-frameworks test-all test-oldest lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding bench-widen stress
+.PHONY: build demo package wheel check-wheel chromium linters golden test test-long test-frameworks test-all test-oldest lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding bench-widen bench-verify stress
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -118,6 +118,10 @@ bench-rounding: build package
 # The figures in docs/widen.md. They download two small pretrained models.
 bench-widen: package
 	$(VENV)/bin/python benches/widen.py
+
+# The figures in docs/verify.md.
+bench-verify: package
+	$(VENV)/bin/python benches/verify.py
 
 # The trials in docs/reliability.md.
 stress: build package

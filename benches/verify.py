@@ -27,7 +27,9 @@ FIRST_SEED = 900
 STEPS = 5
 
 
-def verify(old: Callable[[], object] | None, *news: Callable[[], object]) -> list[samerun.Report]:
+def verify(
+    old: Callable[[], object] | None, *news: Callable[[], object], allow_rounding: bool = False
+) -> list[samerun.Report]:
     """As the command does, but in this process, which saves the time that each run takes to import torch."""
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(StringIO()):
 
@@ -38,7 +40,10 @@ def verify(old: Callable[[], object] | None, *news: Callable[[], object]) -> lis
                     training()
             return logs
 
-        of_old, options = None if old is None else record(0, old), _api._comparing(False, None, (), False)
+        of_old, options = (
+            None if old is None else record(0, old),
+            _api._comparing(allow_rounding, None, (), False),
+        )
         return [
             _report.parse(_native.verify_logs(of_old, record(*new), options)) for new in enumerate(news, 1)
         ]
