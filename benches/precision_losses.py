@@ -1,4 +1,4 @@
-"""Losses of precision of the kinds that people report. Each keeps the mathematics, and has a sound version."""
+"""Losses of precision of kinds that people report. Each keeps the mathematics, and has a sound version."""
 
 from __future__ import annotations
 

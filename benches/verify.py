@@ -23,7 +23,7 @@ from samerun import _api, _native, _report
 from widen import HEALTHY, OPTIMIZERS
 
 # Nothing was tuned on this seed or a later one.
-FIRST_SEED = 900
+FIRST_SEED = 800
 STEPS = 5
 
 

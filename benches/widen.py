@@ -22,7 +22,7 @@ import samerun
 from rounding_workloads import CHANGES, PRECISIONS, Now, Run, build, train
 
 # Nothing was tuned on this seed or a later one.
-FIRST_SEED = 500
+FIRST_SEED = 600
 STEPS = 10
 SIZE = 1e-3
 # The decay that a fault makes 0.1% larger.

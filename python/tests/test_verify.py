@@ -17,6 +17,7 @@ from torch import nn
 sys.path.append(str(Path(__file__).parents[2] / "benches"))
 import precision_losses
 from rounding_workloads import Run, train
+
 from verify import verify
 
 GPT = Run("gpt", "autocast", "adam", seed=0, steps=3)
