@@ -228,3 +228,17 @@ def test_statistics_and_extra_calls_raise_no_alarm_and_products_keep_their_bits(
     gradients = []
     run()
     assert guarded(run, audit_every=1).verdict == "healthy" and torch.equal(*gradients)
+
+
+def test_an_output_that_is_never_written_excuses_no_other():
+    from samerun.guard.blame import is_fault_of_machine
+
+    class Attention:
+        name, is_custom = "attention", False
+
+        def again(self):
+            return [torch.ones(4), torch.rand(2)]
+
+    call = Attention()
+    assert not is_fault_of_machine(call, call.again(), call.again())
+    assert is_fault_of_machine(call, [torch.tensor([1.0, 101, 1, 1]), torch.rand(2)], call.again())

@@ -108,6 +108,15 @@ def test_precision_that_is_lost_only_from_a_later_step_is_found():
     assert (where(report)[:2], answers(report)) == (("diverged", 3), ["no", "yes", "no"]), report
 
 
+def test_a_loss_that_a_flip_could_explain_passes_under_no_flag():
+    def narrow_gradient(x, _):
+        x.register_hook(lambda gradient: gradient.bfloat16().float())
+        return x.relu()
+
+    (report,) = verify(small(lambda x, _: x.relu()), small(narrow_gradient), allow_rounding=True)
+    assert (report.exit_code, answers(report)) == (2, ["no", "yes", "unknown"]), report
+
+
 def test_the_setting_that_differs_where_the_runs_part_leads():
     (report,) = verify(small(lambda x, _: x), small(lambda x, _: x, 1e-6))
     assert report.data["cause"] == {"kind": "hyperparameter", "text": "1: eps 0.00001 → 1e-6"}
@@ -178,9 +187,12 @@ def test_a_command_that_resumes_or_cannot_be_widened_is_named(project):
 @long
 def test_an_earlier_commit_is_run_apart_from_the_checkout(shell, project):
     git = ["git", "-c", "user.name=samerun", "-c", "user.email=samerun@example.org"]
+    Path("layers.py").write_text("FACTOR = 1; open('out/data', 'r+').write('lost')")
     for words in ("init -q", "add .", "commit -qm first"):
         subprocess.run([*git, *words.split()], check=True)
     Path("layers.py").write_text("FACTOR = 1.001")
+    Path("out").mkdir()
+    Path("out/data").write_text("mine")
     index = Path(".git/index").read_bytes()
     done = subprocess.run(
         [sys.executable, "-m", "samerun", "verify", "--commit", "HEAD", "--html", "page.html", project],
@@ -189,6 +201,7 @@ def test_an_earlier_commit_is_run_apart_from_the_checkout(shell, project):
     )
     assert (done.returncode, "Same mathematics   no      from step 1, loss" in done.stdout) == (1, True), done
     assert (Path("layers.py").read_text(), Path(".git/index").read_bytes()) == ("FACTOR = 1.001", index)
+    assert (Path("out/data").read_text(), "as they are now: out" in done.stdout) == ("mine", True)
     assert "The error against float64, along the model" in Path("page.html").read_text()
     assert "is no commit" in samerun.verify(project, commit="nowhere").text
 

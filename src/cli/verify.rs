@@ -13,6 +13,7 @@ use crate::launch::{Config, StepOn, Strict};
 use crate::log::{Reader, check_access, check_path, ranks};
 use crate::pattern::{Pattern, Rename};
 use crate::report::Report;
+use crate::verdict::Gap;
 use crate::verify::{Checkout, Command, Runs};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -113,7 +114,9 @@ pub fn run(arguments: Arguments) -> Result<Report> {
                 words: checkout.command(&commands[0])?,
                 checkout: Some(checkout),
             };
-            runs.verify_two([&old, &new])?
+            let mut verification = runs.verify_two([&old, &new])?;
+            verification.outcome.add_gaps(checkout.new_files.clone().into_gap(Gap::SharedFiles));
+            verification
         }
         None if is_alone => runs.verify_one(&Command { label: "the command", ..new })?,
         None => runs.verify_two([&here("the old command", &commands[0]), &new])?,

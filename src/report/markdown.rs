@@ -4,8 +4,11 @@ use super::escape::plain;
 use super::{Document, lines_to_text};
 
 pub fn render(document: &Document) -> String {
-    let mark = ["✅", "❌", "⚠️"][usize::from(document.exit_code().min(2))];
     let view = document.report.as_ref().map(|report| &report.view);
+    // To write a log over one that it differs from is exit 0, and yet no pass.
+    let has_replaced_other = view.is_some_and(|view| view.run["replaced"]["passed"] == false);
+    let code_of_mark = if has_replaced_other && document.exit_code() == 0 { 2 } else { document.exit_code() };
+    let mark = ["✅", "❌", "⚠️"][usize::from(code_of_mark.min(2))];
     let first = view.and_then(|view| view.first.as_ref());
     let step = first.and_then(|first| first.step).map(|step| format!(" at step {step}"));
     let verdict = document.verdict_word().to_lowercase();

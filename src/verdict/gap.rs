@@ -92,6 +92,8 @@ pub enum Gap {
     /// One of the questions of `verify` has no answer.
     Unanswered {
         is_allowed: bool,
+        /// Whether the real runs differ only by rounding.
+        would_pass: bool,
     },
     /// Widened runs have moved apart steadily, and this tensor is the first over the limit.
     Chaotic {
@@ -180,6 +182,8 @@ pub enum Gap {
     Microbatches([u32; 2]),
     /// These have passed only when they were measured against the weights of their layer.
     AgainstLayer(Names),
+    /// These files are not in git, so an earlier commit has been run with them as they are now.
+    SharedFiles(Names),
     /// The sides' loss scales were divided out.
     LossScale,
     /// Across layouts, each rank has its own inputs, activations and losses.
@@ -251,7 +255,7 @@ impl Gap {
                 | Item::MetadataOfOtherFormat => false,
             },
             Self::OnNode { gap, .. } => gap.withholds_pass(),
-            Self::Unanswered { is_allowed }
+            Self::Unanswered { is_allowed, .. }
             | Self::Unverified { is_allowed, .. }
             | Self::Chaotic { is_allowed, .. } => !is_allowed,
             Self::NothingExamined
@@ -289,6 +293,7 @@ impl Gap {
             | Self::UnreadInCheckpoint(_)
             | Self::Microbatches(_)
             | Self::AgainstLayer(_)
+            | Self::SharedFiles(_)
             | Self::LossScale
             | Self::PassesOfRanks
             | Self::Samples

@@ -98,7 +98,8 @@ impl<'a> Accuracy<'a> {
             // The error of a few values is a matter of chance.
             let by_chance = 1.0 + 8.0 / (*count as f64).sqrt();
             let limit = match is_drifted {
-                true => (TIMES_THE_OLD_LATER * by_chance * yardstick).max(self.drift_limit(old, *step)),
+                true => (TIMES_THE_OLD_LATER * by_chance * yardstick)
+                    .max(first_limit(old.errors.epsilon) * (step - self.first_step() + 1) as f64),
                 false => TIMES_THE_OLD * by_chance * yardstick,
             };
             if new.error > limit {
@@ -197,14 +198,6 @@ impl<'a> Accuracy<'a> {
             }
             _ => least_error(own.max(self.errors.epsilon)),
         }
-    }
-
-    /// Any run may drift this far, as it may from another real run.
-    fn drift_limit(&self, old: &Self, step: u64) -> f64 {
-        let of_weights =
-            self.medians.get(&(step.saturating_sub(1), &Role::Parameter)).copied().unwrap_or(0.0);
-        (first_limit(old.errors.epsilon) * (step - self.first_step() + 1) as f64)
-            .max(of_weights.min(OF_CHANGE))
     }
 
     fn loss(&self, own: &Sized, detail: Detail) -> Loss {

@@ -1,14 +1,21 @@
-//! The files of an earlier commit, in a folder of their own. The user's checkout and its repository are only read.
+//! The files of an earlier commit, in a folder of their own. The user's repository is only read.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
+use walkdir::WalkDir;
 
 use crate::log::Header;
+use crate::verdict::Names;
+
+/// What is not in git is copied up to this size and count, so that the old command does not write into it.
+const MOST_COPIED_BYTES: u64 = 256 << 20;
+const MOST_COPIED_FILES: usize = 2000;
 
 pub struct Checkout {
     /// It is removed when this is dropped.
@@ -18,6 +25,8 @@ pub struct Checkout {
     top: PathBuf,
     /// The files that differ between the two, as seen from the top.
     changed: Vec<PathBuf>,
+    /// The files that git neither knows nor ignores. They may be part of the change, and both commands see them.
+    pub new_files: Names,
 }
 
 impl Checkout {
@@ -43,19 +52,36 @@ impl Checkout {
             Ok(names.map(|name| Path::new(OsStr::from_bytes(name)).components().collect()).collect())
         };
 
-        // Data sets and environments are not in git, and a submodule is left as an empty folder.
-        let untracked = listed(None, &["ls-files", "-z", "--others", "--directory"])?;
-        let tracked = listed(Some(&index), &["ls-files", "-z"])?;
-        let submodules = tracked.into_iter().filter(|name| std::fs::remove_dir(old.join(name)).is_ok());
-        for name in untracked.into_iter().chain(submodules) {
-            let (link, is_cache) = (old.join(&name), name.ends_with("__pycache__"));
-            if !is_cache && !link.exists() && !link.is_symlink() {
-                link.parent().map(std::fs::create_dir_all).transpose()?;
-                std::os::unix::fs::symlink(top.join(&name), link)?;
+        // A submodule is left as an empty folder.
+        let mut submodules = listed(Some(&index), &["ls-files", "-z"])?;
+        submodules.retain(|name| std::fs::remove_dir(old.join(name)).is_ok());
+        let changed = listed(Some(&index), &["ls-files", "-z", "--modified"])?;
+        for name in &submodules {
+            let status = git(
+                &top,
+                Some(&index),
+                &["diff-files", "--ignore-submodules=untracked", "--", &name.to_string_lossy()],
+            )?;
+            ensure!(
+                status.is_empty(),
+                "the submodule {} has changed since {revision}; check that out elsewhere, and give two commands",
+                name.display()
+            );
+        }
+        // Data sets and environments are not in git.
+        for name in
+            listed(None, &["ls-files", "-z", "--others", "--directory"])?.into_iter().chain(submodules)
+        {
+            if !name.ends_with("__pycache__") && old.join(&name).symlink_metadata().is_err() {
+                bring(&top.join(&name), &old.join(&name))
+                    .with_context(|| format!("cannot copy {}", name.display()))?;
             }
         }
-        let changed = listed(Some(&index), &["ls-files", "-z", "--modified"])?;
-        Ok(Self { _scratch: scratch, old, top, changed })
+        let mut new_files = Names::default();
+        for name in listed(None, &["ls-files", "-z", "--others", "--directory", "--exclude-standard"])? {
+            new_files.add(&name.to_string_lossy());
+        }
+        Ok(Self { _scratch: scratch, old, top, changed, new_files })
     }
 
     /// The same command, run in the same place of the earlier files. Those come first on Python's path.
@@ -68,11 +94,8 @@ impl Checkout {
         let script = r#"cd "$1" && export PYTHONPATH="${PYTHONPATH%%:*}:$2" && shift 2 && exec env "$@""#;
         let start =
             ["sh".into(), "-c".into(), script.into(), "sh".into(), here.into(), std::env::join_paths(paths)?];
-        let is_script = |word: &&String| word.ends_with(".py");
-        let words = words.iter().map(|word| {
-            Some(word).filter(is_script).map_or(word.into(), |path| self.moved(Path::new(path)).into())
-        });
-        Ok(start.into_iter().chain(words).collect())
+        let [top, old] = [&self.top, &self.old].map(|folder| format!("{}/", folder.display()));
+        Ok(start.into_iter().chain(words.iter().map(|word| word.replace(&top, &old).into())).collect())
     }
 
     /// An installed package may lead back to the working tree, which would then be held to itself.
@@ -94,6 +117,26 @@ impl Checkout {
     fn moved(&self, path: &Path) -> PathBuf {
         path.strip_prefix(&self.top).map_or(path.into(), |inside| self.old.join(inside))
     }
+}
+
+/// Copies a file or a folder if it is small, and else links to it.
+fn bring(from: &Path, to: &Path) -> Result<()> {
+    let entries: Vec<_> =
+        WalkDir::new(from).follow_root_links(false).into_iter().take(MOST_COPIED_FILES).flatten().collect();
+    let bytes: u64 = entries.iter().filter_map(|entry| Some(entry.metadata().ok()?.len())).sum();
+    to.parent().map(std::fs::create_dir_all).transpose()?;
+    if entries.len() == MOST_COPIED_FILES || bytes > MOST_COPIED_BYTES {
+        return Ok(symlink(from, to)?);
+    }
+    for entry in entries {
+        let copy: PathBuf = to.join(entry.path().strip_prefix(from)?).components().collect();
+        match entry.file_type() {
+            kind if kind.is_dir() => std::fs::create_dir(copy)?,
+            kind if kind.is_file() => _ = std::fs::copy(entry.path(), copy)?,
+            _ => symlink(entry.path(), copy)?,
+        }
+    }
+    Ok(())
 }
 
 /// As a log's header has it.

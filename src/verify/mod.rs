@@ -92,32 +92,12 @@ impl Verification {
             (Ok(old), Ok(new)) => compare(old, new, &strict)?,
             (Err(failure), _) | (_, Err(failure)) => Comparison::failed(anyhow::anyhow!("{failure}")),
         };
-        let is_same = mathematics.outcome.passed();
         let accuracy = errors(old, new, options).and_then(|of_old| {
             let of_new = errors(new, old, options)?;
             Ok(measure(Some(&of_old), &of_new, Some(&mathematics)))
         });
-        let found = accuracy.as_ref().ok().and_then(|measured| measured.loss.clone());
-        let is_sure = accuracy.as_ref().is_ok_and(|measured| measured.doubt.is_none());
-        let is_lower = accuracy.as_ref().is_ok_and(|measured| measured.is_lower_precision);
-
-        // Where float64 cannot show the same mathematics, the real runs are all the evidence that there is.
-        let is_settled = is_same || mathematics.outcome.is(Verdict::Diverged);
-        let mut outcome = if is_settled { &mathematics } else { &bits }.outcome.clone();
-        outcome.revise(|evidence| match (found, bits.outcome.finding()) {
-            _ if mathematics.outcome.is(Verdict::Diverged) => {}
-            (Some(loss), _) => evidence.observed = Observed::Fault(loss),
-            (_, Some(Finding { location, .. })) if is_same && is_lower => {
-                let onset = Finding { location: location.clone(), cause: Cause::LowerDtype };
-                evidence.observed = Observed::Rounding { onset, is_allowed: options.allow_rounding };
-            }
-            _ if is_same && is_sure => {}
-            _ => evidence.gaps.insert(0, Gap::Unanswered { is_allowed: options.allow_rounding }),
-        });
-        // Without errors to go by, only the real runs themselves can show that widening has hidden nothing.
-        if is_same && accuracy.is_err() && !bits.outcome.passed() {
-            outcome.merge(bits.outcome.clone());
-        }
+        let outcome =
+            decide(&bits.outcome, &mathematics.outcome, accuracy.as_ref().ok(), options.allow_rounding);
         let (bits, mathematics, accuracy) = (Some(bits), Some(mathematics), Some(accuracy));
         Ok(Self { outcome, bits, mathematics, accuracy }.with_origin(new))
     }
@@ -150,6 +130,34 @@ impl Verification {
             self.outcome.name_class(&log.header().code);
         }
         self
+    }
+}
+
+/// Takes the outcomes of the real and of the widened runs.
+fn decide(real: &Outcome, widened: &Outcome, accuracy: Option<&Measured>, allow_rounding: bool) -> Outcome {
+    let revised = |outcome: &Outcome, observed: Observed| {
+        Outcome::of(Evidence { observed, ..outcome.evidence().clone() })
+    };
+    match (accuracy, real.location()) {
+        _ if widened.is(Verdict::Diverged) => widened.clone(),
+        (Some(Measured { loss: Some(loss), .. }), _) => revised(real, Observed::Fault(loss.clone())),
+        (Some(Measured { doubt: None, is_lower_precision: false, .. }), _) if widened.passed() => {
+            widened.clone()
+        }
+        (Some(Measured { is_lower_precision: true, .. }), Some(first)) if widened.passed() => {
+            let onset = Finding { location: first.clone(), cause: Cause::LowerDtype };
+            revised(widened, Observed::Rounding { onset, is_allowed: allow_rounding })
+        }
+        // An answer is unknown, so the real runs are all the evidence that there is.
+        _ => {
+            // Runs that are the same in float64 are no fault by what rounding has made of them.
+            let is_excused = widened.passed() && accuracy.is_some() && !real.passed();
+            let mut outcome = if is_excused { widened } else { real }.clone();
+            let gap =
+                Gap::Unanswered { is_allowed: allow_rounding && !is_excused, would_pass: real.passed() };
+            outcome.revise(|evidence| evidence.gaps.insert(0, gap));
+            outcome
+        }
     }
 }
 

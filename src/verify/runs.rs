@@ -88,19 +88,26 @@ impl<'a> Runs<'a> {
             self.golden = Some(firsts[1].clone());
             return Ok(Verification::of_bits(bits));
         }
+        let logs = self.widen_and_repeat(commands).map_err(|error| {
+            anyhow!("{error:#}. The files that the commands have saved may now hold float64")
+        })?;
+        for ((command, first), again) in commands.into_iter().zip(&firsts).zip(&logs) {
+            self.check_repeat(command, first, &again.real)?;
+        }
+        self.golden = Some(logs[1].widened.clone().unwrap_or_else(|_| logs[1].real.clone()));
+        Verification::of_two([&logs[0], &logs[1]], &self.options)
+    }
+
+    fn widen_and_repeat(&mut self, commands: [&Command; 2]) -> Result<Vec<Logs>> {
         let mut wide = Vec::new();
         for command in commands {
             let truth = self.widened(command, false)?;
             wide.push((if self.fixed_dropout { self.widened(command, true)? } else { truth.clone() }, truth));
         }
-        let mut logs = Vec::new();
-        for ((command, first), (widened, truth)) in commands.into_iter().zip(&firsts).zip(wide) {
-            let real = self.run(command, Widening::default())?;
-            self.check_repeat(command, first, &real)?;
-            logs.push(Logs { real, widened, truth });
-        }
-        self.golden = Some(logs[1].widened.clone().unwrap_or_else(|_| logs[1].real.clone()));
-        Verification::of_two([&logs[0], &logs[1]], &self.options)
+        let repeat = |(command, (widened, truth))| {
+            Ok(Logs { real: self.run(command, Widening::default())?, widened, truth })
+        };
+        commands.into_iter().zip(wide).map(repeat).collect()
     }
 
     /// The inner error says why the command cannot run widened, which leaves the other questions to be answered.

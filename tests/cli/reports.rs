@@ -116,7 +116,7 @@ fn every_command_has_an_example_and_is_completed() {
         .filter_map(|line| line.split(' ').nth(2))
         .filter(|&name| !["", "help"].contains(&name))
         .collect();
-    assert_eq!(commands.len(), 10);
+    assert_eq!(commands.len(), 11);
     for command in commands {
         assert!(
             folder

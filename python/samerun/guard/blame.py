@@ -20,20 +20,27 @@ _ROUNDING = 0.02
 
 
 def is_fault_of_machine(call: Call, first: list[Tensor], second: list[Tensor]) -> bool:
+    """Each output is judged by itself, since one that the operator never writes must excuse no other."""
+    outputs = (slice(index, index + 1) for index in range(len(first)))
+    differing = (own for own in outputs if not have_same_bits(first[own], second[own]))
+    return any(_is_fault_in(call, own, [first[own], second[own]]) for own in differing)
+
+
+def _is_fault_in(call: Call, output: slice, seen: list[list[Tensor]]) -> bool:
     """A bad machine may go wrong in several of the runs, so the majority says what is right."""
-    seen, usual = [first, second], call.again()
+    usual = call.again()[output]
     while not any(have_same_bits(usual, each) for each in seen):
         seen.append(usual)
         if len(seen) == _MOST_UNLIKE_RUNS:
             return False
-        usual = call.again()
+        usual = call.again()[output]
     odd = [each for each in seen if not have_same_bits(each, usual)]
-    misses = _count_misses(call, usual)
+    misses = _count_misses(call, output, usual)
     if misses > _FURTHER_RUNS // 2:
         return False
     # Attention keeps its racing kernel where strict mode only warns, and warns only once.
     with _strict_mode(only_warns="attention" not in call.name) as warned:
-        strict_misses = _count_misses(call, usual)
+        strict_misses = _count_misses(call, output, usual)
     if strict_misses > _FURTHER_RUNS // 2 or any(map(_says_it_may_not_repeat, warned)):
         return False
     if len(odd) + misses == 1:
@@ -42,8 +49,8 @@ def is_fault_of_machine(call: Call, first: list[Tensor], second: list[Tensor]) -
     return any(_is_gross(each, usual) for each in odd) if call.is_custom else strict_misses > 0
 
 
-def _count_misses(call: Call, usual: list[Tensor]) -> int:
-    return sum(not have_same_bits(usual, call.again()) for _ in range(_FURTHER_RUNS))
+def _count_misses(call: Call, output: slice, usual: list[Tensor]) -> int:
+    return sum(not have_same_bits(usual, call.again()[output]) for _ in range(_FURTHER_RUNS))
 
 
 def _says_it_may_not_repeat(warning: warnings.WarningMessage) -> bool:

@@ -3,10 +3,11 @@
 use anyhow::Result;
 
 use super::rows::Rows;
-use super::{Format, Scalars, json};
+use super::{Format, Scalars, Series, json};
 use crate::log::Settings;
 
 const SETTINGS: [&str; 3] = ["max_steps", "num_train_epochs", "train_batch_size"];
+const FAR_FROM_ZERO: f64 = 0.01;
 
 pub fn recognises(state: &Settings) -> bool {
     state.get("log_history").is_some_and(|history| history.is_array())
@@ -17,5 +18,19 @@ pub fn read(state: Settings) -> Result<Vec<Scalars>> {
     let mut nodes = json::read_rows(json::entries(history), Rows::new(Format::HuggingFace, "step", "entry"))?;
     let setting = |name: &str| Some((name.into(), json::setting(state.get(name)?.as_str()?)));
     nodes.iter_mut().for_each(|node| node.config = SETTINGS.into_iter().filter_map(setting).collect());
+    nodes
+        .iter_mut()
+        .flat_map(|node| &mut node.series)
+        .filter(|series| series.name == "loss")
+        .for_each(unmask_nan);
     Ok(nodes)
+}
+
+/// The `Trainer` logs a loss that is NaN as 0. A real loss nears 0 first, or has both signs.
+fn unmask_nan(loss: &mut Series) {
+    let first_zero = loss.points.iter().rposition(|point| point.value != 0.0).map_or(0, |last| last + 1);
+    let (before, zeros) = loss.points.split_at_mut(first_zero);
+    if !before.is_empty() && before.iter().all(|point| point.value > FAR_FROM_ZERO) {
+        zeros.iter_mut().for_each(|point| point.value = f64::NAN);
+    }
 }

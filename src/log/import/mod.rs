@@ -53,6 +53,10 @@ pub struct Unrecognised;
 enum ImportFailure {
     #[error("an event file is cut off inside a record: its run was killed or is still going")]
     EventsCutOff,
+    #[error(
+        "its run has crashed, with the traceback on line {line}; if the training was whole by then, remove that"
+    )]
+    Crashed { line: usize },
     #[error("the benchmark failed: {metric} is {value}; run it again")]
     BenchmarkFailed { metric: String, value: String },
     #[error(

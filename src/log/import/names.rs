@@ -3,7 +3,7 @@
 use super::Kind;
 
 /// Best first.
-const STEPS: [&str; 14] = [
+const STEPS: [&str; 15] = [
     "globalstep",
     "trainerglobalstep",
     "trainglobalstep",
@@ -13,6 +13,7 @@ const STEPS: [&str; 14] = [
     "trainingstep",
     "optimizerstep",
     "currentsteps",
+    "timetotaltimesteps",
     "numupdates",
     "iteration",
     "iter",
@@ -33,8 +34,12 @@ const LOSSES: [&str; 9] = [
 ];
 /// Any of these in a name makes it that of a cost, unless a score is in it too.
 const COSTS: &str = "time times timing timings timer timers timestamp runtime walltime datetime elapsed duration eta \
-    latency sec secs seconds ms throughput tps wps ups ips fps sps tflops tflop flops mfu hfu util utilization utilisation \
-    mem memory vram ram rss bytes mb mib gb gib allocated reserved took spent watt watts dur tgs qps gflops pflops alloc";
+    latency sec secs seconds ms throughput tps wps ups ips fps sps tflops tflop flops mfu hfu \
+    vram ram rss bytes mb mib gb gib allocated reserved took spent watt watts dur tgs qps gflops pflops alloc";
+/// A model has these too, as in `codebook_utilization`. They count only if all other words are of a machine.
+const RESOURCES: &str = "util utilization utilisation mem memory";
+const OF_MACHINES: &str = "gpu cpu cuda tpu npu xpu mps device host proc process sm disk hardware hw model train \
+    training stats active cached free available current cur num ooms retries";
 /// These have other meanings too, as in `second_moment`. They count only at the end of a name, or of a part of it.
 const WEAK_COSTS: &str =
     "ts created wall clock date dt second speed system power hours minutes remaining gpu cpu wait";
@@ -129,7 +134,10 @@ fn is_cost(name: &str, all: &[&str]) -> bool {
     let is_part_of_step = all.iter().all(|word| is_among(PARTS_OF_A_STEP, word))
         && PARTS_OF_A_STEP.split(' ').take(6).any(|part| all.contains(&part));
     let unit = name.strip_suffix([')', ']']).and_then(|name| name.rsplit(['(', '[']).next());
+    let is_of_machine =
+        |word: &&str| [RESOURCES, OF_MACHINES, QUALIFIERS, UNITS].iter().any(|list| is_among(list, word));
     all.iter().any(|word| is_among(COSTS, word))
+        || (all.iter().any(|word| is_among(RESOURCES, word)) && all.iter().all(is_of_machine))
         || name.split('/').any(ends_weakly)
         || is_part_of_step
         || all.ends_with(&["batch", "cost"])

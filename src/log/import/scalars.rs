@@ -55,6 +55,10 @@ pub enum Unread {
     },
     /// The names of numbers that stand in a sentence or a configuration.
     StrayNumbers(Vec<String>),
+    /// The training has gone on after it.
+    Traceback {
+        line: usize,
+    },
     /// Only the first timings of a long log are kept.
     LaterCosts,
     OtherRanks {

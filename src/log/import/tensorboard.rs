@@ -1,18 +1,28 @@
 //! TensorBoard's event files: protocol buffers in records with checksums.
 
+use std::collections::{HashMap, HashSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use prost::Message;
+use regex::Regex;
 
 use super::ImportFailure;
 use super::cell::Reading;
-use super::{Format, Scalars};
+use super::{Format, Scalars, regex};
 use crate::log::compression::{self, Input};
 
 const LARGEST_RECORD: u64 = 256 << 20;
 const DEEPEST_FOLDER: usize = 8;
+/// A writer with a `purge_step` begins with a session of this status, which voids that step and the later ones.
+const START: i32 = 1;
+
+/// Writers name a folder by the time, as `1798613902.28`, `Dec30_10-03-47_host` or `2026-12-30_10-03`.
+static DATED: LazyLock<Regex> = LazyLock::new(|| {
+    regex(r"^(\d{10}(\.\d+)?$|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d|20\d\d-?[01]\d-?[0-3]\d(\D|$))")
+});
 
 // The fields of `event.proto`, `summary.proto` and `tensor.proto` that hold scalars.
 #[derive(Message)]
@@ -21,6 +31,14 @@ struct Event {
     step: i64,
     #[prost(message, tag = "5")]
     summary: Option<Summary>,
+    #[prost(message, tag = "7")]
+    session: Option<Session>,
+}
+
+#[derive(Message)]
+struct Session {
+    #[prost(int32, tag = "1")]
+    status: i32,
 }
 
 #[derive(Message)]
@@ -84,7 +102,7 @@ pub fn is_event_file(path: &Path) -> bool {
 
 pub(super) fn read_file(input: Input) -> Result<Scalars> {
     let mut scalars = Scalars::new(Format::Tensorboard);
-    add_events(input, "", &mut scalars)?;
+    add_events(input, "", &mut HashSet::new(), &mut scalars)?;
     Ok(scalars.finish())
 }
 
@@ -96,14 +114,21 @@ pub(super) fn read_folder(folder: &Path) -> Result<Scalars> {
         !files.is_empty(),
         "it is a folder without TensorBoard events, and no run of MLflow; name a log or a run inside it"
     );
-    // A lone subfolder is usually named after the date and the host, which no other run shares.
-    let is_flat = files.iter().all(|file| file.parent() == files[0].parent());
-    let mut scalars = Scalars::new(Format::Tensorboard);
+    files.sort_by(|one, other| one.file_name().cmp(&other.file_name()));
+    // No other run shares the date, or the name of a lone subfolder.
+    let prefix = |file: &Path| -> String {
+        let inner = file.parent().and_then(|parent| parent.strip_prefix(folder).ok()).into_iter().flatten();
+        inner
+            .map(|name| name.to_string_lossy())
+            .filter(|name| !DATED.is_match(name))
+            .map(|name| name + "/")
+            .collect()
+    };
+    let is_flat = files.iter().all(|file| prefix(file) == prefix(&files[0]));
+    let (mut scalars, mut names) = (Scalars::new(Format::Tensorboard), HashMap::<_, HashSet<_>>::new());
     for file in &files {
-        let inner = file.parent().and_then(|parent| parent.strip_prefix(folder).ok());
-        let inner = inner.filter(|inner| !is_flat && !inner.as_os_str().is_empty());
-        let prefix = inner.map(|inner| format!("{}/", inner.display())).unwrap_or_default();
-        add_events(compression::open(file)?, &prefix, &mut scalars)
+        let prefix = if is_flat { String::new() } else { prefix(file) };
+        add_events(compression::open(file)?, &prefix, names.entry(prefix.clone()).or_default(), &mut scalars)
             .with_context(|| format!("in {}", file.display()))?;
     }
     ensure!(!scalars.series.is_empty(), "its events hold no scalar; check that the run logged any");
@@ -123,7 +148,13 @@ fn find_event_files(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Re
     Ok(())
 }
 
-fn add_events(mut input: Input, prefix: &str, scalars: &mut Scalars) -> Result<()> {
+/// `names` are those of the series that this folder has written so far.
+fn add_events(
+    mut input: Input,
+    prefix: &str,
+    names: &mut HashSet<String>,
+    scalars: &mut Scalars,
+) -> Result<()> {
     let mut take = |count: u64| {
         let mut bytes = Vec::new();
         input.by_ref().take(count).read_to_end(&mut bytes).map(|_| bytes)
@@ -149,10 +180,18 @@ fn add_events(mut input: Input, prefix: &str, scalars: &mut Scalars) -> Result<(
         };
         ensure!(checksum(data) == *sum, damaged());
         let event = Event::decode(data).with_context(damaged)?;
+        if event.session.is_some_and(|session| session.status == START) {
+            let own = scalars.series.iter_mut().filter(|series| names.contains(&series.name));
+            own.for_each(|series| series.points.retain(|point| (point.step as i64) < event.step));
+        }
         for Tagged { tag, simple, tensor } in event.summary.into_iter().flat_map(|summary| summary.values) {
             let reading = simple.map(Reading::float32).or_else(|| tensor?.scalar());
             match reading.zip(u64::try_from(event.step).ok()) {
-                Some((reading, step)) => _ = scalars.add(&format!("{prefix}{tag}"), step, reading)?,
+                Some((reading, step)) => {
+                    let name = format!("{prefix}{tag}");
+                    scalars.add(&name, step, reading)?;
+                    names.insert(name);
+                }
                 None => scalars.leave_out(super::Unread::OtherEvents),
             }
         }

@@ -36,7 +36,10 @@ fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
     Some(match gap {
         Gap::OnNode { node, gap } => format!("on {node}, {}", reason(gap, remedies)?),
         Gap::NothingExamined => "nothing was examined".into(),
-        Gap::Unanswered { .. } => "an answer is unknown; to let the real runs decide, pass --allow rounding".into(),
+        Gap::Unanswered { would_pass: true, .. } => {
+            "an answer is unknown; the real runs differ only by rounding, so --allow rounding would pass them".into()
+        }
+        Gap::Unanswered { .. } => "an answer is unknown, and the real runs are too far apart to decide it".into(),
         Gap::NoCommonStep(range) => format!("nothing was compared: the two sides have no step in common{}", within(range)),
         Gap::StepsOnlyIn { side: own, steps, common, metric } => {
             let is_inside = |[first, last]: [u64; 2]| steps.spans.iter().any(|span| (first..=last).contains(&span[0]));
@@ -200,7 +203,8 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
             "inputs, activations, losses and added values of single microbatches: the reference has {reference} per step, the run {run}"
         ),
         Gap::AgainstLayer(own) => format!("{}: too small to be held to their own size, so they were held to their layer's", names(own)),
-        Gap::Unanswered { .. } => "the question whose answer is unknown".into(),
+        Gap::Unanswered { .. } => return None,
+        Gap::SharedFiles(own) => format!("files that git does not know, which both commands have seen as they are now: {}", names(own)),
         Gap::LossScale => "the loss scale, which was divided out".into(),
         Gap::PassesOfRanks => "each rank's own activations, losses, added values and gradients before their reduction".into(),
         Gap::Samples => "whether every step saw the same samples: their inputs are cut or padded otherwise".into(),

@@ -47,6 +47,7 @@ pub fn read(mut input: impl BufRead, hints: &Hints) -> Result<Option<Scalars>> {
         vocabulary: Vocabulary::new(step),
         sheet: Sheet::new(hints.wants_costs),
         header: Header::default(),
+        is_ignored_error: false,
         line: 1,
     };
     let mut bytes = Vec::new();
@@ -65,6 +66,8 @@ struct Reader {
     vocabulary: Vocabulary,
     sheet: Sheet,
     header: Header,
+    /// Whether the line before has announced an error after which Python goes on.
+    is_ignored_error: bool,
     /// As an editor counts, which takes all drawings of a bar for one line.
     line: usize,
 }
@@ -94,6 +97,10 @@ impl Reader {
         if text.trim_start().starts_with("# ") {
             return Ok(());
         }
+        if text.trim_end().ends_with("Traceback (most recent call last):") && !self.is_ignored_error {
+            self.sheet.crashes = Some([self.sheet.crashes.map_or(self.line, |[first, _]| first), self.line]);
+        }
+        self.is_ignored_error = text.contains("Exception ignored") || text.contains("--- Logging error ---");
         let without_bar = BAR.replace(text, " | ");
         let is_bar = is_bar || without_bar != text;
         self.header.see(&without_bar, &mut self.vocabulary);

@@ -9,7 +9,7 @@ use super::numbering::{self, Numbered};
 use super::record::Content;
 use super::sheet::{Column, Lines, Row, Sheet};
 use super::vocabulary::Role;
-use crate::log::import::{Format, Kind, Point, Scalars, StepFrom, StepSource, Unread, names};
+use crate::log::import::{Format, ImportFailure, Kind, Point, Scalars, StepFrom, StepSource, Unread, names};
 
 /// `None` if no lines repeat with results.
 pub fn assemble(mut sheet: Sheet, wanted: Option<&StepFrom>) -> Result<Option<Scalars>> {
@@ -76,6 +76,11 @@ pub fn assemble(mut sheet: Sheet, wanted: Option<&StepFrom>) -> Result<Option<Sc
     scalars.unread.extend((!stray.is_empty()).then_some(Unread::StrayNumbers(stray)));
     scalars.unread.extend(sheet.has_dropped_costs.then_some(Unread::LaterCosts));
     scalars.unread.extend(sheet.has_nulls.then_some(Unread::NullLosses));
+    if let Some([first, last]) = sheet.crashes {
+        let [start, end] = [training.start(), training.end()].map(|&row| sheet.rows[row].line);
+        scalars.unread.extend((start..end).contains(&first).then_some(Unread::Traceback { line: first }));
+        scalars.failure = (last >= end).then(|| ImportFailure::Crashed { line: last }.into());
+    }
     (scalars.has_nulls, scalars.hashes, scalars.numbering) =
         (sheet.has_nulls, sheet.hashes, Some(numbered.numbering));
     let mut scalars = scalars.finish();

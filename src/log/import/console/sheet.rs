@@ -22,6 +22,8 @@ pub struct Sheet {
     pub hashes: HashMap<u64, String>,
     pub has_nulls: bool,
     pub has_dropped_costs: bool,
+    /// The lines of the first traceback and of the last.
+    pub crashes: Option<[usize; 2]>,
     keeps_all_costs: bool,
     shape_index: HashMap<Shape, usize>,
     column_index: HashMap<(usize, Rc<str>, u32), usize>,

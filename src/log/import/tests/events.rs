@@ -10,7 +10,11 @@ fn field(tag: u8, bytes: &[u8]) -> Vec<u8> {
 }
 
 fn record(step: u8, value: &[u8]) -> Vec<u8> {
-    let event = [&[2 << 3, step][..], &field(5, &field(1, &[&field(1, b"loss"), value].concat()))].concat();
+    event(step, &field(5, &field(1, &[&field(1, b"loss"), value].concat())))
+}
+
+fn event(step: u8, content: &[u8]) -> Vec<u8> {
+    let event = [&[2 << 3, step], content].concat();
     let length = (event.len() as u64).to_le_bytes();
     [&length[..], &checksum(&length), &event, &checksum(&event)].concat()
 }
@@ -67,5 +71,16 @@ fn subfolders_name_their_metrics_unless_there_is_only_one() {
     };
     assert_eq!(names(&["today/a.tfevents", "today/b.tfevents", "notes", "other/notes"]), "loss");
     assert_eq!(names(&["a.tfevents", "eval.tfevents/b.tfevents"]), "loss eval.tfevents/loss");
+    assert_eq!(
+        names(&["a.tfevents", "1798613902.28/b.tfevents", "Dec30_10-03-47_vm/eval/c.tfevents"]),
+        "loss eval/loss"
+    );
     assert_eq!([8, 9].map(|depth| names(&[&("a/".repeat(depth) + "tfevents")])), ["loss", ""]);
+}
+
+#[test]
+fn a_purge_voids_its_step_and_the_later_ones() {
+    let purge = event(2, &field(7, &[1 << 3, 1]));
+    let events = [1, 2, 3].map(|step| record(step, SIMPLE)).concat();
+    assert_eq!(brief([events, purge, record(2, SIMPLE)].concat()), "loss 1:2.5 2:2.5");
 }

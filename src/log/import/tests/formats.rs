@@ -134,3 +134,26 @@ fn megatron_pads_with_nan_in_every_metric_and_a_broken_run_does_not() {
     assert_eq!(golden("\"nan\""), "lm loss 1:3; num-zeros 1:3");
     assert_eq!(golden("7"), "lm loss 1:3 2:NaN; num-zeros 1:3 2:7");
 }
+
+#[test]
+fn a_loss_that_the_trainer_logs_as_zero_is_nan_unless_it_has_neared_zero() {
+    let state = |losses: [f64; 3]| {
+        let history: Vec<_> =
+            (1..).zip(losses).map(|(step, loss)| json!({"step": step, "loss": loss})).collect();
+        brief(json!({"log_history": history}).to_string())
+    };
+    assert_eq!(state([2.5, 0.0, 0.0]), "loss 1:2.5 2:NaN 3:NaN");
+    assert_eq!(state([2.5, 0.001, 0.0]), "loss 1:2.5 2:0.001 3:0");
+}
+
+#[test]
+fn a_traceback_at_the_end_is_a_failure_and_one_before_a_resume_is_listed() {
+    let (steps, crash) =
+        ("step 1 loss 2.5\nstep 2 loss 2.25\n", "[rank0]: Traceback (most recent call last):\nValueError\n");
+    assert!(only(&format!("{steps}{crash}")).failure.is_some_and(|own| own.to_string().contains("line 3")));
+    assert!(only(&format!("{steps}Exception ignored in: <function __del__>\n{crash}")).failure.is_none());
+    let resumed = only(&format!("{steps}{crash}step 3 loss 2.125\n"));
+    assert!(
+        resumed.failure.is_none() && resumed.unread == [crate::log::import::Unread::Traceback { line: 3 }]
+    );
+}
