@@ -33,7 +33,7 @@ demo: build
 # Rewrites the reference logs. Any change in them is a change to what old logs replay as.
 golden: build
 	for log in golden/*.jsonl; do \
-	  $(SAMERUN) train --model $$(basename $$log .jsonl) --portable --num-steps 6 --anonymous \
+	  $(SAMERUN) train --model $$(basename $$log .jsonl) --portable --num-steps 6 --calibrate --anonymous \
 	    --generate-log $$log --force || exit; \
 	done
 

@@ -102,7 +102,8 @@ def train(case: str, is_lossy: bool) -> None:
     }
     model = nn.Sequential(OrderedDict(layers))
     is_narrow = case in ("no master weights", "accumulated gradients")
-    weights = masters = list(model.to(torch.bfloat16 if is_narrow else torch.float32).parameters())
+    weights = list(model.to(torch.bfloat16 if is_narrow else torch.float32).parameters())
+    masters: list[torch.Tensor] = [*weights]
     if is_narrow and not (is_lossy and case == "no master weights"):
         masters = [each.detach().float().requires_grad_() for each in weights]
     ema = copy.deepcopy(model).requires_grad_(False) if case == "an average of weights" else nn.Identity()

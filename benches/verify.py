@@ -63,7 +63,7 @@ def healthy_pairs(reference: Run) -> list[tuple[str, samerun.Report]]:
     has_fused = reference.optimizer in ("adam", "sgd")
     changes = [each for each in HEALTHY[reference.model] if has_fused or "fused" not in each]
     old, *news = (functools.partial(train, replace(reference, change=each)) for each in ("", *changes))
-    return [*zip(changes, verify(old, *news), strict=True), ("alone", *verify(None, old))]
+    return list(zip([*changes, "alone"], [*verify(old, *news), *verify(None, old)], strict=True))
 
 
 def healthy(seed: int) -> None:

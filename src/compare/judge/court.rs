@@ -71,7 +71,7 @@ impl Court {
         self.setup.epsilon = Some(self.setup.epsilon.unwrap_or(0.0).max(epsilon));
         if self.is_widened() {
             let location = Location::new(step, self.setup.rank, None, Detail::StayedNarrow(unseen.clone()));
-            self.narrow = Some((location, std::mem::replace(&mut self.judge, Box::<Rounding>::default())));
+            self.narrow = Some((location, std::mem::replace(&mut self.judge, Box::new(Rounding::default()))));
             self.past.identical_steps = 0;
         }
     }

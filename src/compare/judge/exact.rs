@@ -43,7 +43,7 @@ fn must_be_exact(pair: &Pair, follows_rounding: bool) -> bool {
         Role::Generator => true,
         _ if is_step_count(pair) || pair.slot().phase == Phase::Rng => true,
         Role::Input | Role::Frozen => !pair.is_float() || !follows_rounding,
-        _ => !pair.is_float() && !(follows_rounding && is_computed_index(pair)),
+        _ => !(pair.is_float() || (follows_rounding && is_computed_index(pair))),
     }
 }
 
