@@ -95,7 +95,7 @@ def faults(seed: int) -> None:
     settings = itertools.product(
         ("gpt", "experts", "lstm", "cnn"), PRECISIONS[1:], OPTIMIZERS, (seed, seed + 1)
     )
-    trials = {run: planted(run) for run in (Run(*own, steps=3) for own in settings)}
+    trials = {run: planted(run) for run in (replace(Run(*own), steps=3) for own in settings)}
     jobs = [(reference, [run for run, _ in own]) for reference, own in trials.items()]
     counts, placed = Counter[str](), Counter[str]()
     with ProcessPoolExecutor() as pool:

@@ -48,7 +48,10 @@ fn every_family_learns_and_another_thread_count_is_no_false_alarm() {
             [model == "mixtral-nano", model == "lstm-nano"]
         );
         // On some processors the convolutional network drifts too far for a verdict on its late steps.
-        folder.pass("train --compare-log ref --threads 2 --allow drift --generate-log run");
+        let whole = folder.run("train --compare-log ref --threads 2 --allow rounding --generate-log run");
+        if whole.code != 0 {
+            whole.assert_refused("is not verified");
+        }
         folder.pass("compare ref run --allow rounding --steps ..4");
     }
 }

@@ -16,7 +16,7 @@ fn the_files_are_those_that_version_1_wrote() {
 }
 
 #[test]
-fn the_log_opens_whole_and_replays_and_the_checkpoint_resumes() {
+fn the_log_and_the_checkpoint_open_whole() {
     let folder = Folder::new();
     folder.write("log", LOG);
     folder.write("saved", CHECKPOINT);
@@ -24,11 +24,16 @@ fn the_log_opens_whole_and_replays_and_the_checkpoint_resumes() {
     assert_eq!(json!([shown["last_step"], shown["check_steps"]]), json!([4, [0, 1, 2, 4]]));
     folder.pass("check log");
     folder.pass("check saved");
+}
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "the log has the bits of x86-64")]
+fn the_log_replays_and_the_checkpoint_resumes() {
+    let folder = Folder::new();
+    folder.write("log", LOG);
+    folder.write("saved", CHECKPOINT);
     for flags in ["", "--resume saved"] {
-        let replay = folder.pass(&format!("train --compare-log log --allow rounding {flags}"));
-        let is_same_environment =
-            cfg!(target_arch = "x86_64") && !replay["differences"].to_string().contains("torch");
-        assert!(replay["verdict"] == "identical" || !is_same_environment, "{replay:#}");
+        assert_eq!(folder.pass(&format!("train --compare-log log {flags}"))["verdict"], "identical");
     }
     assert_eq!(folder.fail("train --compare-log log --inject bit-flip@3")["first"]["bit"], 30);
 }

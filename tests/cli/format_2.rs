@@ -54,12 +54,10 @@ fn the_kinds_of_log_agree_with_each_other() {
 }
 
 #[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "the log has the bits of x86-64")]
 fn the_log_of_train_replays() {
     let folder = samples();
-    let replay = folder.pass("train --compare-log train.jsonl --allow rounding");
-    let is_same_environment =
-        cfg!(target_arch = "x86_64") && !replay["differences"].to_string().contains("torch");
-    assert!(replay["verdict"] == "identical" || !is_same_environment, "{replay:#}");
+    assert_eq!(folder.pass("train --compare-log train.jsonl")["verdict"], "identical");
     let first = &folder.fail("train --compare-log train.jsonl --inject bit-flip@3")["first"];
     assert_eq!(json!([first["step"], first["bit"]]), json!([3, 30]));
 }
