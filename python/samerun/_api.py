@@ -89,6 +89,9 @@ def record(
     window: tuple[int, int] | None = None,
     widen: bool | Width = False,
     fixed_dropout: bool = False,
+    by_token: bool = False,
+    check_sampler: bool = False,
+    max_lag: int = 0,
 ) -> Iterator[Recording]:
     """Records the training inside the block. The arguments are the flags of `samerun record`.
 
@@ -96,8 +99,10 @@ def record(
     A divergence ends the block at its step. A failure of samerun lets it run to its end.
     `window` holds the first and the last step to record. `widen=True` stands for "float64".
     """
-    if generate_log is None and compare_log is None and not guard:
-        raise ValueError("give generate_log, compare_log or both, or guard=True")
+    if generate_log is None and compare_log is None and not (guard or check_sampler):
+        raise ValueError("give generate_log, compare_log or both, or guard=True or check_sampler=True")
+    if max_lag < 0 or (max_lag and not check_sampler) or (check_sampler and compare_log is not None):
+        raise ValueError("check_sampler takes no compare_log, and max_lag needs it and must be at least 0")
     if audit_every is not None and (audit_every < 0 or not guard):
         raise ValueError("audit_every needs guard=True, and must be at least 0")
     if (every is not None and every < 1) or (window is not None and not 0 <= window[0] <= window[1]):
@@ -107,17 +112,21 @@ def record(
     renames = list((rename or {}).items())
     options = _comparing(allow_rounding, steps, ignore, keep_going, allow_drift=allow_drift, rename=renames)
     if compare_log is None and (
-        allow_rounding or allow_drift or steps or ignore or (keep_going and not guard)
+        allow_rounding or allow_drift or steps or (ignore and not check_sampler) or (keep_going and not guard)
     ):
         _warn("allow_rounding, allow_drift, steps, ignore and keep_going have no effect without compare_log")
     if compare_log is None and rename:
         _warn("rename has no effect without compare_log")
     if generate_log is None and (force or check_frequency):
         _warn("force and check_frequency have no effect without generate_log")
-    sink, from_reference = _native.Sink.local(generate_log, force, compare_log, options, guard=guard)
+    sink, from_reference = _native.Sink.local(
+        generate_log, force, compare_log, options, guard=guard, checks_sampler=check_sampler
+    )
     config = _config(from_reference, check_frequency, groups, health, step_on)
     if guard:
         config["guard"] = {"audit_every": _native.AUDIT_EVERY if audit_every is None else audit_every}
+    if check_sampler:
+        config["check_sampler"] = {"max_lag": max_lag, "ignore": json.loads(options)["ignore"]}
     first, last = window or (None, None)
     asked = {"light": light or None, "every": every, "first": first, "last": last}
     if sampling := config.get("sampling", {}) | {
@@ -129,7 +138,7 @@ def record(
             "the reference counts its steps otherwise; leave out step_on, or make a new reference"
         )
     widening = {"widen": "float64" if widen is True else widen or None, "fixed_dropout": fixed_dropout}
-    settled, notice = sink.widen(json.dumps(config), json.dumps(widening))
+    settled, notice = sink.settle(json.dumps(config), json.dumps(widening), by_token)
     if notice is not None:
         print(f"samerun: {notice}", file=sys.stderr)
     with _recording(sink, json.loads(settled)) as recording:

@@ -33,7 +33,7 @@ def attach(invitation_json: str) -> None:
     if strict := invitation["config"]["determinism"]:
         flags.start_strict(**strict)
     process = _Process(invitation_json)
-    installation.install("guard" in invitation["config"])
+    installation.install(invitation["config"])
     # A forked child has steps of its own or none, and must not speak on its parent's connection.
     os.register_at_fork(after_in_child=process.begin_in_child)
     atexit.register(process.end)
@@ -59,7 +59,7 @@ class _Process:
     def begin(self) -> None:
         self.sink = _native.Sink.launched(self.invitation_json)
         self.tracker = ongoing.tracker = Tracker(
-            self.sink, self.invitation["config"], self.stop, self.give_up
+            self.sink, self.invitation["config"], self.stop, self.give_up, Path(self.invitation["folder"])
         )
         if self.widening is not None:
             self.tracker.reader.tell(self.widening.before_reading)

@@ -11,6 +11,7 @@ mod route;
 mod sink;
 mod tape;
 mod tensor;
+mod tokens;
 mod twins;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -74,6 +75,7 @@ mod _native {
         sink::Sink,
         tape::Tape,
         tensor::{Observation, Part, Placed, Places, Rows},
+        tokens::{TokenCall, Tokens},
         twins::Twins,
     };
     use super::{Rendered, render, request::Comparing, to_python};
@@ -97,6 +99,12 @@ mod _native {
     #[pyfunction]
     fn scrub(message: &str, arguments: Vec<String>) -> String {
         samerun::secret::scrub(message, &arguments)
+    }
+
+    /// Whether a pattern of `--ignore` covers this name.
+    #[pyfunction]
+    fn matches(pattern: &str, name: &str) -> PyResult<bool> {
+        Ok(pattern.parse::<samerun::pattern::Pattern>().map_err(to_python)?.matches(name))
     }
 
     #[pyfunction]

@@ -309,8 +309,10 @@ pub struct LateFacts {
     settings: Vec<(String, String)>,
     microbatches: Vec<LateMicrobatch>,
     metrics: Vec<(String, f64)>,
-    /// These two are JSON.
+    /// The rest are JSON.
     guarded: Option<String>,
+    tokens: Option<String>,
+    sampler: Option<String>,
     context: Option<String>,
 }
 
@@ -328,7 +330,7 @@ impl TryFrom<LateFacts> for Facts {
     type Error = serde_json::Error;
 
     fn try_from(
-        LateFacts { settings, microbatches, metrics, guarded, context }: LateFacts,
+        LateFacts { settings, microbatches, metrics, guarded, tokens, sampler, context }: LateFacts,
     ) -> Result<Self, Self::Error> {
         let convert = |LateMicrobatch { loss, samples, tokens, loss_tokens, weight, inputs }| Microbatch {
             inputs: inputs.into_iter().map(|(input, shape, sum)| Samples { input, shape, sum }).collect(),
@@ -344,6 +346,8 @@ impl TryFrom<LateFacts> for Facts {
             metrics,
             gradient_scale: None,
             guarded: guarded.as_deref().map(serde_json::from_str).transpose()?,
+            tokens: tokens.as_deref().map(serde_json::from_str).transpose()?,
+            sampler: sampler.as_deref().map(serde_json::from_str).transpose()?,
             context: context.as_deref().map(serde_json::from_str).transpose()?.unwrap_or_default(),
         })
     }

@@ -52,7 +52,7 @@ impl Sink {
 
     /// Keeps the steps in this process. Also returns the settings to start from, which are the reference's.
     #[staticmethod]
-    #[pyo3(signature = (generate, force, compare, options, twins=None, guard=false))]
+    #[pyo3(signature = (generate, force, compare, options, twins=None, guard=false, checks_sampler=false))]
     fn local(
         generate: Option<PathBuf>,
         force: bool,
@@ -60,6 +60,7 @@ impl Sink {
         options: &str,
         twins: Option<&Twins>,
         guard: bool,
+        checks_sampler: bool,
     ) -> PyResult<(Self, String)> {
         let options = Comparing::parse(options).map_err(to_python)?;
         let plan = Plan {
@@ -67,7 +68,7 @@ impl Sink {
             force,
             compare: compare.clone(),
             twins: twins.map(|twins| twins.0.twins.clone()),
-            guards: guard.then_some(Guards::DEFAULT),
+            guards: (guard || checks_sampler).then_some(Guards::DEFAULT),
             announce: (guard && options.keep_going)
                 .then_some(|fault| eprintln!("samerun: {}", Report::notice(fault))),
             options,
@@ -78,14 +79,14 @@ impl Sink {
         Ok((Self::new(Target::Here(plan), compare), config))
     }
 
-    /// Returns the `config` with the widening that the user has `asked` for, and what to say before the run starts.
-    fn widen(&self, config: &str, asked: &str) -> PyResult<(String, Option<String>)> {
-        let widen = || {
+    /// Returns the `config` with what the user has `asked` for, and what to say before the run starts.
+    fn settle(&self, config: &str, asked: &str, by_token: bool) -> PyResult<(String, Option<String>)> {
+        let settle = || {
             let mut config: Config = serde_json::from_str(config)?;
-            config.widen(serde_json::from_str(asked)?, self.reference.is_some())?;
+            config.settle(serde_json::from_str(asked)?, by_token, self.reference.is_some())?;
             Ok((serde_json::to_string(&config)?, config.widening.widen.map(Report::widening_notice)))
         };
-        widen().map_err(to_python)
+        settle().map_err(to_python)
     }
 
     /// The [`Outline`] of the reference as JSON, unless there is none or the run's own log is kept.

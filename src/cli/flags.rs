@@ -32,7 +32,7 @@ pub struct ComparisonFlags {
     pub steps: Option<StepRange>,
     /// Leave out what has this name or lies under it, as in head or 'layers.*.norm'
     #[arg(long, value_name = "PATTERN")]
-    ignore: Vec<Pattern>,
+    pub ignore: Vec<Pattern>,
     /// Pair the reference's tensors under OLD with the run's under NEW, as in 'h.*.ln_1=layers.*.norm1'
     #[arg(long, value_name = "OLD=NEW")]
     rename: Vec<Rename>,

@@ -9,7 +9,7 @@ use super::advice::Advisor;
 use super::flags::{LogFlags, at_least_one};
 use super::invocation::Invocation;
 use super::{say, unused};
-use crate::launch::{self, Config, Guard, Probing, StepOn, Strict};
+use crate::launch::{self, CheckSampler, Config, Guard, Probing, StepOn, Strict};
 use crate::log::{Widening, Width};
 use crate::report::Report;
 
@@ -18,6 +18,8 @@ use crate::report::Report;
   samerun record --generate-log ref.jsonl -- python train.py
   samerun record --compare-log ref.jsonl -- python train.py
   samerun record --widen --num-steps 10 --generate-log golden.jsonl -- python train.py
+  samerun record --by-token --generate-log padded.jsonl -- python train.py
+  samerun record --check-sampler -- python grpo.py
   samerun record --guard -- python train.py
   samerun record --generate-log ddp.jsonl --num-steps 50 -- torchrun --nproc-per-node 2 train.py")]
 pub struct Arguments {
@@ -48,6 +50,15 @@ pub struct Arguments {
     /// With --widen: let dropout scale by a factor and draw no mask, since another kernel or split draws other masks
     #[arg(long)]
     fixed_dropout: bool,
+    /// Keep the rows of single tokens, so that padding, packing and caches are no difference
+    #[arg(long)]
+    by_token: bool,
+    /// With no reference, hold the tokens and weights of the job's sampler to those of its trainer
+    #[arg(long, conflicts_with = "compare_log")]
+    check_sampler: bool,
+    /// Let the sampler's weights be up to N steps old, if all are equally so [default: 0]
+    #[arg(long, value_name = "N", requires = "check_sampler")]
+    max_lag: Option<u64>,
     /// Record every metric that samerun check uses, which takes a float32 copy of parameters and gradients
     #[arg(long)]
     health: bool,
@@ -75,6 +86,10 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
     let window = comparison.steps.take_if(|_| compare_log.is_none() && generate_log.is_some());
     let outlasts_faults = arguments.guard && comparison.keep_going;
     comparison.keep_going &= !arguments.guard || compare_log.is_some();
+    let check_sampler = arguments.check_sampler.then(|| CheckSampler {
+        max_lag: arguments.max_lag.unwrap_or(0),
+        ignore: comparison.ignore.drain(..).map(|pattern| pattern.to_string()).collect(),
+    });
     let logs = &arguments.logs;
     let mut plan = logs.plan()?;
     let mut config = Config::from_reference(plan.check_reference()?.as_ref())?;
@@ -101,6 +116,8 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
         plan.guards = Some(logs.guards);
         plan.announce = outlasts_faults.then_some(|fault| say(&Report::notice(fault)));
     }
+    plan.guards = plan.guards.or(arguments.check_sampler.then_some(logs.guards));
+    config.check_sampler = check_sampler;
     if arguments.no_determinism {
         config.determinism = None;
     } else if arguments.enable_determinism {
@@ -113,7 +130,7 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
     }
     logs.override_recording(&mut config.recording);
     let asked = Widening { widen: arguments.widen, fixed_dropout: arguments.fixed_dropout };
-    config.widen(asked, plan.compare.is_some())?;
+    config.settle(asked, arguments.by_token, plan.compare.is_some())?;
     ensure!(
         !logs.calibrate || !config.widening.is_float64(),
         "a widened run is judged by one fixed limit, so it needs no --calibrate; leave that out"

@@ -67,25 +67,25 @@ impl Errors {
             .collect();
         let (mut coverage, mut tensors) =
             (Coverage::new(StepRange::default(), ignore), Vec::<TensorError>::new());
+        // Another run of an inference has other calls, so all of them count as its first step.
+        let (is_pooled, mut places) = (reals.header().is_inference_by_token(), HashMap::new());
         'steps: while let Some((truth, real)) = truths.next_steps()?.zip(reals.next_steps()?) {
-            let (mut of_step, mut places) = (Vec::<TensorError>::new(), HashMap::new());
             for (rank, (pairer, starts)) in ranks.iter_mut().enumerate() {
                 let step = pairer.pair([&truth[rank..=rank], &real[rank..=rank]], &mut coverage)?;
                 if let Some(slot) = step.differences().filter_map(other_data).next() {
                     ensure!(!tensors.is_empty(), CompareError::TruthOfOtherData(slot.name.clone()));
                     break 'steps;
                 }
-                for error in starts.errors(&step) {
-                    let place = *places
-                        .entry((error.slot.role.clone(), error.slot.name.clone()))
-                        .or_insert(of_step.len());
-                    match of_step.get_mut(place) {
+                for mut error in starts.errors(&step).into_iter().filter(|error| error.step > 0) {
+                    error.step = if is_pooled { 1 } else { error.step };
+                    let key = (error.step, error.slot.role.clone(), error.slot.name.clone());
+                    let place = *places.entry(key).or_insert(tensors.len());
+                    match tensors.get_mut(place) {
                         Some(known) => known.add(&error),
-                        None => of_step.push(error),
+                        None => tensors.push(error),
                     }
                 }
             }
-            tensors.extend(of_step.into_iter().filter(|error| error.step > 0));
         }
         ensure!(!tensors.is_empty(), CompareError::TruthWithoutSteps);
         let real = reals.header().clone();

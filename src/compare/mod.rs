@@ -17,6 +17,7 @@ mod scalars;
 mod setup;
 #[cfg(test)]
 pub(crate) mod tests;
+mod tokens;
 mod tracer;
 mod twins;
 
@@ -33,4 +34,5 @@ pub use ranks::compare_sets;
 pub use result::{Agreement, Comparison, Drift, Sensitivity};
 pub use scalars::compare_scalars;
 pub use setup::{declared_epsilon, is_inert, is_inert_config, list_differences};
+pub use tokens::{hold_sampler, share_sampled};
 pub use twins::{Calibrator, TwinError, Twins};

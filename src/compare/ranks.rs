@@ -17,7 +17,7 @@ pub fn compare_sets(
     options: &Options,
 ) -> Result<Comparison> {
     let Header { rank, world_size, .. } = *reference.1.header();
-    if (rank, run.1.header().rank) == (0, 0) && !run.1.header().has_layout_of(reference.1.header()) {
+    if (rank, run.1.header().rank) == (0, 0) && !run.1.header().goes_rank_by_rank(reference.1.header()) {
         let [reference, run] = [reference, run].map(|(set, first)| Logs::of_set(set, first));
         return Ok(compare_all(reference?, run?, options.clone(), true));
     }

@@ -1,6 +1,7 @@
 //! What a comparison of two runs found.
 
 use crate::failure::Failure;
+use crate::log::tokens::TokenCount;
 use crate::trace::Trace;
 use crate::verdict::{Gap, Location, Outcome, Paired, Question, SettingDifference, Warnings};
 
@@ -22,6 +23,8 @@ pub struct Comparison {
     pub pairing: Vec<Paired>,
     /// Across layouts: whether every step is known to have had the same samples.
     pub has_same_samples: Option<bool>,
+    /// How many tokens were paired, where they stood in for whole tensors.
+    pub tokens: Option<TokenCount>,
     /// How far the runs moved apart by rounding, before any divergence.
     pub drift: Option<Drift>,
     /// How closely two runs in float64 agreed, before any divergence.
@@ -121,6 +124,7 @@ impl Comparison {
             metrics: Vec::new(),
             pairing: Vec::new(),
             has_same_samples: None,
+            tokens: None,
             drift: None,
             agreement: None,
             may_be_other_masks: false,

@@ -9,7 +9,9 @@ use crate::log::{Code, Header, Settings, Step};
 use crate::verdict::SettingDifference;
 
 /// These change what is recorded, or on which of several equal devices, but never the arithmetic.
-const INERT_CONFIG: [&str; 13] = [
+const INERT_CONFIG: [&str; 15] = [
+    "by_token",
+    "check_sampler",
     "duration",
     "guard",
     "sampling",

@@ -9,6 +9,7 @@ mod range;
 mod ranks;
 mod replicas;
 mod result;
+mod sampler;
 mod scalars;
 mod spikes;
 mod tracer;
@@ -23,6 +24,7 @@ pub use range::{Misfit, NumberFormat, RangeCheck, check_range};
 pub use ranks::{check_replicas, check_set};
 pub use replicas::Replicas;
 pub use result::Check;
+pub use sampler::SamplerTally;
 pub use scalars::check_nodes;
 
 use crate::failure::Failure;
@@ -79,6 +81,9 @@ pub struct Monitor {
     sampling: Sampling,
     /// It is there in a live run under `--guard`.
     pub tally: Option<Tally>,
+    sampler: Option<SamplerTally>,
+    /// Whether the user has asked only about the sampler. The loss of RL may well leap.
+    is_only_of_sampler: bool,
     origins: Origins,
     /// Optimizers that take turns each have their own course, which is kept under their first parameter.
     courses: HashMap<String, Course>,
@@ -105,6 +110,7 @@ struct Course {
 pub fn check_log(mut log: Reader, guards: Guards, trace: bool) -> Check {
     let mut monitor = Monitor::new(log.header(), guards, trace);
     (monitor.sampling, monitor.tally) = (log.header().sampling(), None);
+    monitor.is_only_of_sampler = false;
     let failure = loop {
         match log.next_step() {
             Ok(Some(step)) if monitor.push(&step) => {}
@@ -131,6 +137,10 @@ impl Monitor {
             code: header.code.clone(),
             sampling: Sampling::default(),
             tally: header.config.contains_key("guard").then(Tally::default),
+            sampler: SamplerTally::of(header),
+            is_only_of_sampler: header.config.contains_key("check_sampler")
+                && !header.config.contains_key("guard")
+                && header.config.get("health").is_some_and(|health| health == false),
             origins: Origins::default(),
             courses: HashMap::new(),
             first_step: None,
@@ -162,7 +172,13 @@ impl Monitor {
         let twice = step.guarded.as_ref().and_then(|guarded| {
             self.tally.as_mut().unwrap_or(&mut Tally::default()).push(step.number, guarded)
         });
-        let fault = twice.or_else(|| self.find_fault(step));
+        let sampled = self
+            .sampler
+            .as_mut()
+            .zip(step.sampler.as_ref())
+            .and_then(|(tally, own)| tally.push(step.number, own));
+        let fault =
+            twice.or(sampled).or_else(|| if self.is_only_of_sampler { None } else { self.find_fault(step) });
         if let Some(tracer) = self.tracer.as_mut().filter(|_| !is_repeat || fault.is_some()) {
             tracer.step(step, fault.as_ref().is_some_and(|fault| fault.location.step == step.number));
         }
@@ -238,9 +254,13 @@ impl Monitor {
         let trace = self.tracer.map(|tracer| Box::new(tracer.finish(self.fault.as_ref())));
         let mut evidence = result::evidence(self.steps, self.fault, failure);
         evidence.gaps.extend(self.lacks_updates.then_some(Gap::SizeOfUpdates));
-        evidence.gaps.extend((self.steps > 0 && evidence.failure.is_none()).then_some(Gap::WarmUp(WARM_UP)));
+        evidence.gaps.extend(
+            (self.steps > 0 && evidence.failure.is_none() && !self.is_only_of_sampler)
+                .then_some(Gap::WarmUp(WARM_UP)),
+        );
         evidence.gaps.extend(self.guards.local_updates.then_some(Gap::LocalUpdates));
         evidence.gaps.extend(self.tally.iter().flat_map(Tally::gaps));
+        evidence.gaps.extend(self.sampler.iter().flat_map(SamplerTally::gaps));
         evidence.gaps.extend((!self.sampling.is_full()).then_some(Gap::Sampled(self.sampling)));
         evidence.gaps.extend(unseen.iter().cloned().map(Gap::Unseen));
         let mut outcome = Outcome::of(evidence);
@@ -251,6 +271,7 @@ impl Monitor {
             last_healthy_step: self.last_healthy_step,
             warnings: self.warnings,
             guard: self.tally,
+            sampler: self.sampler,
             host: self.host,
             trace,
             ..Check::new(outcome)

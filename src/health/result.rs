@@ -19,6 +19,7 @@ pub struct Check {
     pub warnings: Warnings,
     /// What was computed twice, under `--guard`.
     pub guard: Option<super::Tally>,
+    pub sampler: Option<super::SamplerTally>,
     /// The machine of the rank that has the fault.
     pub host: Option<String>,
     /// What the HTML page draws.
@@ -36,6 +37,7 @@ impl Check {
             metrics: Vec::new(),
             warnings: Warnings::default(),
             guard: None,
+            sampler: None,
             host: None,
             trace: None,
         }

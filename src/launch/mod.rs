@@ -65,6 +65,11 @@ pub struct Config {
     /// The settings of `--guard`, if it is on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guard: Option<Guard>,
+    /// Whether to keep the rows of single tokens.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_token: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub check_sampler: Option<CheckSampler>,
     #[serde(flatten)]
     pub widening: Widening,
     /// What is kept.
@@ -82,6 +87,15 @@ pub struct Guard {
 impl Guard {
     /// It keeps audits below 1% of a job's time.
     pub const AUDIT_EVERY: u64 = 250;
+}
+
+/// What `--check-sampler` lets pass.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CheckSampler {
+    /// How many steps old the sampler's weights may be, all alike.
+    pub max_lag: u64,
+    /// The patterns of `--ignore`.
+    pub ignore: Vec<String>,
 }
 
 /// What ends a step.
@@ -150,11 +164,26 @@ impl Config {
     /// The reference's settings, or the defaults.
     pub fn from_reference(reference: Option<&Header>) -> Result<Self> {
         let config = reference.map_or(Ok(Self::default()), |header| header.config_of("record"))?;
-        Ok(Self { guard: None, ..config })
+        // Another run of an inference may need any number of calls for the same tokens.
+        let num_steps = config.num_steps.filter(|_| !reference.is_some_and(Header::is_inference_by_token));
+        Ok(Self { guard: None, check_sampler: None, num_steps, ..config })
     }
 
     /// Takes what the user has `asked` for, once all other settings are made.
-    pub fn widen(&mut self, asked: Widening, has_reference: bool) -> Result<()> {
+    pub fn settle(&mut self, asked: Widening, by_token: bool, has_reference: bool) -> Result<()> {
+        ensure!(
+            self.by_token || !(by_token && has_reference),
+            "the reference was recorded without --by-token, so it has no tokens to pair; record it anew with that"
+        );
+        self.by_token |= by_token;
+        ensure!(
+            self.sampling.is_full() || !(self.by_token || self.check_sampler.is_some()),
+            "tokens are kept only in a full log; use --num-steps for a short one"
+        );
+        ensure!(
+            self.check_sampler.is_none() || self.step_on != StepOn::Forward,
+            "--check-sampler needs a job that trains; to hold one inference to another, use --by-token"
+        );
         self.widening = if has_reference { self.widening.confirm(asked)? } else { asked };
         let Widening { widen, fixed_dropout } = self.widening;
         ensure!(
@@ -191,7 +220,7 @@ pub fn record_twins(
     requeue::check(plan, &requeue::job_of(command))?;
     run_twins(None, progress, &mut |log, twin| {
         let num_steps = if twin.is_some() { config.num_steps } else { Some(NonZeroU64::MIN) };
-        let config = Config { num_steps, health: false, guard: None, ..config.clone() };
+        let config = Config { num_steps, health: false, guard: None, check_sampler: None, ..config.clone() };
         let plan = Plan { generate: Some(log.into()), ..Plan::default() };
         let run = record(command, &config, &Probing { twin, ..Probing::default() }, &plan)?;
         run.judgement

@@ -95,6 +95,21 @@ impl Header {
             && (self.world_size == 1 || reference.lacks.todays_recorder || self.layout == reference.layout)
     }
 
+    /// Whether the two are compared rank by rank. Tokens may be dealt out otherwise within one layout.
+    pub fn goes_rank_by_rank(&self, reference: &Self) -> bool {
+        self.has_layout_of(reference)
+            && (self.world_size == 1 || !(self.is_by_token() && reference.is_by_token()))
+    }
+
+    pub fn is_by_token(&self) -> bool {
+        self.config.get("by_token").is_some_and(|flag| flag == true)
+    }
+
+    /// Whether its steps are mere calls of a model, which another run may cut its tokens into otherwise.
+    pub fn is_inference_by_token(&self) -> bool {
+        self.is_by_token() && self.config.get("step_on").is_some_and(|end| end == "forward")
+    }
+
     /// Which steps the log has, and how much of each.
     pub fn sampling(&self) -> super::Sampling {
         self.config.get("sampling").and_then(|own| Deserialize::deserialize(own).ok()).unwrap_or_default()

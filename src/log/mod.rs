@@ -27,6 +27,7 @@ mod step_line;
 mod sums;
 #[cfg(test)]
 mod tests;
+pub mod tokens;
 mod unseen;
 mod widening;
 mod wire;

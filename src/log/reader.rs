@@ -269,6 +269,8 @@ impl Decoder {
             added: Vec::new(),
             milliseconds: line.ms,
             guarded: line.guard,
+            tokens: line.tokens,
+            sampler: line.sampler,
             context: super::Context {
                 restored: line.restored.map(state).transpose()?.map(Arc::new),
                 ..line.context

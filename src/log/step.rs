@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::tokens::{SamplerCheck, Tokens};
 use super::{Calibration, Context, Guarded, Layout, Number, Phase, Role, Shape, Sums};
 use crate::fingerprint::Fingerprint;
 use crate::fingerprint::keys::mix;
@@ -44,6 +45,10 @@ pub struct Step {
     pub milliseconds: Option<f32>,
     /// It is there under `--guard`, if anything was computed twice.
     pub guarded: Option<Box<Guarded>>,
+    /// They are there under `--by-token`.
+    pub tokens: Option<Box<Tokens>>,
+    /// It is there under `--check-sampler`, if the step trains on fresh samples.
+    pub sampler: Option<Box<SamplerCheck>>,
     /// It is there if the step is one of a light log, or was left out on purpose.
     pub sums: Option<Box<Sums>>,
     pub context: Context,
@@ -196,6 +201,8 @@ impl Step {
             added: Vec::new(),
             milliseconds: None,
             guarded: None,
+            tokens: None,
+            sampler: None,
             context: Context::default(),
             sums: None,
             layout: Arc::new(layout),

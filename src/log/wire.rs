@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::tokens::{SamplerCheck, Tokens};
 use super::{
     Attempt, Context, Ending, Guarded, Header, Microbatch, Number, Part, Phase, Role, Shape, Sums, Unseen,
 };
@@ -107,6 +108,10 @@ pub struct StepLine<'a> {
     pub shares: Vec<(usize, String, String)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guard: Option<Box<Guarded>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<Box<Tokens>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sampler: Option<Box<SamplerCheck>>,
     #[serde(default, skip_serializing_if = "Context::is_blank")]
     pub context: Context,
     #[serde(default, borrow, skip_serializing_if = "Option::is_none")]

@@ -141,6 +141,8 @@ impl Writer {
             noise: step.calibration.as_ref().map(pack_calibration),
             shares: if is_check_step && step.detail.is_some() { Vec::new() } else { shares(step) },
             guard: step.guarded.clone(),
+            tokens: step.tokens.clone(),
+            sampler: step.sampler.clone(),
             context: step.context.clone(),
             restored: step.context.restored.as_deref().map(state_line),
         }))?;

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 
 use super::metrics::Metrics;
 use crate::fingerprint::{Fingerprint, Observation, Round};
+use crate::log::tokens::{SamplerCheck, Tokens};
 use crate::log::{
     self, Guarded, Layout, Microbatch, Number, Part, Phase, Role, RoleSummary, Shape, Slot, Step,
 };
@@ -25,6 +26,8 @@ pub struct Facts {
     /// What the gradients behind the metrics still carry of a loss scale.
     pub gradient_scale: Option<f64>,
     pub guarded: Option<Box<Guarded>>,
+    pub tokens: Option<Box<Tokens>>,
+    pub sampler: Option<Box<SamplerCheck>>,
     pub context: log::Context,
 }
 
@@ -97,6 +100,8 @@ impl Completion {
             detail: Some(fingerprints),
             milliseconds: None,
             guarded: facts.guarded,
+            tokens: facts.tokens,
+            sampler: facts.sampler,
             sums: None,
             layout,
         };

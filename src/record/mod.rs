@@ -7,6 +7,7 @@ pub mod precision;
 mod schedule;
 #[cfg(test)]
 pub(crate) mod tests;
+pub mod tokens;
 
 use std::sync::Arc;
 

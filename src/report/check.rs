@@ -30,6 +30,10 @@ impl Report {
             report.view.guard = serde_json::json!(tally);
             report.view.guard["audited_share"] = tally.audited_share(check.steps_checked).into();
         }
+        if let Some(tally) = &check.sampler {
+            report.summary.extend(wording::tokens::sampler(tally));
+            report.view.sampler = serde_json::json!(tally);
+        }
         if let Some(step) = check.last_healthy_step.filter(|_| !check.outcome.passed()) {
             report.summary.push(format!("The last healthy step is {step}."));
         }

@@ -32,6 +32,7 @@ impl Report {
                 .summary
                 .push(format!("Of those, both sides have recorded {}.", steps(comparison.steps_compared)));
         }
+        report.summary.extend(comparison.tokens.map(wording::tokens::paired));
         report.summary.extend(course(comparison));
         report.summary.extend(worth(comparison));
         report.summary.extend(
@@ -48,6 +49,7 @@ impl Report {
             pairing: comparison.pairing.clone(),
             same_samples: comparison.has_same_samples,
             drift: comparison.drift.as_ref().map(Into::into),
+            tokens: comparison.tokens,
             agreement: comparison.agreement,
             differences: comparison.differences.clone(),
             ..report.view

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::wording::{self, Remedies};
 use crate::compare::{Agreement, Drift, Sensitivity};
 use crate::log::import::UNDATED;
+use crate::log::tokens::{Token, TokenCount};
 use crate::log::{Number, Phase, Settings, to_settings};
 use crate::verdict::{
     Cause, CauseKind, Detail, Location, Outcome, Paired, Scope, SettingDifference, Size, Verdict, Warnings,
@@ -31,6 +32,7 @@ pub struct View {
     pub metrics: Vec<String>,
     pub pairing: Vec<Paired>,
     pub same_samples: Option<bool>,
+    pub tokens: Option<TokenCount>,
     pub not_compared: Vec<String>,
     pub first: Option<LocationView>,
     pub cause: Option<CauseView>,
@@ -43,6 +45,7 @@ pub struct View {
     pub bisect: Value,
     pub range: Value,
     pub guard: Value,
+    pub sampler: Value,
     pub next: Option<String>,
     pub outliers: Value,
     pub camps: Value,
@@ -60,6 +63,7 @@ pub struct LocationView {
     pub tensor: Option<String>,
     pub tensor_in_run: Option<String>,
     pub module_class: Option<String>,
+    pub token: Option<Token>,
     pub element: Option<Vec<u64>>,
     pub bit: Option<u32>,
     pub old: Option<Number>,
@@ -132,6 +136,11 @@ impl From<&Location> for LocationView {
             tensor: location.tensor.clone(),
             tensor_in_run: location.in_run.clone(),
             module_class: location.class.clone(),
+            token: match &location.detail {
+                Detail::Rows(difference) => difference.token,
+                Detail::OtherTokens { token, .. } => *token,
+                _ => None,
+            },
             element: location.element.clone(),
             bit: location.bit,
             old: location.old,

@@ -82,7 +82,7 @@ impl Session {
     /// For a run whose log exists: its steps are pushed first, and [`Session::take_over`] follows.
     pub fn without_log(plan: &Plan, header: &Header, recording: &Recording) -> Result<Self> {
         let first = plan.compare.as_deref().map(Reader::open).transpose()?;
-        let is_gathered = first.is_some_and(|first| !header.has_layout_of(first.header()));
+        let is_gathered = first.is_some_and(|first| !header.goes_rank_by_rank(first.header()));
         let reference = match &plan.compare {
             Some(set) if is_gathered => plan.gathering.join(plan, set, header).map(|()| None)?,
             set => set.as_ref().map(|set| ranks::open(set, header.rank, header.world_size)).transpose()?,

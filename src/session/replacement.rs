@@ -31,7 +31,7 @@ pub fn judge(set: &Path, header: &Header, own: &[u32]) -> Replacement {
 fn compare(set: &Path, header: &Header, own: &[u32]) -> Result<Comparison> {
     let new = |&rank: &u32| Reader::open(&replace::partial(&ranks::path(set, rank)));
     let first = Reader::open(&ranks::path(set, own[0]))?;
-    if own.len() == header.world_size as usize && !header.has_layout_of(first.header()) {
+    if own.len() == header.world_size as usize && !header.goes_rank_by_rank(first.header()) {
         let new = Logs::of_all_ranks(own.iter().map(new).collect::<Result<_>>()?);
         return Ok(compare_all(Logs::of_set(set, first)?, new, Options::default(), true));
     }

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::{Location, Side};
 use crate::log::Phase;
+use crate::log::tokens::OddTokens;
 
 /// The kinds of reason that the JSON report names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -22,6 +23,7 @@ pub enum CauseKind {
     Restore,
     GradientScale,
     Precision,
+    StaleWeights,
     Unknown,
 }
 
@@ -79,6 +81,12 @@ pub enum Cause {
     BeyondRounding,
     /// Widened runs differ.
     OtherMathematics,
+    /// The same tokens have other rows, perhaps only those of one kind.
+    OtherRows(Option<OddTokens>),
+    /// A sampler has not been given one of the trainer's weights.
+    NotSynchronised,
+    /// A sampler is further behind its trainer than the user allows.
+    Lag(u64),
     /// An output of a widened run differs, and all that the step has trained agrees.
     WithoutEffect,
     /// Widened runs draw in their forward passes, and cannot have drawn alike.
@@ -279,6 +287,7 @@ impl Cause {
             }
             Self::Rounding { .. } | Self::StayedNarrow => CauseKind::Rounding,
             Self::LossWeighting { .. } => CauseKind::LossWeighting,
+            Self::NotSynchronised | Self::Lag(_) => CauseKind::StaleWeights,
             Self::OtherForm
             | Self::OtherState
             | Self::NoGradient
@@ -286,6 +295,7 @@ impl Cause {
             | Self::BeyondTolerance
             | Self::BeyondRounding
             | Self::OtherMathematics
+            | Self::OtherRows(_)
             | Self::WithoutEffect
             | Self::BeyondDrift
             | Self::RoundingWithoutReason

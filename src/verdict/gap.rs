@@ -124,6 +124,18 @@ pub enum Gap {
         names: [Vec<String>; 2],
         needs_superbench_flag: bool,
     },
+    /// The run, or a sampler, lacks real tokens of the reference or the trainer.
+    TokensUnpaired(Box<Location>),
+    /// These results of an inference have no rows that could be paired.
+    WithoutRows(Names),
+    /// So many tokens of an inference went to other experts, and nothing after that is verified for them.
+    FlippedRoutes(u64),
+    /// No step has trained on tokens that a sampler had computed with the same weights.
+    NoSampler,
+    /// Nothing of the trainer's is known to stand for these weights of the sampler.
+    Unproved(Names),
+    /// A sampler's rows are beyond the limit of rounding, and not clearly faulty.
+    SamplerUnverified(Box<Location>),
     NoMetricToCheck,
     NoStepToCheck,
     /// A guard has found no work that it could hold to a second computation.
@@ -180,6 +192,12 @@ pub enum Gap {
     UnreadInCheckpoint(checkpoint::Unread),
     /// These are each side's microbatches per step.
     Microbatches([u32; 2]),
+    /// Tokens' rows have stood in for the tensors of the forward passes.
+    ByToken,
+    /// The run of an inference has tokens that the reference has not.
+    MoreTokens,
+    /// So many steps have trained on the samples of older weights, whose rows are not the trainer's.
+    LaggingSteps(u64),
     /// These have passed only when they were measured against the weights of their layer.
     AgainstLayer(Names),
     /// These files are not in git, so an earlier commit has been run with them as they are now.
@@ -271,6 +289,12 @@ impl Gap {
             | Self::NonFiniteOnlyIn { .. }
             | Self::AmbiguousRows { .. }
             | Self::NoCommonMetric { .. }
+            | Self::TokensUnpaired(_)
+            | Self::WithoutRows(_)
+            | Self::FlippedRoutes(_)
+            | Self::NoSampler
+            | Self::Unproved(_)
+            | Self::SamplerUnverified(_)
             | Self::NoMetricToCheck
             | Self::NoStepToCheck
             | Self::NothingComputedTwice
@@ -292,6 +316,9 @@ impl Gap {
             | Self::UnreadInLog(_)
             | Self::UnreadInCheckpoint(_)
             | Self::Microbatches(_)
+            | Self::ByToken
+            | Self::MoreTokens
+            | Self::LaggingSteps(_)
             | Self::AgainstLayer(_)
             | Self::SharedFiles(_)
             | Self::LossScale

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use crate::fingerprint::Dtype;
 use crate::log::import::Point;
+use crate::log::tokens::{StaleWeight, Token, TokenDifference};
 use crate::log::{Mismatch, Number, Phase, Role, Shape, Slot, SumKind, Unseen};
 
 /// One difference between two runs, or one fault of a run.
@@ -67,6 +68,18 @@ pub enum Detail {
     TotalNorm,
     /// Over all ranks, the step has other samples. These are their counts, if those differ.
     OtherSamples(Option<[u64; 2]>),
+    /// The sides have the same tokens, in other calls or other places.
+    Rearranged,
+    /// These are each side's numbers of tokens, and one that only the reference has.
+    OtherTokens {
+        counts: [u64; 2],
+        token: Option<Token>,
+    },
+    Rows(Box<TokenDifference>),
+    /// One of a sampler's weights is of another age than the others.
+    StaleWeight(StaleWeight),
+    /// All of a sampler's weights are so many steps old.
+    Lag(u64),
     /// The relative errors against float64, of the old run and of the new.
     Error {
         old: f64,

@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{Checkout, Logs, Verification, compare_real};
-use crate::compare::Options;
+use crate::compare::{Comparison, Options};
 use crate::failure::Failure;
-use crate::launch::{self, Config, LaunchError, Probing};
+use crate::launch::{self, Config, LaunchError, Probing, StepOn};
 use crate::log::{Phase, Reader, Widening, Width};
 use crate::session::Plan;
-use crate::verdict::Verdict;
+use crate::verdict::{Detail, Location, Verdict};
 
 pub struct Command<'a> {
     /// Such as "the old command".
@@ -69,7 +69,10 @@ impl<'a> Runs<'a> {
 
     pub fn verify_one(&mut self, command: &Command) -> Result<Verification> {
         (self.progress)("The command runs twice: in float64, and then as it is.");
-        let truth = self.widened(command, false)?;
+        let mut truth = self.widened(command, false)?;
+        if truth.as_ref().is_err_and(|failure| self.turn_to_inference(failure.downcast_ref())) {
+            truth = self.widened(command, false)?;
+        }
         let logs = Logs { real: self.run(command, Widening::default())?, widened: truth.clone(), truth };
         self.golden = logs.truth.clone().ok();
         Ok(Verification::of_one(&logs, &self.options))
@@ -81,9 +84,27 @@ impl<'a> Runs<'a> {
         (self.progress)(&format!(
             "Each command runs once. If their bits differ, each runs {more} in float64, and again as it is."
         ));
-        let firsts =
-            [self.run(commands[0], Widening::default())?, self.run(commands[1], Widening::default())?];
-        let bits = compare_real(&firsts[0], &firsts[1], &self.options)?;
+        let (mut firsts, mut bits) = match self.run_both(commands) {
+            Err(error) if self.turn_to_inference(error.downcast_ref()) => self.run_both(commands)?,
+            both => both?,
+        };
+        if bits.first_difference().is_some_and(may_be_rearranged) {
+            (self.progress)("The inputs differ, so both run again to be compared token by token.");
+            let plain = self.config.clone();
+            self.config.by_token = true;
+            // The two may need other numbers of calls for the same tokens.
+            self.config.num_steps = plain.num_steps.filter(|_| plain.step_on != StepOn::Forward);
+            match self.run_both(commands) {
+                Ok(both) => (firsts, bits) = both,
+                Err(error) if error.downcast_ref().is_some_and(LaunchError::is_interruption) => {
+                    return Err(error);
+                }
+                Err(error) => {
+                    (self.progress)(&format!("They cannot be: {error:#}"));
+                    self.config = plain;
+                }
+            }
+        }
         if bits.first_difference().is_none() {
             self.golden = Some(firsts[1].clone());
             return Ok(Verification::of_bits(bits));
@@ -96,6 +117,24 @@ impl<'a> Runs<'a> {
         }
         self.golden = Some(logs[1].widened.clone().unwrap_or_else(|_| logs[1].real.clone()));
         Verification::of_two([&logs[0], &logs[1]], &self.options)
+    }
+
+    fn run_both(&mut self, [old, new]: [&Command; 2]) -> Result<([PathBuf; 2], Comparison)> {
+        let logs = [self.run(old, Widening::default())?, self.run(new, Widening::default())?];
+        let bits = compare_real(&logs[0], &logs[1], &self.options)?;
+        Ok((logs, bits))
+    }
+
+    /// Returns whether the `error` says that the first command trains nothing, so that it should run again.
+    fn turn_to_inference(&mut self, error: Option<&LaunchError>) -> bool {
+        let is_inference = self.count == 1 && error == Some(&LaunchError::NeverStepped(StepOn::Optimizer));
+        if is_inference {
+            (self.progress)(
+                "It takes no optimizer step, so each call of its model counts as a step. If it updates its weights by hand, pass --step-on backward.",
+            );
+            self.config.step_on = StepOn::Forward;
+        }
+        is_inference
     }
 
     fn widen_and_repeat(&mut self, commands: [&Command; 2]) -> Result<Vec<Logs>> {
@@ -166,4 +205,9 @@ impl<'a> Runs<'a> {
             _ => Ok(()),
         }
     }
+}
+
+/// Whether the first difference is in ids, masks or positions, or in the shape of an input.
+fn may_be_rearranged(first: &Location) -> bool {
+    first.phase == Some(Phase::Data) && !matches!(&first.detail, Detail::Values(change) if change.is_float)
 }

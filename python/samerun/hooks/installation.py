@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -17,18 +18,18 @@ from ..step.tracker import Tracker
 from ..support import gaps, stack
 from ..support.patches import Function, Patch, Patches, is_imported
 from ..tensors import added
-from . import backward, checkpoints, modules, stepping
+from . import backward, checkpoints, modules, stepping, tokens
 
 _installed: Patches | None = None
 _patched_frameworks: set[str] = set()
 
 
-def install(is_guarded: bool) -> None:
+def install(config: dict[str, Any]) -> None:
     global _installed
     patches = Patches()
-    patches.apply(
-        [*modules.PATCHES, *backward.PATCHES, *stepping.PATCHES, *(checkpoints.PATCHES * is_guarded)]
-    )
+    patches.apply(tokens.PATCHES if "by_token" in config or "check_sampler" in config else ())
+    patches.apply([*modules.PATCHES, *backward.PATCHES, *stepping.PATCHES])
+    patches.apply(checkpoints.PATCHES if "guard" in config else ())
     if not torch_compat.COMPILES_UNDER_MODES:
         patches.apply([Patch("keeping compiled code compiled", "torch:compile", _wrap_compile)])
     patches.enter_context(register_optimizer_step_pre_hook(torch_compat.run_eagerly(stepping.before_step)))
@@ -70,7 +71,7 @@ def tracking(inner: Tracker) -> Iterator[None]:
     if outer is not None:
         outer.gaps.note(gaps.NESTED_RECORDING)
     if not was_installed:
-        install(inner.watch is not None)
+        install(inner.config)
     if inner.step_on == "optimizer":
         inner.found.optimizers.add(*stack.alive(Optimizer))
     inner.untrained.companions.older.update((id(each), each) for each in stack.alive(nn.Module))

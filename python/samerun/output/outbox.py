@@ -30,7 +30,9 @@ class Facts(NamedTuple):
     microbatches: list[Microbatch]
     metrics: list[tuple[str, float]]
     guarded: str | None
-    """What a guard has computed twice, as JSON."""
+    """What a guard has computed twice. It is JSON, as the rest are."""
+    tokens: str | None
+    sampler: str | None
     context: str | None
 
 
@@ -42,6 +44,8 @@ class LateFacts:
     microbatches: list[Callable[[], Microbatch]] = field(default_factory=list)
     metrics: dict[str, Callable[[], float]] = field(default_factory=dict)
     guarded: Callable[[], str | None] | None = None
+    tokens: str | None = None
+    sampler: str | None = None
     context: str | None = None
 
     def resolve(self) -> Facts:
@@ -50,6 +54,8 @@ class LateFacts:
             [microbatch() for microbatch in self.microbatches],
             [(name, metric()) for name, metric in self.metrics.items()],
             None if self.guarded is None else self.guarded(),
+            self.tokens,
+            self.sampler,
             self.context,
         )
 

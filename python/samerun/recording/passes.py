@@ -265,14 +265,14 @@ def _outputs(path: str, output: object, note: Note) -> Iterable[tuple[str, Tenso
 def _inputs(
     module: nn.Module, args: Sequence[object], kwargs: dict[str, object], note: Note
 ) -> Iterator[tuple[str, Tensor]]:
-    names = _argument_names(getattr(type(innermost(module)), "forward", None))
+    names = argument_names(getattr(type(innermost(module)), "forward", None))
     for index, value in enumerate(args):
         yield from walk(names[index] if index < len(names) else f"args[{index}]", value, note)
     yield from walk("", kwargs, note)
 
 
 @functools.lru_cache(maxsize=256)
-def _argument_names(forward: Callable[..., Any]) -> list[str]:
+def argument_names(forward: Callable[..., Any]) -> list[str]:
     try:
         parameters = list(inspect.signature(forward).parameters.values())[1:]
     except (TypeError, ValueError):

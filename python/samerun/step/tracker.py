@@ -8,6 +8,7 @@ import json
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ from ..support import gaps
 from ..tensors.cuda_graphs import CapturedStep, CapturedSteps
 from ..tensors.indirect import IndirectReader
 from ..tensors.numbers import Later, number_later
+from ..tokens.watch import TokenWatch
 from .failsafe import Failsafe
 from .first import FirstStep
 from .states import Event, State, advance
@@ -59,8 +61,14 @@ class Tracker(Failsafe):
     """One process's recording."""
 
     def __init__(
-        self, sink: Sink, config: dict[str, Any], stop: Callable[[], None], give_up: Callable[[str], None]
+        self,
+        sink: Sink,
+        config: dict[str, Any],
+        stop: Callable[[], None],
+        give_up: Callable[[str], None],
+        folder: Path | None = None,
     ) -> None:
+        """`folder` is one that all processes of the command share."""
         super().__init__(stop, give_up)
         self.config, self._sink, self.gaps = config, sink, gaps.Gaps()
         self.step_on: str = config.get("step_on", "optimizer")
@@ -78,6 +86,8 @@ class Tracker(Failsafe):
         self.delivery = Delivery(sink, recorder, self.gaps)
         self._rates, self._context = Rates(recorder), Context()
         self._state, self.step = State.FORWARD, Step(recorder, found, self.gaps.note, is_first=True)
+        has_tokens = "by_token" in config or "check_sampler" in config
+        self.tokens = TokenWatch(config, recorder, folder) if has_tokens else None
         guard = config.get("guard")
         self.watch = (
             None if guard is None else Watch(guard["audit_every"], recorder, found.models, self.gaps.note)
@@ -150,8 +160,12 @@ class Tracker(Failsafe):
         if current is None:
             self.untrained.let_go()
         if current is not None and self.step_on == "forward":
+            # A head may yet be called on these tokens, so their step ends only when others come.
+            if self.tokens is not None and self.tokens.begins_anew(current):
+                self._advance(Event.OVER)
             self._commit([current], [])
-            self._advance(Event.OVER)
+            if self.tokens is None:
+                self._advance(Event.OVER)
 
     def add(self, parts: list[tuple[str, Tensor | None]], current: Pass | None) -> None:
         for name, tensor in parts if self.passes.depth.reads("custom") else ():
@@ -221,6 +235,8 @@ class Tracker(Failsafe):
                 self.first.traits["compiled"] = True
                 self.first.initial.add_parameters([each for _, each in model.named_parameters()])
         self._record_untrained()
+        if self.tokens is not None:
+            self.tokens.commit(passes, self.step_on == "forward")
         probed = {} if self.probes is None else self.probes.loss
         scale = self.loss_scale or self.step.settings.scale_of_framework
         self.step.facts.microbatches.append(
@@ -330,7 +346,8 @@ class Tracker(Failsafe):
             self.safely(self.delivery.send, True)
 
     def _flush(self) -> None:
-        self._advance(Event.SCRIPT_ENDS)
+        is_waiting = self.step_on == "forward" and self.tokens is not None and self.passes.count > 0
+        self._advance(Event.OVER if is_waiting else Event.SCRIPT_ENDS)
         self._enter(None)
         if self.first is not None:
             return
@@ -359,6 +376,8 @@ class Tracker(Failsafe):
             self.gaps.note(gaps.STEP_WITHOUT_MODULE)
         for name in self.passes.added_in_vain(step_ends=True):
             self.gaps.note(gaps.Gap("added-outside-step", name))
+        if self.tokens is not None:
+            self.step.facts.tokens, self.step.facts.sampler = self.tokens.end_step()
         milliseconds = round((time.perf_counter() - self.step.started) * 1e3, 3)
         if (first := self.first) is not None:
             # The sink opens only now, when all that the header needs is known.

@@ -1,5 +1,6 @@
 //! The one loop over steps, for finished logs and live runs alike: pair, rule, explain.
 
+mod by_token;
 mod reference;
 mod tally;
 
@@ -12,6 +13,7 @@ use super::{Comparison, Logs, Options};
 use crate::failure::Failure;
 use crate::log::{Code, Header, Reader, Step, Unseen};
 use crate::verdict::{Concern, Coverage, Finding, Gap, Observed, Outcome, Side, Spans, Verdict, Warnings};
+use by_token::ByToken;
 use reference::Reference;
 use tally::Tally;
 
@@ -33,6 +35,7 @@ pub struct LiveComparison {
     pairer: Pairer,
     court: Court,
     explainer: Explainer,
+    by_token: Option<ByToken>,
     tracer: Option<Tracer>,
     coverage: Coverage,
     tally: Tally,
@@ -106,6 +109,7 @@ impl LiveComparison {
         coverage.set_interval(tally.interval());
         Self {
             court: Court::new(Setup::new(old, new, is_across_layouts), &options),
+            by_token: ByToken::new([old, new]),
             ranks: new.world_size,
             code_of_run: new.code.clone(),
             pairer: Pairer::new([reference.headers(), headers], &options, is_across_layouts),
@@ -140,6 +144,14 @@ impl LiveComparison {
         let (steps, number) = (self.options.steps, ranks[0].number);
         if self.progress != Progress::Continue {
             return self.progress;
+        } else if let Some(by_token) = &mut self.by_token {
+            let reference = self.reference.peek();
+            if by_token.pool_run(ranks, reference) {
+                return self.progress;
+            } else if by_token.is_cut_short && reference.is_none() {
+                self.progress = Progress::Exhausted;
+                return self.progress;
+            }
         }
         if steps.last.is_none_or(|last| number <= last) {
             self.skip_reference_before(number, number);
@@ -187,6 +199,8 @@ impl LiveComparison {
     /// Gives the verdict. `run_failure` is what kept the run from its proper end.
     pub fn finish(mut self, run_failure: Option<Failure>, run_unseen: &[Unseen]) -> Comparison {
         let (steps, was_stopped) = (self.options.steps, self.progress == Progress::Diverged);
+        run_unseen.iter().for_each(|unseen| self.see_unseen(unseen));
+        self.judge_pool();
         let has_reached_the_end = steps.last.is_some() && steps.last == self.coverage.last_step();
         // Steps that a restart undid and did not take again are missing from the run.
         self.tally.furthest = self.tally.latest;
@@ -218,6 +232,7 @@ impl LiveComparison {
         if !self.splits_without_gradients.is_empty() {
             evidence.gaps.insert(0, Gap::SplitWithoutGradients(self.splits_without_gradients));
         }
+        evidence.gaps.extend(self.by_token.into_iter().flat_map(|own| own.report(&mut comparison)));
         let has_given_up = self.court.has_given_up();
         self.court.conclude(&mut evidence, &mut comparison);
         if was_stopped {
@@ -229,7 +244,8 @@ impl LiveComparison {
         }
         evidence.gaps.extend(self.tally.gaps());
         comparison.outcome = Outcome::of(evidence);
-        let of_steps = self.splits.map(Gap::Microbatches).into_iter().chain(lone_final_state);
+        let splits = self.splits.filter(|_| comparison.tokens.is_none());
+        let of_steps = splits.map(Gap::Microbatches).into_iter().chain(lone_final_state);
         comparison
             .outcome
             .add_gaps(remarks.gaps.into_iter().chain(of_steps).chain(unseen.into_iter().map(Gap::Unseen)));
@@ -252,7 +268,7 @@ impl LiveComparison {
         }
         self.reference.logs.unseen().iter().for_each(|unseen| self.see_unseen(unseen));
         let mut unlisted = (!is_in_range).then(|| Coverage::new(self.options.steps, &self.options.ignore));
-        let step = match self.pairer.pair(steps, unlisted.as_mut().unwrap_or(&mut self.coverage)) {
+        let mut step = match self.pairer.pair(steps, unlisted.as_mut().unwrap_or(&mut self.coverage)) {
             Ok(step) => step,
             Err(error) => {
                 (self.reference.failure, self.progress) =
@@ -263,6 +279,9 @@ impl LiveComparison {
         let (was_sound, first_left_out) = (self.court.fault().is_none(), self.tally.advance(run.number));
         self.explainer.see_both(firsts);
         self.court.setup.see_flags(firsts);
+        if let Some(by_token) = self.by_token.as_mut().filter(|_| was_sound) {
+            by_token.examine(&mut step, &self.court, &self.options);
+        }
         self.court.rule(&step, first_left_out);
         if !is_in_range {
             return;
@@ -296,6 +315,26 @@ impl LiveComparison {
             }
         }
         self.tally.count(run.number, step.differs() || step.splits.is_some());
+    }
+
+    /// Reads the rest of the reference, if the calls of an inference have ceased to line up.
+    fn judge_pool(&mut self) {
+        let Some(mut by_token) = self.by_token.take_if(|own| own.is_pooled()) else { return };
+        self.enter_range();
+        let mut count = 0;
+        while let Some(ranks) = self.reference.take_if(|_| true) {
+            let number = ranks[0].number;
+            if self.options.steps.contains(number) {
+                by_token.pool(Side::Reference, &ranks);
+                ByToken::list_added(&ranks[0], &mut self.coverage);
+                self.coverage.add_step(number, true);
+                self.tally.count(number, true);
+                count += 1;
+            }
+        }
+        self.reference.logs.unseen().iter().for_each(|unseen| self.see_unseen(unseen));
+        by_token.judge_pool(count, &mut self.court, &self.options);
+        self.by_token = Some(by_token);
     }
 
     fn enter_range(&mut self) {
@@ -349,6 +388,7 @@ impl LiveComparison {
 
     /// Only tensors that are paired by name can be held to a resume.
     fn leave_behind(&mut self, mut ranks: Vec<Step>) {
+        self.by_token.iter_mut().for_each(|own| own.pool(Side::Reference, &ranks));
         if self.pairer.goes_by_names() {
             ranks.pop().into_iter().for_each(|step| self.explainer.see_reference(step));
         }

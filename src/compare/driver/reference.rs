@@ -17,15 +17,19 @@ impl Reference {
         Self { logs, ahead: None, failure }
     }
 
-    /// The number of the next step, unless the reference has ended.
     pub fn next_number(&mut self) -> Option<u64> {
+        self.peek().map(|ranks| ranks[0].number)
+    }
+
+    /// Each rank's next step, unless the reference has ended.
+    pub fn peek(&mut self) -> Option<&[Step]> {
         if self.ahead.is_none() && self.failure.is_none() {
             match self.logs.next_steps() {
                 Ok(steps) => self.ahead = steps,
                 Err(error) => self.failure = Some(error.into()),
             }
         }
-        self.ahead.as_ref().map(|ranks| ranks[0].number)
+        self.ahead.as_deref()
     }
 
     /// The next step, if its number is one that is `wanted`.

@@ -30,6 +30,8 @@ pub struct PairedStep<'a> {
     pub is_forward_unseen: bool,
     /// Whether any pair is something that training computed, and was not given.
     pub has_result: bool,
+    /// Where tokens' rows clearly differ first.
+    pub first_by_token: Option<Finding>,
 }
 
 /// One thing that the step holds. All but a pair are differences as such.
@@ -46,7 +48,7 @@ pub enum Item<'a> {
     },
     /// One of a light log's sums differs. These are its norms.
     Sum(SumKind, Phase, [f64; 2]),
-    /// Putting the ranks together has shown a fault.
+    /// Putting the ranks together, or pairing the tokens, has shown a fault.
     Fault(Box<Finding>),
 }
 

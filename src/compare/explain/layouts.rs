@@ -12,7 +12,10 @@ const NEAR: f64 = 0.02;
 pub fn explain(finding: &mut Finding, step: &PairedStep, had_other_samples: bool) {
     let sameness = samples::compare(step.logged);
     if matches!(finding.cause, Cause::Replicas { .. })
-        || matches!(finding.location.detail, Detail::OtherSamples(_))
+        || matches!(
+            finding.location.detail,
+            Detail::OtherSamples(_) | Detail::OtherTokens { .. } | Detail::Rows(_)
+        )
     {
         return;
     }

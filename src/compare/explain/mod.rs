@@ -90,7 +90,10 @@ impl Explainer {
             finding.cause = Cause::Restore { from: restored.number, lost };
         } else if let Some(cause) = self.generators.cause(&finding, steps).filter(|_| !is_across_layouts) {
             finding.cause = cause;
-        } else if finding.cause.kind() == CauseKind::Unknown && finding.location.step == run.number {
+        } else if finding.cause.kind() == CauseKind::Unknown
+            && finding.location.step == run.number
+            && !matches!(finding.cause, Cause::OtherRows(_))
+        {
             gradient_scale::explain(&mut finding, step, court.setup.epsilon, court.drift());
         }
         if court.setup.is_across_layouts {

@@ -8,7 +8,8 @@ use super::{Judge, Past};
 use crate::compare::evidence::{Item, PairedStep};
 use crate::compare::explain::plain;
 use crate::compare::setup::{COMPUTE_DTYPE, Setup};
-use crate::compare::{Comparison, Drift, Options};
+use crate::compare::tokens::{Compared, Limits};
+use crate::compare::{Comparison, Drift, Options, Sensitivity};
 use crate::fingerprint::Dtype;
 use crate::log::{Phase, Unseen};
 use crate::verdict::{Cause, Detail, Evidence, Finding, Gap, Location, Names, Observed};
@@ -31,6 +32,8 @@ pub struct Court {
     steps_verified: u64,
     largest: f64,
     reshaped: Names,
+    /// The limit under which the pooled tokens of an inference have passed.
+    pool_limit: Option<Sensitivity>,
 }
 
 impl Court {
@@ -53,6 +56,7 @@ impl Court {
             steps_verified: 0,
             largest: 0.0,
             reshaped: Names::default(),
+            pool_limit: None,
         }
     }
 
@@ -108,6 +112,50 @@ impl Court {
         self.judge.gradient_limit()
     }
 
+    pub fn limits_of_rows(&self) -> Limits {
+        match self.options.tolerance {
+            Some(tolerance) => Limits::exact(tolerance.relative),
+            None if self.is_widened() => Limits::WIDENED,
+            None => {
+                Limits::of_dtype(self.setup.epsilon.unwrap_or(f32::EPSILON.into())).after_drift(self.largest)
+            }
+        }
+    }
+
+    /// Until training has moved the weights apart, a token's rows can convict by themselves.
+    pub fn has_same_weights(&self) -> bool {
+        !self.past.has_differed
+    }
+
+    /// Takes what the tokens of an inference have shown, over so many `steps` of the reference, `from` this one on.
+    pub fn rule_on_pool(&mut self, from: u64, steps: u64, compared: Result<&Compared, Finding>) {
+        if self.fault.is_some() {
+            return;
+        }
+        let compared = match compared {
+            Ok(compared) => compared,
+            Err(other_data) => return self.fault = Some(other_data),
+        };
+        match (self.lower_precision(from), compared.difference.clone()) {
+            (Some(lower), _) => return self.fault = Some(lower),
+            (_, Some(difference)) if difference.is_certain => return self.fault = Some(difference.into()),
+            (_, Some(doubt)) => {
+                let first = Finding::from(doubt).location.into();
+                self.unverified.get_or_insert(Gap::Unverified { first, is_allowed: false });
+            }
+            _ => self.steps_verified += steps,
+        }
+        self.largest = self.largest.max(compared.largest);
+        self.pool_limit = Some(Sensitivity::of(from, false, 0.0, self.limits_of_rows().single, false));
+        if !self.is_widened() {
+            let location = Location::new(from, self.setup.rank, Phase::Data, Detail::Rearranged);
+            self.onset.get_or_insert((
+                Finding { location, cause: plain::of_rounding(None, &self.setup, None) },
+                false,
+            ));
+        }
+    }
+
     /// `first_left_out` is the first of the steps just before this one that a log has left out.
     pub fn rule(&mut self, step: &PairedStep, first_left_out: Option<u64>) {
         let first = step.differences().next();
@@ -136,7 +184,7 @@ impl Court {
             Some(Named { location, cause: Some(cause), .. }) => {
                 self.convict(step, Finding { location, cause })
             }
-            _ if let Some(finding) = self.lower_precision(step) => self.fault = Some(finding),
+            _ if let Some(finding) = self.lower_precision(step.number) => self.fault = Some(finding),
             // Sizes are no longer judged, so the step has neither passed nor a doubt of its own.
             _ if self.past.is_unverified => {}
             Some(named) => self.doubt(named),
@@ -156,13 +204,22 @@ impl Court {
     }
 
     fn onset_of(&self, step: &PairedStep, first: Option<&Item>) -> (Finding, bool) {
+        let is_rearranged = step.is_forward_unseen && step.steps().iter().all(|own| own.tokens.is_some());
+        let of_data = if is_rearranged { Detail::Rearranged } else { Detail::SplitOnly };
         let location = first
-            .map_or(Location::new(step.number, step.rank, Phase::Data, Detail::SplitOnly), |item| {
+            .filter(|_| !is_rearranged)
+            .map_or(Location::new(step.number, step.rank, Phase::Data, of_data), |item| {
                 step.locate(item, true)
             });
         let is_suspect = self.options.tolerance.is_none()
             && first.is_some_and(|item| rounding::is_suspect(item, step, &self.setup, &self.past));
-        (Finding { location, cause: plain::of_rounding(first, &self.setup, step.splits) }, is_suspect)
+        (
+            Finding {
+                location,
+                cause: plain::of_rounding(first, &self.setup, step.splits.filter(|_| !is_rearranged)),
+            },
+            is_suspect,
+        )
     }
 
     fn convict(&mut self, step: &PairedStep, Finding { location, cause }: Finding) {
@@ -170,11 +227,15 @@ impl Court {
             self.give_up(Gap::TooThinToSize { step: step.number });
         } else if self.setup.has_older_recorder && may_be_seen_otherwise(step, &location) {
             self.give_up(Gap::OlderRecorder { step: step.number, tensor: location.tensor });
-        } else if let Some(lower) = self
-            .lower_precision(step)
-            .filter(|_| matches!(location.detail, Detail::Values(_)) && location.phase > Some(Phase::Rng))
-        {
+        } else if let Some(lower) = self.lower_precision(step.number).filter(|_| {
+            matches!(location.detail, Detail::Values(_) | Detail::Rows(_))
+                && location.phase > Some(Phase::Rng)
+        }) {
             self.fault = Some(lower);
+        } else if let Some(rows) =
+            step.first_by_token.as_ref().filter(|rows| says_more(&rows.location, &location, step))
+        {
+            self.fault = Some(rows.clone());
         } else {
             self.fault = Some(match self.onset.take_if(|(_, is_suspect)| *is_suspect) {
                 Some((onset, _)) => Finding { cause: Cause::SmallBeginning(location.into()), ..onset },
@@ -194,14 +255,11 @@ impl Court {
     }
 
     /// A coarser dtype is a difference, whether or not the logs hold a tensor that has it.
-    fn lower_precision(&self, step: &PairedStep) -> Option<Finding> {
-        let dtypes = self
-            .setup
-            .lower_precision
-            .clone()
-            .filter(|_| step.number > 0 && self.options.tolerance.is_none())?;
+    fn lower_precision(&self, step: u64) -> Option<Finding> {
+        let dtypes =
+            self.setup.lower_precision.clone().filter(|_| step > 0 && self.options.tolerance.is_none())?;
         let location =
-            Location::new(step.number, step.rank, Phase::Forward, Detail::Setting(dtypes.map(Some)));
+            Location::new(step, self.setup.rank, Phase::Forward, Detail::Setting(dtypes.map(Some)));
         Some(Finding {
             location: Location { tensor: Some(COMPUTE_DTYPE.into()), ..location },
             cause: Cause::LowerPrecision,
@@ -256,7 +314,14 @@ impl Court {
         for judge in self.narrow.iter().map(|(_, judge)| judge).chain([&self.judge]) {
             judge.report(comparison, &mut gaps);
         }
-        comparison.agreement.iter_mut().for_each(|agreement| agreement.steps_verified = self.steps_verified);
+        if let Some(agreement) = &mut comparison.agreement {
+            agreement.steps_verified = self.steps_verified;
+            agreement.largest = agreement.largest.max(self.pool_limit.map_or(0.0, |_| self.largest));
+        }
+        comparison
+            .drift
+            .iter_mut()
+            .for_each(|drift| drift.sensitivity = self.pool_limit.or(drift.sensitivity));
         gaps.extend(self.reshaped.into_gap(Gap::Reshaped));
         let (blocking, listed) = gaps.into_iter().partition::<Vec<_>, _>(Gap::withholds_pass);
         evidence.gaps.splice(0..0, blocking);
@@ -270,4 +335,11 @@ fn may_be_seen_otherwise(step: &PairedStep, location: &Location) -> bool {
     let is_of_values =
         matches!(location.detail, Detail::Values(_) | Detail::Sum(..) | Detail::Setting([Some(_), Some(_)]));
     !is_of_values || step.splits.is_some() || !step.steps()[1].layout.parts.is_empty()
+}
+
+/// Whether the rows tell where a gradient's fault began, or which tokens of an output have it.
+fn says_more(rows: &Location, named: &Location, step: &PairedStep) -> bool {
+    let is_earlier = step.is_forward_unseen && named.phase >= Some(Phase::Backward);
+    matches!(named.detail, Detail::Values(_))
+        && (is_earlier || (named.tensor == rows.tensor && named.element.is_none()))
 }

@@ -69,7 +69,7 @@ impl Layouts {
                 !terms.contains(&tensor.slot.name) && !uncovered.contains(&tensor.slot.name)
             });
         }
-        if number > 0 && !steps[0][0].is_final() {
+        if number > 0 && !steps[0][0].is_final() && steps.iter().any(|ranks| ranks[0].tokens.is_none()) {
             let sameness = samples::compare(steps);
             self.samples[usize::from(sameness != Sameness::Same)] = true;
             if matches!(&sameness, Sameness::Other(input) if !sameness.may_be_rounding(&steps[0][0]) && !coverage.ignores(input))

@@ -102,7 +102,10 @@ impl Pairer {
             return if self.is_across_layouts { Err(CompareError::LightAcrossLayouts) } else { Ok(paired) };
         }
         self.learn_names(steps)?;
-        let is_split = !self.is_across_layouts && !self.options.only_parameters && old.is_split_unlike(new);
+        let is_rearranged = !self.options.is_against_truth && super::tokens::needs_rows(firsts);
+        let is_split = !self.is_across_layouts
+            && !self.options.only_parameters
+            && (is_rearranged || old.is_split_unlike(new));
         let is_plain = self.port.is_none() && !is_split;
         if let Some(has_result) = self.plainly_same(firsts).filter(|_| is_plain) {
             return Ok(PairedStep { has_result, ..self.blank(steps) });
@@ -153,6 +156,7 @@ impl Pairer {
             splits: None,
             is_forward_unseen: self.is_across_layouts,
             has_result: false,
+            first_by_token: None,
         }
     }
 

@@ -37,6 +37,10 @@ impl Sameness {
 }
 
 pub fn compare(steps: [&[Step]; 2]) -> Sameness {
+    // Tokens tell it better, since they do not mind where the padding is.
+    if steps.iter().all(|ranks| ranks[0].tokens.is_some()) {
+        return Sameness::Unknown;
+    }
     let [old, new] = steps.map(totals);
     let mut sameness = Sameness::Unknown;
     for (index, own) in old.iter().enumerate() {

@@ -16,6 +16,11 @@ pub fn cause(found: &Cause) -> String {
             "The model was given other data. Check the data set, its order, and every generator that shuffling and \
              augmentation use."
         }
+        Cause::OtherRows(only) => super::tokens::cause(*only),
+        Cause::NotSynchronised => "This weight was not synchronised with the others. Check the code that hands the weights to the sampler.",
+        Cause::Lag(lag) => {
+            return format!("The samples come from an older policy. If that is the design, pass --max-lag {lag}; else synchronise before sampling.");
+        }
         Cause::OtherGeneratorState => {
             "A random generator is in another state: it was seeded differently, drawn from more or less often, or not restored."
         }

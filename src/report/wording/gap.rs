@@ -115,6 +115,32 @@ fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
                  run {new}); {remedy}"
             )
         }
+        Gap::TokensUnpaired(first) => format!(
+            "at step {}, real tokens could not be paired: {}; check that both sides run the model on the same text",
+            first.step,
+            super::location(first)
+        ),
+        Gap::WithoutRows(own) => format!(
+            "the two sides have no rows to pair for {}, which the reference has computed; leave it out with --ignore",
+            names(own)
+        ),
+        Gap::FlippedRoutes(count) => format!(
+            "a router has sent {} elsewhere, which rounding can do and a fault can too; to decide, record both runs with --widen",
+            super::counted(*count, "token")
+        ),
+        Gap::NoSampler => "no step has trained on tokens that a model had just decoded; the sampler must be an nn.Module that \
+             runs on this machine, under this command, and without torch.compile or CUDA graphs"
+            .into(),
+        Gap::Unproved(own) => format!(
+            "the trainer has no weight that is known to stand for the sampler's {}; leave what is quantised, sharded or merged \
+             out with --ignore",
+            names(own)
+        ),
+        Gap::SamplerUnverified(first) => format!(
+            "at step {}, {}\nThat is beyond the limit of rounding, but not clearly a fault; to decide, add --widen",
+            first.step,
+            super::location(first)
+        ),
         Gap::NoMetricToCheck => "there is nothing to check: it holds only timings and counters".into(),
         Gap::NothingComputedTwice => {
             "nothing was computed twice: no recomputation and no replica could be compared, and no step was audited; lower --audit-every".into()
@@ -202,6 +228,9 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::Microbatches([reference, run]) => format!(
             "inputs, activations, losses and added values of single microbatches: the reference has {reference} per step, the run {run}"
         ),
+        Gap::ByToken => "the tensors of the forward passes as wholes, and their padding".into(),
+        Gap::MoreTokens => "tokens that only the run has".into(),
+        Gap::LaggingSteps(count) => format!("the rows in {} whose samples came from older weights", super::steps(*count)),
         Gap::AgainstLayer(own) => format!("{}: too small to be held to their own size, so they were held to their layer's", names(own)),
         Gap::Unanswered { .. } => return None,
         Gap::SharedFiles(own) => format!("files that git does not know, which both commands have seen as they are now: {}", names(own)),

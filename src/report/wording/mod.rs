@@ -5,6 +5,7 @@ mod gap;
 mod import;
 mod location;
 mod pairing;
+pub mod tokens;
 
 use serde_json::Value;
 

@@ -1,0 +1,1 @@
+"""Keeps the rows of single tokens, for `--by-token` and `--check-sampler`."""
