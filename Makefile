@@ -20,7 +20,7 @@ DEMO_LOG := target/demo.jsonl
 # Everything uses the release profile: each profile would compile libtorch's bindings again.
 CARGO_FLAGS := --release --locked
 
-.PHONY: build demo package wheel check-wheel chromium linters golden test test-long test-frameworks test-all test-oldest lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding bench-widen bench-verify stress
+.PHONY: build demo package wheel check-wheel chromium linters golden test test-long test-frameworks test-all test-oldest lint bench bench-kernel bench-causes bench-check bench-guard bench-rounding bench-widen bench-verify bench-tokens stress
 
 build: $(TORCH)
 	cargo build $(CARGO_FLAGS)
@@ -122,6 +122,10 @@ bench-widen: package
 # The figures in docs/verify.md.
 bench-verify: package
 	$(VENV)/bin/python benches/verify.py
+
+# The figures in docs/tokens.md. They download two small pretrained models.
+bench-tokens: package
+	$(VENV)/bin/python benches/tokens.py
 
 # The trials in docs/reliability.md.
 stress: build package

@@ -89,6 +89,11 @@ def test_an_inference_is_the_same_however_it_is_cut(twice, kind, way):
     assert report.data["tokens"]["paired"] >= sum(map(len, TEXTS)) - len(TEXTS)
 
 
+def test_a_model_that_is_gone_before_its_step_ends_is_judged_by_its_own_dtype(twice):
+    old, new = (lambda way=way: infer(tiny().bfloat16(), way, TEXTS) for way in ("right", "generate"))
+    assert inferences(twice, old, new).passed
+
+
 def test_the_reference_may_be_the_one_that_decodes(twice):
     report = inferences(
         twice, lambda: infer(tiny(), "generate", TEXTS), lambda: infer(tiny(), "right", TEXTS)
@@ -408,3 +413,13 @@ def test_an_engine_in_another_process(shell, mode, expected):
         report["sampler"]["mean_mismatch"] > 0,
     ) == (9, True)
     assert where(shell.run("check log")) == expected
+
+
+@pytest.mark.frameworks
+def test_the_grpo_trainer_of_trl(shell):
+    command = [sys.executable, str(SCRIPTS / "with_trl.py")]
+    report = shell.passes("record --check-sampler", *command, "HuggingFaceTB/SmolLM2-135M")
+    assert (report["sampler"]["steps"], report["sampler"]["mean_mismatch"] < 1e-3) == (3, True)
+    # It pads on the left and gives the trainer no positions, which matters where they are absolute.
+    report = shell.run("record --check-sampler", *command, "distilbert/distilgpt2")
+    assert where(report) == ("faulty", 1, "forward", "transformer.wpe")

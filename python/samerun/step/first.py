@@ -29,6 +29,8 @@ class FirstStep:
         self.initial = InitialState(recorder, found.names, found.cuts)
         self.arithmetic = Arithmetic()
         self.twin: Twin | None = None
+        self.held: list[nn.Module] = []
+        """The header describes these, and the script may drop them before their step ends."""
         self._kernels: set[str] = set()
         """Those that the script has chosen for its optimizers. Each rounds in its own way."""
         self.traits = {"has_discrete_choices": False, "has_routers": False, "compiled": False}

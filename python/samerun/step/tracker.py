@@ -166,6 +166,8 @@ class Tracker(Failsafe):
             self._commit([current], [])
             if self.tokens is None:
                 self._advance(Event.OVER)
+            elif self.first is not None:
+                self.first.held.append(module)
 
     def add(self, parts: list[tuple[str, Tensor | None]], current: Pass | None) -> None:
         for name, tensor in parts if self.passes.depth.reads("custom") else ():
