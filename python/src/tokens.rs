@@ -27,9 +27,9 @@ pub struct TokenCall(Call);
 #[pymethods]
 impl TokenCall {
     #[new]
-    fn new(batch: GivenBatch, outputs: usize, is_wide: bool) -> PyResult<Self> {
+    fn new(batch: GivenBatch, outputs: usize, is_wide: bool, room: usize) -> PyResult<Self> {
         let GivenBatch { ids, length, mask, positions, padding } = batch;
-        Call::new(&Batch { ids, length, mask, positions, padding }, outputs, is_wide)
+        Call::new(&Batch { ids, length, mask, positions, padding }, outputs, is_wide, room)
             .map(Self)
             .map_err(to_python)
     }

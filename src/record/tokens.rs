@@ -38,11 +38,12 @@ pub struct Call {
     /// The places whose rows are wanted at every module.
     pub chosen: Vec<usize>,
     first_left_out: Option<u32>,
+    room: usize,
 }
 
 impl Call {
-    /// `outputs` is about how many outputs the model has.
-    pub fn new(batch: &Batch, outputs: usize, is_wide: bool) -> Result<Self> {
+    /// `outputs` is about how many outputs the model has, and `room` how many steps' worth of rows are kept.
+    pub fn new(batch: &Batch, outputs: usize, is_wide: bool, room: usize) -> Result<Self> {
         let Batch { ids, length, mask, positions, .. } = batch;
         let lengths = mask.iter().map(Vec::len).chain(positions.iter().map(Vec::len));
         ensure!(
@@ -55,6 +56,7 @@ impl Call {
             sequences: Vec::new(),
             chosen: Vec::new(),
             first_left_out: None,
+            room,
         };
         call.tokens.padding = batch.unmasked_padding();
         (0..ids.len()).step_by(*length).for_each(|start| call.read_row(batch, start));
@@ -67,7 +69,7 @@ impl Call {
             tokens.has_masked |= head.is_none();
         }
         (tokens.sum, tokens.sequences) = (tokens.sum & Samples::MASK, call.sequences.len() as u64);
-        call.choose(Table::room(outputs, is_wide, MODULE_BYTES));
+        call.choose(Table::room(outputs, is_wide, room * MODULE_BYTES));
         Ok(call)
     }
 
@@ -163,7 +165,7 @@ impl Call {
             tokens.pooled = table(self.sequences.iter().zip(&first.sketches).map(head).collect(), pooled);
         }
         let mut kept = Tokens::default();
-        kept.add(&tokens, 1);
+        kept.add(&tokens, self.room);
         kept
     }
 }

@@ -36,15 +36,17 @@ class _Column(NamedTuple):
 
 class Capture:
     def __init__(
-        self, batch: Batch, ids: Tensor, embedding: ModuleCall, output: Tensor, modules: int
+        self, batch: Batch, ids: Tensor, embedding: ModuleCall, output: Tensor, modules: int, room: int
     ) -> None:
         self.batch, self._shape, self._width = batch, ids.shape, output.size(-1)
         self.embedding = id(embedding.module)
         self._vocabulary = len(embedding.module.weight)  # type: ignore[arg-type]
-        self._call = TokenCall(batch, modules, output.dtype == torch.float64)
+        self._call = TokenCall(batch, modules, output.dtype == torch.float64, room)
         self.has_decoded = self._call.has_decoded()
         self.has_only_embedded = True
         self.keeps_probabilities = False
+        self.head: nn.Module | None = None
+        """A fused loss uses its weight without calling it, and so leaves no logits."""
         self._chosen = self._call.chosen()
         self._chosen_tensor = torch.tensor(self._chosen, dtype=torch.int64, device=output.device)
         self._modules: list[_Column] = []
@@ -105,9 +107,8 @@ class Capture:
             self._ends["output"] = self._column(
                 "output", result._replace(values=result.values[:, :_FEATURES_OF_OUTPUT])
             )
-            if self.keeps_probabilities and result.values.size(1) >= self._vocabulary:
-                places, chosen = self._among_chosen(result)
-                self._probabilities = places, result.values[chosen].to(torch.float64).log_softmax(1).float()
+        if self.keeps_probabilities:
+            self._read_probabilities(result, hidden)
         pooled = [(own, each) for own, each in floats if self._is_pooled(each)]
         self._pooled += [self._column(own, _Rows(each.reshape(len(each), -1), None)) for own, each in pooled]
         if floats and result is None and not pooled:
@@ -129,6 +130,20 @@ class Capture:
         return self._call.finish(
             tables, [of_place.get(place, []) for place in self._chosen], self._without_rows
         )
+
+    def _read_probabilities(self, result: _Rows | None, hidden: list[Tensor]) -> None:
+        if result is not None and result.values.size(1) >= self._vocabulary:
+            places, chosen = self._among_chosen(result)
+            logits = result.values[chosen]
+        elif hidden and isinstance(self.head, nn.Linear) and type(self.head.weight) is nn.Parameter:
+            places, chosen = self._among_chosen(_Rows(hidden[0], None))
+            weight = self.head.weight
+            if weight.shape[1:] != hidden[0].shape[1:] or len(weight) < self._vocabulary:
+                return
+            logits = nn.functional.linear(hidden[0][chosen].to(weight), weight, self.head.bias)
+        else:
+            return
+        self._probabilities = places, logits.to(torch.float64).log_softmax(1).float()
 
     def _rows(self, tensor: Tensor, call: ModuleCall) -> _Rows | None:
         """A row for each token, or for those whose hidden states it was given, as a sampler's head is."""

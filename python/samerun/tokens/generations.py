@@ -11,8 +11,10 @@ from .._native import Recorder, Tokens
 from .capture import Capture
 from .weights import Weight, read_weights
 
-# A step may train on a small part of a generation, so that gets this many steps' worth of rows.
-_ROOM = 8
+# No log holds a sampler's rows, so a call and a step keep this many times as many as a log would.
+ROOM = 8
+# A step may train on only a part of a generation.
+_OF_GENERATION = 2 * ROOM
 _STEPS_FILE = "steps-trained"
 
 
@@ -47,7 +49,7 @@ class Generations:
         if self._steps not in self._own:
             self._own[self._steps] = Generation(read_weights(model, self._recorder))
         tokens = self._own[self._steps].tokens
-        tokens.add(self._prompts.pop(capture.embedding, Tokens()), _ROOM)
+        tokens.add(self._prompts.pop(capture.embedding, Tokens()), _OF_GENERATION)
         self._latest = capture, tokens
 
     def publish(self) -> None:
@@ -89,7 +91,7 @@ class Generations:
     def _finish_latest(self, next_ids: list[int]) -> None:
         if self._latest is not None:
             (capture, destination), self._latest = self._latest, None
-            destination.add(capture.finish(next_ids), _ROOM)
+            destination.add(capture.finish(next_ids), _OF_GENERATION)
 
     def _read_others(self, folder: Path) -> None:
         for steps in range(max(0, self._steps - self._kept_steps), self._steps + 1):
@@ -102,7 +104,7 @@ class Generations:
                     Weight(name, dtype, tuple(shape), digest) for name, dtype, shape, digest in weights
                 ]
                 for part in parts:
-                    generation.tokens.add(Tokens(part), _ROOM)
+                    generation.tokens.add(Tokens(part), _OF_GENERATION)
                 self._of_others[steps] = generation
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from .._native import Recorder, Tokens, matches
 from ..support import flags
-from .generations import Generations
+from .generations import ROOM, Generations
 from .weights import History
 
 # A stale weight can be dated if it is at most this many steps older than the user allows.
@@ -43,7 +43,7 @@ class SamplerCheck:
                 self._of_products = torch.finfo(torch.float16).eps
 
     def add_trained(self, model: int, tokens: Tokens) -> None:
-        self._trained.setdefault(model, Tokens()).add(tokens)
+        self._trained.setdefault(model, Tokens()).add(tokens, ROOM)
 
     def end_step(self) -> str | None:
         """`None` for a step without samples, or with those that an earlier step has trained on."""

@@ -14,6 +14,7 @@ from ..recording.passes import Pass
 from ..tensors.reading import plain
 from .batches import ModuleCall, are_positions, embedded_ids, read_batch
 from .capture import Capture
+from .generations import ROOM
 from .sampler import SamplerCheck
 
 # An inference whose step has had this many calls without a token will have none.
@@ -90,8 +91,8 @@ class TokenWatch:
         return not is_beside and (is_given or not are_positions(ids))
 
     def _begin(self, current: Pass | None, ids: Tensor, output: Tensor, modules: int) -> None:
-        thread = self.thread
-        capture = Capture(read_batch(ids, thread.calls), ids, thread.calls[-1], output, modules)
+        thread, room = self.thread, 1 if self._sampler is None else ROOM
+        capture = Capture(read_batch(ids, thread.calls), ids, thread.calls[-1], output, modules, room)
         thread.capture, thread.is_in_its_call = capture, True
         root = thread.calls[0].module
         if current is not None:
@@ -101,6 +102,10 @@ class TokenWatch:
             if current is None:
                 self._sampler.generations.see(capture, root)
             else:
+                capture.head = next(
+                    (each for path, each in Model(weakref.ref(root)).modules() if path.endswith("lm_head")),
+                    None,
+                )
                 self._sampler.see_trainer(root)
 
     def _paths_in(self, root: nn.Module, module: nn.Module) -> dict[int, str | None]:

@@ -5,8 +5,9 @@ use super::pairing::{Pair, Pairing, quantile};
 use crate::log::Number;
 use crate::log::tokens::{OddTokens, Output, Token, TokenDifference};
 
-/// From one output to the next, healthy distances rise by up to 2.3 times, and one sketch may add 3 times.
-const JUMP: f64 = 10.0;
+/// From one output to the next, the healthy median rises by up to 2.3 times, and one token's sketch by more.
+const JUMP_OF_MOST: f64 = 5.0;
+const JUMP_OF_ONE: f64 = 10.0;
 /// A fault may have begun where most of its tokens first rose by this.
 const FIRST_RISE: f64 = 4.0;
 /// The level of an output is the distance that this share of the tokens stays under.
@@ -20,11 +21,20 @@ pub struct Profile {
     /// The output at which the level rises most.
     pub steepest: Option<String>,
     pub flipped: u64,
+    /// The highest level of any output.
+    level: f64,
 }
 
 impl Profile {
+    /// Those of the modules, the ends and the pooled outputs. The last two inherit the rounding of the first.
+    pub fn of_each([modules, ends, pooled]: &[Pairing; 3], limits: Limits) -> [Self; 3] {
+        let of_modules = Self::of(modules, limits);
+        let later = limits.after_drift(of_modules.level);
+        [of_modules, Self::of(ends, later), Self::of(pooled, later)]
+    }
+
     /// A fault changes which rows of a frequent id are kept, so the surest pairs are asked first where it began.
-    pub fn of(pairing: &Pairing, limits: Limits) -> Self {
+    fn of(pairing: &Pairing, limits: Limits) -> Self {
         let among = |is_sure: fn(Option<usize>) -> bool| {
             let pairs = pairing.pairs.iter().filter(|pair| is_sure(pair.place_in_crowd));
             Self::among(pairs.collect(), pairing.outputs, limits)
@@ -44,29 +54,37 @@ impl Profile {
         let mut levels = vec![limits.least];
         for (index, output) in outputs.iter().enumerate() {
             let level = levels[index];
-            let jump = if limits.is_exact { limits.single } else { (JUMP * level).max(limits.typical) };
             let over = |pairs: &[&Pair], limit: f64| {
                 pairs.iter().filter(|pair| pair.distances[index] > Some(limit)).count()
             };
-            let jumped = over(&pairs, jump);
-            if output.is_routed && !limits.is_exact && jumped <= over(&pairs, -1.0) / 2 {
-                profile.flipped += jumped as u64;
-                pairs.retain(|pair| pair.distances[index] <= Some(jump));
+            let flip = (JUMP_OF_ONE * level).max(limits.typical);
+            if output.is_routed && !limits.is_exact && over(&pairs, flip) <= over(&pairs, -1.0) / 2 {
+                profile.flipped += over(&pairs, flip) as u64;
+                pairs.retain(|pair| pair.distances[index] <= Some(flip));
             }
             let mut distances: Vec<_> = pairs.iter().filter_map(|pair| pair.distances[index]).collect();
             let [median, most, worst] = [0.5, MOST, 1.0].map(|share| quantile(&mut distances, share));
+            let [of_most, of_one] = match limits.is_exact {
+                true => [limits.typical, limits.single],
+                false => [
+                    (JUMP_OF_MOST * level).clamp(limits.typical / 2.0, limits.single / 2.0),
+                    (JUMP_OF_ONE * level).max(limits.single / 2.0),
+                ],
+            };
             let beyond = |limit, is_certain| Some(difference(&pairs, outputs, &levels, limit, is_certain));
-            if worst > jump || median > limits.single {
-                profile.difference = beyond(if worst > jump { jump } else { limits.single }, true);
+            if median > of_most || worst > of_one {
+                profile.difference = beyond(if median > of_most { of_most } else { of_one }, true);
                 break;
             } else if profile.difference.is_none() && (worst > limits.single || median > limits.typical) {
-                profile.difference = beyond(limits.typical, false);
+                profile.difference =
+                    beyond(if median > limits.typical { limits.typical } else { limits.single }, false);
             }
             if most - level.min(most) > steepest_rise || (profile.steepest.is_none() && most > 0.0) {
                 (steepest_rise, profile.steepest) = (most - level.min(most), Some(output.name.clone()));
             }
             profile.largest = profile.largest.max(median);
-            levels.push(level.max(most));
+            profile.level = level.max(most);
+            levels.push(profile.level);
         }
         profile
     }

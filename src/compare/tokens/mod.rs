@@ -20,7 +20,7 @@ pub use sampler::{hold_sampler, share_sampled};
 pub struct Limits {
     /// For the median over the tokens.
     typical: f64,
-    /// For any one token, whose sketch is only a rough measure.
+    /// For any one token. Its sketch is a rough measure, and a model may enlarge one token's rounding tenfold.
     pub single: f64,
     /// What rounding gives at the least, so that a distance which is small by luck is no yardstick.
     least: f64,
@@ -37,7 +37,7 @@ impl Limits {
 
     pub fn of_dtype(epsilon: f64) -> Self {
         let typical = first_limit(epsilon);
-        Self { typical, single: 4.0 * typical, least: typical / 16.0, is_exact: false }
+        Self { typical, single: 8.0 * typical, least: typical / 16.0, is_exact: false }
     }
 
     /// For a step before which the weights have moved apart by this much.
@@ -107,15 +107,14 @@ pub fn compare(sides @ [old, new]: [&Tokens; 2], limits: Limits, options: &Optio
         [false, false] if is_shared => Sameness::Same,
         [false, false] => by_counts(sides),
     };
-    let profiles = pairings.each_ref().map(|own| Profile::of(own, limits));
+    let profiles = Profile::of_each(pairings, limits);
     let difference = match sameness {
         Sameness::Same | Sameness::More => first_of(&profiles).or_else(|| of_totals(sides, limits)),
         // A fault makes a model generate other tokens, so the prompts may show its cause.
         _ if old.has_decoded && new.has_decoded => {
             let prompts = pair(sides, limits, options, |row| !row.is(OddTokens::Decoded));
             let are_same = prompts[..2].iter().all(|own| own.lone.iter().all(Vec::is_empty));
-            first_of(&prompts.each_ref().map(|own| Profile::of(own, limits)))
-                .filter(|own| are_same && own.is_certain)
+            first_of(&Profile::of_each(&prompts, limits)).filter(|own| are_same && own.is_certain)
         }
         _ => None,
     };

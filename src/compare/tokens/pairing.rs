@@ -145,7 +145,7 @@ impl<'a> Pairing<'a> {
     }
 
     fn is_near(&self, distances: impl Iterator<Item = Option<f64>>) -> bool {
-        distances.flatten().all(|own| own <= self.limits.single / 2.0)
+        distances.flatten().all(|own| own <= 2.0 * self.limits.typical)
     }
 }
 

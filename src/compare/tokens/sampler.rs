@@ -23,7 +23,7 @@ pub fn hold_sampler(sides @ [trainer, _]: [&Tokens; 2], of_products: f64, option
     let epsilon = sides.into_iter().map(|side| epsilon_of(&side.modules)).fold(of_products, f64::max);
     let limits = if epsilon > f64::EPSILON { Limits::of_dtype(epsilon) } else { Limits::WIDENED };
     let pairings @ [modules, ends, _] = &pair(sides, limits, options, |_| true);
-    let profiles = pairings.each_ref().map(|own| Profile::of(own, limits));
+    let profiles = Profile::of_each(pairings, limits);
     let mismatches = modules.pairs.iter().filter(|pair| !pair.rows[0].is_last()).filter_map(|pair| {
         let [trained, sampled] = pair.rows.map(|row| &row.next);
         let (id, own) = trained.first()?;

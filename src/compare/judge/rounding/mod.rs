@@ -191,7 +191,10 @@ impl Rounding {
         let norm_excuse = if self.has_rerouted {
             own_excuse
         } else {
-            size.by_cancelling[0].max(by_flips.min(NORM_BY_FLIPS))
+            // Where one element is most of a tensor, its noise moves the norm as far as the distance.
+            let peak =
+                pair.own_measure().map_or(0.0, |own| own.reference.max_abs() / own.distance.reference_norm);
+            size.by_cancelling[0].max(by_flips.min(NORM_BY_FLIPS)).max(share * limits.distance * peak)
         };
         let rule = |size: Option<f64>, [limit, usual, excuse]: [f64; 3], blame: Blame, cause: &Cause| {
             let size = size?;
