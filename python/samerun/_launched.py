@@ -61,6 +61,8 @@ class _Process:
         self.tracker = ongoing.tracker = Tracker(
             self.sink, self.invitation["config"], self.stop, self.give_up, Path(self.invitation["folder"])
         )
+        if self.invitation["shares_verdict"]:
+            self.tracker.delivery.relay_folder = Path(self.invitation["folder"])
         if self.widening is not None:
             self.tracker.reader.tell(self.widening.before_reading)
         self.was_stopped = False
@@ -84,6 +86,8 @@ class _Process:
                     self.sink.finish(failure)
                 else:
                     self.sink.finish_with_status(status)
+                if status == 0:
+                    self.await_other_nodes()
             finally:
                 self.exit_at_once(status)
 
@@ -137,7 +141,12 @@ class _Process:
             self.exit_at_once(0)
         self.was_stopped = True
         self.sink.finish(None)
+        self.await_other_nodes()
         raise SystemExit(0)
+
+    def await_other_nodes(self) -> None:
+        if (relay := self.tracker.delivery.relay) is not None:
+            relay.wait()
 
     def give_up(self, reason: str) -> None:
         if ongoing.tracker is self.tracker:
@@ -161,5 +170,9 @@ class _Process:
             self.sink.finish(reason)
         elif failure := self.unseen_failure():
             self.sink.finish(failure)
+        elif (relay := self.tracker.delivery.relay) is not None and relay.is_in_use():
+            # The store is gone by the time that the exit status is known.
+            self.sink.finish(None)
         else:
             self.sink.finish_at_exit()
+        self.await_other_nodes()

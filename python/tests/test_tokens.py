@@ -106,7 +106,7 @@ def test_positions_that_count_the_padding(twice):
         twice, lambda: infer(tiny("gpt2"), "right", TEXTS), lambda: infer(tiny("gpt2"), "counting", TEXTS)
     )
     assert where(report) == ("diverged", 1, "forward", "transformer.wpe")
-    assert "only in padded rows" in str(report)
+    assert "only in padded sequences" in str(report)
 
 
 def test_a_stale_cache_shows_once_decoding_began_in_the_step_of_the_reference(twice):
@@ -379,6 +379,41 @@ def test_a_uniform_lag_is_reported_and_can_be_allowed():
     report = checked(lagging)
     assert (*where(report)[:2], report.data["cause"]["kind"]) == ("faulty", 2, "stale-weights")
     assert checked(lagging, max_lag=1).data["sampler"]["largest_lag"] == 1
+
+
+def test_a_trainer_may_take_a_part_of_the_samples_but_not_other_ones():
+    def run(choose):
+        policy = tiny(vocab_size=20)
+        optimizer = torch.optim.Adam(policy.parameters(), 1e-2)
+        drawn = []
+        for _ in range(3):
+            drawn.append(
+                policy.generate(
+                    torch.randint(1, 20, (16, 4)), max_new_tokens=4, do_sample=True, suppress_tokens=[0]
+                )
+            )
+            policy(choose(drawn)).logits.square().mean().backward()
+            optimizer.step()
+
+    assert checked(lambda: run(lambda drawn: drawn[-1][:4])).verdict == "healthy"
+    assert not checked(lambda: run(lambda drawn: drawn[0])).passed
+
+
+def test_a_result_without_rows_gives_no_pass(twice):
+    with_loss = lambda side: tiny()(**padded(TEXTS, side), labels=padded(TEXTS, side)["input_ids"])  # noqa: E731
+    report = inferences(twice, lambda: with_loss("left"), lambda: with_loss("right"))
+    assert (report.exit_code, "no rows to pair for output.loss" in report.data["error"]) == (2, True)
+
+
+def test_an_encoder_with_a_pooler_is_the_same_in_any_batch(twice):
+    def run(size):
+        config = transformers.BertConfig(
+            vocab_size=200, hidden_size=32, num_hidden_layers=1, num_attention_heads=2
+        )
+        model = transformers.BertForSequenceClassification(config).eval()
+        return [model(**padded(TEXTS[start : start + size])) for start in range(0, 4, size)]
+
+    assert inferences(twice, lambda: run(4), lambda: run(1), widen=True).verdict == "equivalent"
 
 
 def test_dropout_in_the_sampler_is_named():

@@ -92,6 +92,7 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
     });
     let logs = &arguments.logs;
     let mut plan = logs.plan()?;
+    plan.report_as_json = Some(Report::outcome_as_json);
     let mut config = Config::from_reference(plan.check_reference()?.as_ref())?;
     config.num_steps = arguments.num_steps.or(config.num_steps);
     ensure!(

@@ -39,7 +39,7 @@ pub struct Comparison {
 }
 
 /// What is known of the steps in which every tensor of two widened runs was within the limit.
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Agreement {
     pub steps_verified: u64,
     /// The largest relative L2 distance of any tensor.

@@ -41,6 +41,8 @@ pub enum LaunchError {
     /// A process has given up recording for this reason, which is empty if the disk was full.
     #[error("{}", if .0.is_empty() { "the job was not recorded to its end; its warning says why" } else { .0 })]
     NotRecorded(String),
+    #[error("the nodes of the job could not settle one verdict: {0}")]
+    NodesLost(String),
     #[error("{0} before its first optimizer step")]
     EndedBeforeTraining(Box<LaunchError>),
     #[error("the script {}", .0.why_none())]

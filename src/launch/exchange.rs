@@ -15,11 +15,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Error, Result, anyhow};
 
 use super::hub::Hub;
-use super::messages::{Conclusion, Departure, Hello, Message, Order, ProcessId, Reply, Welcome};
+use super::messages::{Conclusion, Departure, Hello, Message, Order, ProcessId, Reply, Welcome, Wish};
+use super::nodes::{self, Nodes, Stop};
 use super::rank_log::{Arrival, RankLog};
 use super::{Config, requeue, scratch, topology};
 use crate::log::{Header, LogError, Reader, to_settings};
 use crate::session::Plan;
+use crate::verdict::Cause;
 
 /// It is empty until the rank's first process has opened the log, and again once the run is closed.
 pub type SharedLog = Arc<Mutex<Option<RankLog>>>;
@@ -95,6 +97,7 @@ pub struct Server {
     pub run: OnceLock<String>,
     /// The process that was the last to train.
     pub trainer: Mutex<Option<u32>>,
+    pub nodes: Nodes,
     pub events: Sender<Event>,
 }
 
@@ -110,6 +113,7 @@ impl Server {
             // The process must find this reason once it notices, or it would give one of its own.
             scratch::give_up(&self.folder, &format!("{error:#}"));
             self.tell(Message::Broke(error.into()));
+            self.nodes.abandon();
             Departure::Died
         });
         if let Some(problem) = scratch::problem(&self.folder) {
@@ -134,29 +138,66 @@ impl Server {
         let Header { rank, world_size, .. } = *reader.header();
         let local_ranks =
             topology::local_ranks(world_size, hello.local_world_size, |name| std::env::var(name).ok());
-        self.plan.gathering.expect(local_ranks);
+        let relay = hello.relay.as_ref().and_then(|name| UnixStream::connect(self.folder.join(name)).ok());
+        let relay = relay.filter(|_| local_ranks < world_size);
+        // The first node compares the ranks of all.
+        self.plan.gathering.expect(if relay.is_some() && rank < local_ranks {
+            world_size
+        } else {
+            local_ranks
+        });
         self.plan.replicas.expect(local_ranks.min(world_size));
         self.tell(Message::Joined { process, rank, world_size, local_ranks });
         let Ok(Answer::Admitted(log)) = answers.recv() else { return Ok(Departure::Died) };
         *locked(&self.trainer) = Some(hello.pid);
         let header = self.complete(reader.header().clone())?;
         let arrival = Arrival { header: &header, initial: &initial, optimizer_steps: hello.optimizer_steps };
+        let hub = self.events.clone();
+        let stop = move |stop| _ = hub.send(Event::Message(Message::Stop(stop)));
+        let nodes = relay
+            .map(|relay| self.nodes.join(&self.plan, (&header, local_ranks), relay, stop))
+            .transpose()?;
+        let tell_nodes =
+            |event: &dyn Fn() -> nodes::Event| nodes.iter().for_each(|own| _ = own.send(event()));
         let welcome = self.admit(&mut locked(&log), &arrival)?;
+        let is_resumed = welcome.resumed_from > 0;
+        tell_nodes(&|| nodes::Event::Began {
+            header: header.clone().into(),
+            initial: initial.clone().into(),
+            is_resumed,
+        });
         // A process that has died shows in the next read.
         _ = stream.write_all((serde_json::to_string(&welcome)? + "\n").as_bytes());
 
-        let (mut last_step, mut wish) = (welcome.resumed_from, welcome.wish);
-        loop {
+        let (mut last_step, mut wish, mut noted) = (welcome.resumed_from, welcome.wish, 0);
+        let departure = loop {
+            if nodes.is_some()
+                && let Some(finding) = locked(&log).as_ref().and_then(|log| log.session.fault())
+            {
+                tell_nodes(&|| nodes::Event::Fault {
+                    finding: finding.clone(),
+                    has_majority: !matches!(finding.cause, Cause::Replicas { .. }),
+                });
+            }
+            if matches!(wish, Wish::Enough | Wish::Diverged) {
+                tell_nodes(&|| {
+                    nodes::Event::Stop(Stop { step: last_step, has_diverged: wish == Wish::Diverged })
+                });
+            }
             self.tell(Message::Took { process, step: last_step, wish });
-            let Ok(Answer::Reply(reply)) = answers.recv() else { return Ok(Departure::Died) };
+            let Ok(Answer::Reply(reply)) = answers.recv() else { break Departure::Died };
             _ = stream.write_all(&[reply as u8]);
 
             let next = reader.next_step();
             let mut guard = locked(&log);
-            let Some(log) = guard.as_mut() else { return Ok(Departure::Died) };
-            reader.unseen().iter().try_for_each(|unseen| log.session.gap(unseen))?;
+            let Some(log) = guard.as_mut() else { break Departure::Died };
+            for unseen in &reader.unseen()[std::mem::replace(&mut noted, reader.unseen().len())..] {
+                log.session.gap(unseen)?;
+                tell_nodes(&|| nodes::Event::Unseen(rank, unseen.clone()));
+            }
             let departure = match next {
                 Ok(Some(step)) => {
+                    tell_nodes(&|| nodes::Event::Took(rank, step.clone().into()));
                     (last_step, wish) = (step.number, log.take(&step)?);
                     continue;
                 }
@@ -170,8 +211,13 @@ impl Server {
                 reader.final_state().map(|state| log.take(state)).transpose()?;
                 log.mark_finished();
             }
-            return Ok(departure);
-        }
+            break departure;
+        };
+        let state = || {
+            (departure == Departure::Finished).then(|| reader.final_state().cloned().map(Box::new)).ok_or(())
+        };
+        tell_nodes(&|| nodes::Event::Left(rank, state()));
+        Ok(departure)
     }
 
     /// Adds to a process's header what only this side knows.

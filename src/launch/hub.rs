@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::LaunchError;
 use super::messages::{Conclusion, Departure, Message, Order, ProcessId, Reply, Wish};
+use super::nodes::Stop;
 use crate::failure::Failure;
 
 /// How long the hub waits for a process that should be about to do something.
@@ -23,6 +24,8 @@ pub struct Hub {
     /// Every rank stops after this step.
     stop_after: Option<u64>,
     has_diverged: bool,
+    /// Whether all nodes are stopping, so that a process may fail for want of the others.
+    is_job_stopping: bool,
     /// Processes whose rank is still held by an earlier one.
     waiting_to_join: Vec<Waiting>,
     /// Processes that must stop. A launcher kills all ranks once one leaves, and another rank may differ
@@ -65,6 +68,10 @@ impl Hub {
                 if let Some(rank) = self.rank_of.remove(&process).and_then(|rank| self.ranks.get_mut(&rank)) {
                     (rank.is_connected, rank.departure) = (false, Some(departure));
                 }
+            }
+            Message::Stop(Stop { step, has_diverged }) => {
+                self.stop_after = Some(self.stop_after.map_or(step, |own| own.min(step)));
+                (self.has_diverged, self.is_job_stopping) = (self.has_diverged || has_diverged, true);
             }
             Message::Broke(failure) => _ = self.error.get_or_insert(failure),
             Message::CommandEnded(error) => self.command = Some((error, now + PATIENCE)),
@@ -167,7 +174,7 @@ impl Hub {
             error => error,
         };
         let own_reason = self.ranks.values().find_map(|rank| match &rank.departure {
-            Some(Departure::Failed(reason)) => Some(reason),
+            Some(Departure::Failed(reason)) if !self.is_job_stopping => Some(reason),
             _ => None,
         });
         match (own_reason, of_command) {

@@ -31,6 +31,8 @@ pub struct Invitation {
     pub keeps_log: bool,
     /// Whether the user has asked for a verdict that can stop the job.
     pub may_stop: bool,
+    /// Whether a verdict is wanted, which the nodes of a job then settle through its store.
+    pub shares_verdict: bool,
     /// A name for the run, which the ranks of several launchers settle among themselves.
     pub run: String,
     /// Whether `record` is itself one of several tasks of a launcher.

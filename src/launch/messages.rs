@@ -28,6 +28,8 @@ pub enum Message {
         process: ProcessId,
         departure: Departure,
     },
+    /// The job's nodes stop after this step.
+    Stop(super::nodes::Stop),
     /// Something has failed on samerun's side.
     Broke(Failure),
     /// The user's command has ended, with this error unless it ended well.
@@ -109,6 +111,8 @@ pub struct Hello {
     pub local_world_size: Option<u32>,
     /// How many steps its optimizer had taken, if that counts them.
     pub optimizer_steps: Option<u64>,
+    /// The socket in the scratch folder through which it lends its job's store.
+    pub relay: Option<String>,
 }
 
 /// What a process is told when it joins a run.

@@ -11,6 +11,7 @@ mod history;
 mod hub;
 pub mod link;
 mod messages;
+mod nodes;
 mod outline;
 mod rank_log;
 mod requeue;
@@ -248,6 +249,7 @@ pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &P
         keeps_log: plan.generate.is_some(),
         may_stop: plan.may_stop(),
         run: new_run_name(),
+        shares_verdict: plan.shares_verdict(),
         is_task: topology::task(|name| std::env::var(name).ok()).is_some(),
     };
     let socket = scratch.path().join(scratch::SOCKET);
@@ -263,6 +265,7 @@ pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &P
         continues,
         run: Default::default(),
         trainer: Default::default(),
+        nodes: Default::default(),
         events,
     });
     let folder = server.folder.clone();
@@ -293,15 +296,17 @@ pub fn record(command: &[OsString], config: &Config, probing: &Probing, plan: &P
     let cleaned = (scratch.was_cleaned() && !has_seen_all).then_some(LaunchError::ScratchWasCleaned);
     let unrecorded = scratch::problem(scratch.path()).or(cleaned);
     conclusion.failure = unrecorded.map(Into::into).or(conclusion.failure);
-    finish::finish(logs, plan, config, &conclusion, ended.was_warned).ok_or_else(|| {
-        match conclusion.failure {
-            Some(failure) if failure.downcast_ref() != ended.error.as_ref() || ended.error.is_none() => {
-                anyhow!("{failure}")
-            }
-            _ => match scratch.why_nothing_was_recorded(ended.error, config.step_on) {
-                LaunchError::NeverStepped(_) if continues => LaunchError::NothingToContinue.into(),
-                reason => reason.into(),
-            },
+    let mut run = finish::finish(logs, plan, config, &conclusion, ended.was_warned);
+    if let Some((run, of_nodes)) = run.as_mut().zip(server.nodes.finish()) {
+        of_nodes.apply(&mut run.judgement);
+    }
+    run.ok_or_else(|| match conclusion.failure {
+        Some(failure) if failure.downcast_ref() != ended.error.as_ref() || ended.error.is_none() => {
+            anyhow!("{failure}")
         }
+        _ => match scratch.why_nothing_was_recorded(ended.error, config.step_on) {
+            LaunchError::NeverStepped(_) if continues => LaunchError::NothingToContinue.into(),
+            reason => reason.into(),
+        },
     })
 }

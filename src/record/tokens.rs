@@ -98,9 +98,10 @@ impl Call {
         let follows =
             |&one: &usize, &next: &usize| given(one).map(|own| own.saturating_add(1)) == given(next);
         for (index, sequence) in real.chunk_by(follows).enumerate() {
-            // Positions that count the padding do not start at 0 either.
+            // Some models count from 1 or 2, and positions that count the padding do not start at 0 either.
+            let offset = if sequence.len() > 1 { 2 } else { 0 };
             let goes_on = given(sequence[0])
-                .map_or(batch.length == 1, |first| first > 0 && (index > 0 || sequence[0] == start));
+                .map_or(batch.length == 1, |first| first > offset && (index > 0 || sequence[0] == start));
             let kinds = [
                 (OddTokens::InPaddedRows, is_padded),
                 (OddTokens::AfterBorder, index > 0),
@@ -117,7 +118,7 @@ impl Call {
                 id = mix(id ^ Tokens::term(token.id));
             }
             self.sequences.push(id as u32);
-            self.tokens.has_decoded |= goes_on;
+            self.tokens.has_decoded |= goes_on && sequence.len() == 1;
         }
     }
 

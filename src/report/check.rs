@@ -31,10 +31,13 @@ impl Report {
             report.view.guard["audited_share"] = tally.audited_share(check.steps_checked).into();
         }
         if let Some(tally) = &check.sampler {
-            report.summary.extend(wording::tokens::sampler(tally));
+            report.summary.extend(wording::tokens::sampler(tally, check.steps_checked));
             report.view.sampler = serde_json::json!(tally);
         }
-        if let Some(step) = check.last_healthy_step.filter(|_| !check.outcome.passed()) {
+        if let Some(step) = check
+            .last_healthy_step
+            .filter(|_| !check.outcome.passed() && (check.sampler.is_none() || check.outcome.failed()))
+        {
             report.summary.push(format!("The last healthy step is {step}."));
         }
         report.trace = check.trace.clone();

@@ -9,6 +9,10 @@ use crate::log::{Attempt, Number, Width};
 use crate::session::{Judgement, Kept, Replacement, Run, RunFacts};
 
 impl Report {
+    pub fn outcome_as_json(outcome: &crate::verdict::Outcome) -> String {
+        super::view::to_json(&super::View::new(outcome, Remedies { can_choose_steps: true }))
+    }
+
     pub fn of_run(Run { facts, judgement }: &Run) -> Self {
         let mut report = match judgement {
             Judgement::Compared(comparison) => Self::of_comparison(comparison),

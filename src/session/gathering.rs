@@ -60,7 +60,7 @@ impl Gathering {
         self.state().local_ranks = local_ranks;
     }
 
-    pub(super) fn join(&self, plan: &Plan, reference: &Path, header: &Header) -> Result<()> {
+    pub fn join(&self, plan: &Plan, reference: &Path, header: &Header) -> Result<()> {
         let mut state = self.state();
         state.world_size = header.world_size;
         state.headers.insert(header.rank, header.clone());
@@ -72,7 +72,7 @@ impl Gathering {
         Ok(())
     }
 
-    pub(super) fn push(&self, rank: u32, step: &Step) -> Progress {
+    pub fn push(&self, rank: u32, step: &Step) -> Progress {
         let mut state = self.state();
         if !state.sees_all() || step.is_closing() {
             return Progress::Continue;
@@ -100,11 +100,11 @@ impl Gathering {
         state.progress.unwrap_or(Progress::Continue)
     }
 
-    pub(super) fn see_unseen(&self, unseen: &Unseen) {
+    pub fn see_unseen(&self, unseen: &Unseen) {
         self.state().unseen.push(unseen.clone());
     }
 
-    pub(super) fn push_final(&self, rank: u32, own: Step) {
+    pub fn push_final(&self, rank: u32, own: Step) {
         self.state().final_states.insert(rank, own);
     }
 
@@ -118,12 +118,12 @@ impl Gathering {
             .map_or(Ok(()), |comparison| open(reference).map(|logs| comparison.go_back(logs)))
     }
 
-    pub(super) fn stop(&self) {
+    pub fn stop(&self) {
         self.state().comparison.iter_mut().for_each(LiveComparison::stop);
     }
 
     /// Each rank's session gets the one result.
-    pub(super) fn finish(&self, plan: &Plan, failure: Option<Failure>, unseen: &[Unseen]) -> Comparison {
+    pub fn finish(&self, plan: &Plan, failure: Option<Failure>, unseen: &[Unseen]) -> Comparison {
         let mut state = self.state();
         if let Some(mut comparison) = state.comparison.take() {
             let final_states = std::mem::take(&mut state.final_states);
@@ -136,6 +136,11 @@ impl Gathering {
             result.outcome.add_gaps(is_uneven.then_some(Gap::ReplicasOfUnequalLength));
             state.result = Some(result);
         }
+        // The nodes of a job settle their verdict before the command has ended.
+        let results = state.result.iter_mut();
+        results.for_each(|own| {
+            own.outcome.revise(|evidence| evidence.failure = evidence.failure.take().or(failure.clone()))
+        });
         state.result.clone().unwrap_or_else(|| {
             let name =
                 |path: &Option<std::path::PathBuf>| path.as_ref().map(|path| path.display().to_string());

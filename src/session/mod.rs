@@ -256,6 +256,15 @@ impl Session {
         self.facts.unseen.iter().try_for_each(|unseen| writer.gap(unseen))
     }
 
+    /// The first fault of this rank so far, by its comparison or by its health.
+    pub fn fault(&self) -> Option<crate::verdict::Finding> {
+        self.comparison
+            .as_ref()
+            .and_then(LiveComparison::fault)
+            .or(self.monitor.as_ref().and_then(Monitor::fault))
+            .cloned()
+    }
+
     /// Whether the run was told to stop because it diverged.
     pub fn has_diverged(&self) -> bool {
         self.has_diverged

@@ -28,6 +28,8 @@ pub struct Plan {
     pub replicas: std::sync::Arc<super::LiveReplicas>,
     /// If it is there, a fault of health does not stop the run, and is told to this at once.
     pub announce: Option<fn(&crate::verdict::Finding)>,
+    /// If it is there, the nodes of a job tell each other their verdicts in these words.
+    pub report_as_json: Option<fn(&crate::verdict::Outcome) -> String>,
 }
 
 /// Why a plan cannot be carried out. Each message names the cause, and then the remedy.
@@ -64,6 +66,10 @@ impl Plan {
             );
         }
         Ok(Some(header))
+    }
+
+    pub fn shares_verdict(&self) -> bool {
+        self.report_as_json.is_some() && (self.compare.is_some() || self.guards.is_some())
     }
 
     /// Whether any step of a run under this plan can make it stop.

@@ -1,6 +1,6 @@
 //! The likely reason for a difference or a fault.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Location, Side};
@@ -8,7 +8,7 @@ use crate::log::Phase;
 use crate::log::tokens::OddTokens;
 
 /// The kinds of reason that the JSON report names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum CauseKind {
     Corruption,
@@ -82,7 +82,7 @@ pub enum Cause {
     /// Widened runs differ.
     OtherMathematics,
     /// The same tokens have other rows, perhaps only those of one kind.
-    OtherRows(Option<OddTokens>),
+    OtherRows(Vec<OddTokens>),
     /// A sampler has not been given one of the trainer's weights.
     NotSynchronised,
     /// A sampler is further behind its trainer than the user allows.
@@ -179,6 +179,9 @@ pub enum Cause {
         drift: ReplicaDrift,
     },
 
+    /// Another node has found it, and has said so in these words.
+    Elsewhere(CauseKind, String),
+
     /// Two of three runs did not have the fault, which had looked like this kind.
     Transient(CauseKind),
     /// Other weights of the microbatches bring the gradient's `distance` down to the `residual`.
@@ -249,7 +252,7 @@ impl Cause {
             Self::OnNodes { cause, .. } => cause.kind(),
             // Rounding would have repeated.
             Self::Transient(CauseKind::Rounding) => CauseKind::Unknown,
-            Self::Transient(kind) => *kind,
+            Self::Transient(kind) | Self::Elsewhere(kind, _) => *kind,
             Self::OtherStart
             | Self::OtherStructure
             | Self::UnnumberedResume(_)

@@ -224,6 +224,8 @@ pub enum Gap {
         count: u32,
         world_size: u32,
     },
+    /// The node of rank 0 has compared all ranks, and knows what it has left out.
+    JudgedOnFirstNode,
     NoReplicas,
     /// The user has said that the ranks update their own copies.
     LocalUpdates,
@@ -331,6 +333,7 @@ impl Gap {
             | Self::OtherRanks(_)
             | Self::OtherRanksOfRange(_)
             | Self::RanksElsewhere { .. }
+            | Self::JudgedOnFirstNode
             | Self::NoReplicas
             | Self::LocalUpdates
             | Self::Sampled(_)

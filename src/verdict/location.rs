@@ -113,6 +113,8 @@ pub enum Detail {
     UpdateJump(f64),
     /// One sum of a light log differs. These are its norms.
     Sum(SumKind, [f64; 2]),
+    /// Another node has seen it, and has said so in these words.
+    Elsewhere(String),
     /// A guard has computed this twice.
     Mismatch(Box<Mismatch>),
 }
@@ -200,7 +202,7 @@ impl Location {
     }
 
     /// Sorts locations of different ranks by when they happened.
-    pub fn moment(&self) -> impl Ord + use<> {
+    pub fn moment(&self) -> (u64, u32, Option<Phase>) {
         let outside_passes = if self.phase == Some(Phase::State) { 0 } else { u32::MAX };
         (self.step, self.microbatch.unwrap_or(outside_passes), self.phase)
     }

@@ -1,12 +1,12 @@
 //! The one place that decides whether a run passes.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Cause, Gap, Location};
 use crate::failure::Failure;
 
 /// The answer in one word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
     /// Every bit agrees.
@@ -161,7 +161,7 @@ impl Outcome {
     }
 
     /// Sorts the outcome that fared worst first, and among equals the earliest.
-    pub fn gravity(&self) -> impl Ord + use<> {
+    pub fn gravity(&self) -> (u8, Option<(u64, u32, Option<crate::log::Phase>)>) {
         let rank = match (&self.evidence.observed, self.answer) {
             (Observed::Fault(_), _) => 0,
             (_, Answer::Fail) => 1,

@@ -30,6 +30,7 @@ pub struct Runs<'a> {
     folder: &'a Path,
     progress: &'a dyn Fn(&str),
     count: u32,
+    has_tried_tokens: bool,
     /// The step that the first run has begun with.
     start: Option<u64>,
     /// The log of the new command that later runs are best held to.
@@ -64,7 +65,17 @@ impl<'a> Runs<'a> {
         progress: &'a dyn Fn(&str),
     ) -> Self {
         config.recording.check_frequency = NonZeroU64::MIN;
-        Self { config, options, fixed_dropout, folder, progress, count: 0, start: None, golden: None }
+        Self {
+            config,
+            options,
+            fixed_dropout,
+            folder,
+            progress,
+            count: 0,
+            has_tried_tokens: false,
+            start: None,
+            golden: None,
+        }
     }
 
     pub fn verify_one(&mut self, command: &Command) -> Result<Verification> {
@@ -89,22 +100,49 @@ impl<'a> Runs<'a> {
             both => both?,
         };
         if bits.first_difference().is_some_and(may_be_rearranged) {
-            (self.progress)("The inputs differ, so both run again to be compared token by token.");
-            let plain = self.config.clone();
-            self.config.by_token = true;
-            // The two may need other numbers of calls for the same tokens.
-            self.config.num_steps = plain.num_steps.filter(|_| plain.step_on != StepOn::Forward);
-            match self.run_both(commands) {
-                Ok(both) => (firsts, bits) = both,
-                Err(error) if error.downcast_ref().is_some_and(LaunchError::is_interruption) => {
-                    return Err(error);
-                }
-                Err(error) => {
-                    (self.progress)(&format!("They cannot be: {error:#}"));
-                    self.config = plain;
-                }
-            }
+            (firsts, bits) = self.run_by_token(commands)?.unwrap_or((firsts, bits));
         }
+        let verification = self.answer(commands, &firsts, bits)?;
+        // Other weights in the real runs hide that their inputs differ too.
+        let first = verification.mathematics.as_ref().and_then(Comparison::first_difference);
+        match first
+            .filter(|first| may_be_rearranged(first))
+            .map(|_| self.run_by_token(commands))
+            .transpose()?
+            .flatten()
+        {
+            Some((firsts, bits)) => self.answer(commands, &firsts, bits),
+            None => Ok(verification),
+        }
+    }
+
+    /// `None` if the commands have no tokens, or if this has been tried.
+    fn run_by_token(&mut self, commands: [&Command; 2]) -> Result<Option<([PathBuf; 2], Comparison)>> {
+        if std::mem::replace(&mut self.has_tried_tokens, true) {
+            return Ok(None);
+        }
+        (self.progress)("The inputs differ, so both run again to be compared token by token.");
+        let plain = self.config.clone();
+        self.config.by_token = true;
+        // The two may need other numbers of calls for the same tokens.
+        self.config.num_steps = plain.num_steps.filter(|_| plain.step_on != StepOn::Forward);
+        match self.run_both(commands) {
+            Err(error) if !error.downcast_ref().is_some_and(LaunchError::is_interruption) => {
+                (self.progress)(&format!("They cannot be: {error:#}"));
+                self.config = plain;
+                Ok(None)
+            }
+            both => both.map(Some),
+        }
+    }
+
+    /// Takes the first real runs, and their comparison.
+    fn answer(
+        &mut self,
+        commands: [&Command; 2],
+        firsts: &[PathBuf; 2],
+        bits: Comparison,
+    ) -> Result<Verification> {
         if bits.first_difference().is_none() {
             self.golden = Some(firsts[1].clone());
             return Ok(Verification::of_bits(bits));
@@ -112,7 +150,7 @@ impl<'a> Runs<'a> {
         let logs = self.widen_and_repeat(commands).map_err(|error| {
             anyhow!("{error:#}. The files that the commands have saved may now hold float64")
         })?;
-        for ((command, first), again) in commands.into_iter().zip(&firsts).zip(&logs) {
+        for ((command, first), again) in commands.into_iter().zip(firsts).zip(&logs) {
             self.check_repeat(command, first, &again.real)?;
         }
         self.golden = Some(logs[1].widened.clone().unwrap_or_else(|_| logs[1].real.clone()));

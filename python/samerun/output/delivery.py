@@ -2,11 +2,15 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Any
+
+import torch.distributed as dist
 
 from .._native import Recorder, Sink
 from ..support.gaps import Gaps
 from .outbox import LateFacts, Outbox
+from .relay import Relay
 
 
 class Delivery:
@@ -14,11 +18,17 @@ class Delivery:
         self._sink, self._recorder, self._gaps = sink, recorder, gaps
         self._outbox = Outbox(recorder, sink)
         self._resumed_from: int | None = None
+        self.relay_folder: Path | None = None
+        """It is there if the nodes of a job are to share their verdict."""
+        self.relay: Relay | None = None
         self.count = 0
         """Which step of this process is in progress, or 0 until the first has ended."""
 
     def start(self, process: dict[str, Any], config: dict[str, Any]) -> None:
         """Ends step 0, by whose weights the sink tells which step this process resumes from."""
+        if self.relay_folder is not None and process["run"] and dist.is_available() and dist.is_initialized():
+            self.relay = Relay(self.relay_folder, process["run"])
+            process["relay"] = self.relay.name
         self._sink.start(json.dumps(process), json.dumps(config))
         self.put(LateFacts())
 

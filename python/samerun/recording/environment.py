@@ -33,7 +33,6 @@ def describe(
         "repeatable": device.type == "cpu" or switches["deterministic_algorithms"],
         "pid": os.getpid(),
         "local_world_size": _local_ranks(models),
-        "config": _script(),
         "environment": {"device": device.type, **_gpu(device), **switches},
     }
 
@@ -111,11 +110,11 @@ def _shard(parameters: list[torch.Tensor]) -> str | None:
     return " ".join(map(str, [sorted(coordinates), *parts] if any(coordinates) else parts)) or None
 
 
-def _script() -> dict[str, str | None]:
+def script() -> dict[str, str | None]:
     """The script's own command line, which unlike its launcher's holds no port or host."""
-    script, *arguments = sys.argv or [""]
+    program, *arguments = sys.argv or [""]
     source = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
     return {
-        "command": mask_command([printable(word) for word in (Path(script).name, *arguments)]),
+        "command": mask_command([printable(word) for word in (Path(program).name, *arguments)]),
         "script_sha256": imported_code.digest(source),
     }

@@ -29,6 +29,7 @@ class FirstStep:
         self.initial = InitialState(recorder, found.names, found.cuts)
         self.arithmetic = Arithmetic()
         self.twin: Twin | None = None
+        self._script: dict[str, str | None] = {}
         self.held: list[nn.Module] = []
         """The header describes these, and the script may drop them before their step ends."""
         self._kernels: set[str] = set()
@@ -36,6 +37,8 @@ class FirstStep:
         self.traits = {"has_discrete_choices": False, "has_routers": False, "compiled": False}
 
     def begin_forward(self, current: Pass, module: nn.Module) -> None:
+        # Python forgets the script's file once that has ended, which the first step may outlast.
+        self._script = self._script or environment.script()
         if (strict := self._config["determinism"]) and not strict.get("only_seeds"):
             flags.set_strict()
         if "widen" in self._config:
@@ -79,6 +82,7 @@ class FirstStep:
         roots = [root for model in self._models.trained if (root := model.root()) is not None]
         described = environment.describe(stepped, roots, sink, updates)
         process: dict[str, Any] = described | {
+            "config": self._script or environment.script(),
             "code": imported_code.describe(self._models.trained),
             "parameter_groups": groups,
             "optimizer_steps": self._optimizers.steps_before,

@@ -17,6 +17,8 @@ from .sketches import find_rows, row_keys, sketch
 
 # Every token's output is read, so only this much of a vocabulary is.
 _FEATURES_OF_OUTPUT = 1024
+# A cache or a map of attention is no result, and shows in what is computed from it.
+_DIMENSIONS_OF_CACHE = 4
 
 
 class _Rows(NamedTuple):
@@ -79,7 +81,8 @@ class Capture:
         ]
         if floats:
             first = floats[0][1]
-            is_pair = len(tensors) == 2 and [rows.values.size(1) for _, rows in floats] == [self._width] * 2
+            whole = [rows.values.size(1) for _, rows in floats if rows.places is None]
+            is_pair = len(tensors) == 2 and whole == [self._width] * 2
             if is_pair and torch_compat.children(module) and not (is_model or is_routed):
                 # An engine's layer returns its result and the residual, and leaves their sum to the next.
                 first = _Rows(first.values + floats[1][1].values, first.places)
@@ -89,14 +92,14 @@ class Capture:
                 self._latest = [*others[-1:], first.values]
         for own, rows in floats[1:] if is_model else ():
             self._add(own, rows, is_routed)
-        for own, each in tensors if is_routed else ():
+        for own, each in tensors if is_routed or is_model else ():
             if not each.is_floating_point() and (choices := self._rows(each, call)):
-                self._add(own, _Rows(choices.values.sort(1).values, choices.places), is_routed)
+                self._add(own, _Rows(choices.values.sort(1).values, choices.places), is_routed=True)
 
     def end_call(self, name: str, call: ModuleCall, output: object) -> None:
         """An outermost module has returned. The script may now change its tensors, so none is kept."""
-        floats = [(own, each) for own, each in _tensors(name, output) if each.is_floating_point()]
-        result = next(filter(None, (self._rows(each, call) for _, each in floats)), None)
+        tensors = [(own, each, self._rows(each, call)) for own, each in _tensors(name, output)]
+        result = next((rows for _, each, rows in tensors if rows and each.is_floating_point()), None)
         is_hidden = result is None or (result.places is None and result.values.size(1) == self._width)
         has_all = result is not None and result.places is None
         hidden = (self._latest[:-1] if has_all and not is_hidden else self._latest)[-1:]
@@ -109,10 +112,13 @@ class Capture:
             )
         if self.keeps_probabilities:
             self._read_probabilities(result, hidden)
-        pooled = [(own, each) for own, each in floats if self._is_pooled(each)]
-        self._pooled += [self._column(own, _Rows(each.reshape(len(each), -1), None)) for own, each in pooled]
-        if floats and result is None and not pooled:
-            self._without_rows.append(name)
+        for own, each, rows in tensors:
+            if self._is_pooled(each):
+                column = self._column(own, _Rows(each.reshape(len(each), -1), None))
+                self._pooled.append(column._replace(is_routed=not each.is_floating_point()))
+            elif rows is None and each.dim() < _DIMENSIONS_OF_CACHE:
+                self._without_rows.append(own)
+        self._without_rows += [] if tensors else [name]
         self._latest = []
 
     def finish(self, next_ids: Sequence[int] | None = None) -> Tokens:

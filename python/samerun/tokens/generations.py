@@ -30,9 +30,9 @@ class Generations:
         self._recorder, self._folder, self._kept_steps = recorder, folder, kept_steps
         self._steps = 0
         self._is_trainer = False
-        self._own: dict[int, Generation] = {}
-        """By the number of steps that had been trained before."""
-        self._of_others: dict[int, Generation] = {}
+        self._own: dict[tuple[int, int], Generation] = {}
+        """By the number of steps that had been trained before, and by the model."""
+        self._of_others: dict[tuple[int, int], Generation] = {}
         self._prompts: dict[int, Tokens] = {}
         """Each model's calls since it last decoded. If it does not go on to, they only scored samples."""
         self._latest: tuple[Capture, Tokens] | None = None
@@ -46,19 +46,19 @@ class Generations:
         if not capture.has_decoded:
             self._latest = capture, self._prompts.setdefault(capture.embedding, Tokens())
             return
-        if self._steps not in self._own:
-            self._own[self._steps] = Generation(read_weights(model, self._recorder))
-        tokens = self._own[self._steps].tokens
+        if (key := (self._steps, capture.embedding)) not in self._own:
+            self._own[key] = Generation(read_weights(model, self._recorder))
+        tokens = self._own[key].tokens
         tokens.add(self._prompts.pop(capture.embedding, Tokens()), _OF_GENERATION)
         self._latest = capture, tokens
 
     def publish(self) -> None:
         """A call has ended, and may have been the last. A process that trains keeps its samples to itself."""
-        generation = self._own.get(self._steps)
-        if self._is_trainer or self._folder is None or generation is None or self._latest is None:
+        if self._is_trainer or self._folder is None or self._latest is None:
             return
         capture, destination = self._latest
-        if destination is generation.tokens:
+        generation = self._own.get((self._steps, capture.embedding))
+        if generation is not None and destination is generation.tokens:
             parts = [generation.tokens.to_json(), capture.finish([]).to_json()]
             _replace(
                 self._folder / f"samples-{self._steps}-{os.getpid()}.json",
@@ -73,7 +73,7 @@ class Generations:
         if not self._own and self._folder is not None:
             self._read_others(self._folder)
         known = self._own or self._of_others
-        return [known[steps] for steps in sorted(known, reverse=True)]
+        return list(reversed(known.values()))
 
     def end_step(self) -> None:
         self._move_on(self._steps + 1)
@@ -83,9 +83,9 @@ class Generations:
     def _move_on(self, steps: int) -> None:
         self._steps = steps
         for known in (self._own, self._of_others):
-            for old in [each for each in known if each < steps - self._kept_steps]:
+            for old in [each for each in known if each[0] < steps - self._kept_steps]:
                 del known[old]
-                for file in self._folder.glob(f"samples-{old}-*.json") if self._folder else ():
+                for file in self._folder.glob(f"samples-{old[0]}-*.json") if self._folder else ():
                     file.unlink(missing_ok=True)
 
     def _finish_latest(self, next_ids: list[int]) -> None:
@@ -95,7 +95,9 @@ class Generations:
 
     def _read_others(self, folder: Path) -> None:
         for steps in range(max(0, self._steps - self._kept_steps), self._steps + 1):
-            if steps in self._of_others and (self._of_others[steps].is_used or steps < self._steps - 1):
+            if (steps, 0) in self._of_others and (
+                self._of_others[steps, 0].is_used or steps < self._steps - 1
+            ):
                 continue
             generation = Generation([])
             for file in sorted(folder.glob(f"samples-{steps}-*.json")):
@@ -105,7 +107,7 @@ class Generations:
                 ]
                 for part in parts:
                     generation.tokens.add(Tokens(part), _OF_GENERATION)
-                self._of_others[steps] = generation
+                self._of_others[steps, 0] = generation
 
 
 def _replace(path: Path, text: str) -> None:

@@ -14,7 +14,7 @@ from .weights import History
 
 # A stale weight can be dated if it is at most this many steps older than the user allows.
 _STEPS_BEYOND_LAG = 16
-# A step trains on a generation if that has this share of its tokens. The rest then withhold the pass.
+# A step trains on a generation if that has this share of its tokens.
 _LEAST_SHARE = 0.5
 
 
@@ -32,7 +32,7 @@ class SamplerCheck:
         """A pass with gradients has begun, so the step has not changed the weights yet."""
         if id(model) not in self._trained:
             self._trained[id(model)] = Tokens()
-            sampled = [weight for each in self.generations.for_trainer()[:1] for weight in each.weights]
+            sampled = [weight for each in self.generations.for_trainer() for weight in each.weights]
             self._histories.setdefault(id(model), History(self._kept_steps)).add(
                 model, sampled, self._recorder
             )
@@ -46,7 +46,7 @@ class SamplerCheck:
         self._trained.setdefault(model, Tokens()).add(tokens, ROOM)
 
     def end_step(self) -> str | None:
-        """`None` for a step without samples, or with those that an earlier step has trained on."""
+        """`None` for a step without samples, or that goes on with the newest ones, as PPO does."""
         check = self._check()
         for model in self._histories.keys() - self._trained.keys():
             self._histories[model].repeat()
@@ -61,7 +61,11 @@ class SamplerCheck:
             for each in self.generations.for_trainer()
         ]
         share, generation = max(shares, key=lambda each: each[0], default=(0.0, None))
-        if generation is None or share < _LEAST_SHARE or generation.is_used:
+        has_fresh = bool(shares) and not shares[0][1].is_used
+        if share < _LEAST_SHARE:
+            # The trainer should have had the newest samples, and its tokens will show as lacking.
+            generation = shares[0][1] if has_fresh and trained else None
+        if generation is None or (generation.is_used and not has_fresh):
             return None
         generation.is_used = True
         sampled = [

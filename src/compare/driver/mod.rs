@@ -191,6 +191,11 @@ impl LiveComparison {
         }
     }
 
+    /// The divergence so far, within the steps that the user has asked for.
+    pub fn fault(&self) -> Option<&Finding> {
+        self.court.fault().filter(|_| self.is_in_range)
+    }
+
     /// Ends the comparison because something else has found a fault, which then speaks for the run.
     pub fn stop(&mut self) {
         self.progress = Progress::Diverged;

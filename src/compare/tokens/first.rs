@@ -30,7 +30,10 @@ impl Profile {
     pub fn of_each([modules, ends, pooled]: &[Pairing; 3], limits: Limits) -> [Self; 3] {
         let of_modules = Self::of(modules, limits);
         let later = limits.after_drift(of_modules.level);
-        [of_modules, Self::of(ends, later), Self::of(pooled, later)]
+        let mut of_pooled = Self::of(pooled, later);
+        // The id of a pooled row is a digest, and no token.
+        of_pooled.difference.iter_mut().for_each(|own| own.token = None);
+        [of_modules, Self::of(ends, later), of_pooled]
     }
 
     /// A fault changes which rows of a frequent id are kept, so the surest pairs are asked first where it began.
@@ -111,6 +114,8 @@ fn difference(
     let is_pattern = |&kind: &OddTokens| {
         count_of(&affected, kind) == affected.len() && count_of(&measured, kind) < measured.len()
     };
+    let patterns = OddTokens::ALL.into_iter().filter(is_pattern);
+    let fewest = patterns.clone().map(|kind| count_of(&measured, kind)).min();
     let position = |pair: &Pair| pair.rows.iter().find_map(|row| row.token.position);
     let first = affected.iter().min_by_key(|pair| (pair.rows[0].step, position(pair).unwrap_or(u32::MAX)));
     TokenDifference {
@@ -122,7 +127,7 @@ fn difference(
         ),
         affected: affected.len() as u64,
         paired: measured.len() as u64,
-        only: OddTokens::ALL.into_iter().filter(is_pattern).min_by_key(|&kind| count_of(&measured, kind)),
+        only: patterns.filter(|&kind| Some(count_of(&measured, kind)) == fewest).collect(),
         is_certain,
     }
 }

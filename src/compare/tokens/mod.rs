@@ -12,7 +12,7 @@ use crate::log::tokens::{OddTokens, Row, Token, TokenCount, TokenDifference, Tok
 use crate::log::{Number, Phase, Samples, Step};
 use crate::verdict::{Cause, Detail, Finding, Location, Names};
 use first::Profile;
-use pairing::Pairing;
+use pairing::{Pairing, Spare};
 pub use sampler::{hold_sampler, share_sampled};
 
 /// Relative distances of rows.
@@ -142,13 +142,13 @@ fn pair<'a>(
     options: &Options,
     is_wanted: fn(&Row) -> bool,
 ) -> [Pairing<'a>; 3] {
-    let padding = sides.map(|side| side.padding.map(|(id, _)| id));
-    let is_real = |row: &Row| is_wanted(row) && !padding.contains(&Some(row.token.id));
-    // A sampler never runs the model on the last token that it has drawn.
-    let may_lack_last = [sides[1], sides[0]].map(|other| other.has_decoded);
+    let spare = [0, 1].map(|side| Spare {
+        last: sides[1 - side].has_decoded,
+        padding: sides[side].padding.map(|(id, _)| id),
+    });
     let tables =
         [sides.map(|side| &side.modules), sides.map(|side| &side.ends), sides.map(|side| &side.pooled)];
-    tables.map(|tables| Pairing::new(tables, &is_real, may_lack_last, limits, options))
+    tables.map(|tables| Pairing::new(tables, &is_wanted, spare, limits, options))
 }
 
 fn count(reference: &Tokens, [modules, ends, _]: &[Pairing; 3], profiles: &[Profile; 3]) -> TokenCount {
@@ -201,7 +201,7 @@ fn of_totals([old, new]: [&Tokens; 2], limits: Limits) -> Option<TokenDifference
         distance: Number(distance),
         affected: 0,
         paired: old.count,
-        only: None,
+        only: Vec::new(),
         is_certain: limits.is_exact,
     })
 }
@@ -220,7 +220,7 @@ impl Compared {
 
 impl From<TokenDifference> for Finding {
     fn from(difference: TokenDifference) -> Self {
-        let (step, only) = (difference.step, difference.only);
+        let (step, only) = (difference.step, difference.only.clone());
         let location = Location {
             tensor: Some(difference.output.clone()),
             relative_l2: Some(difference.distance.0).filter(|distance| distance.is_finite()),

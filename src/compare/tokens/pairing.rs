@@ -13,6 +13,14 @@ pub struct Pair<'a> {
     pub place_in_crowd: Option<usize>,
 }
 
+/// The rows of one side that need no partner.
+#[derive(Clone, Copy)]
+pub struct Spare {
+    /// A sampler never runs the model on the last token that it has drawn.
+    pub last: bool,
+    pub padding: Option<u32>,
+}
+
 pub struct Pairing<'a> {
     /// The reference's.
     pub outputs: &'a [Output],
@@ -31,7 +39,7 @@ impl<'a> Pairing<'a> {
     pub fn new(
         tables @ [old, new]: [&'a Table; 2],
         is_wanted: &dyn Fn(&Row) -> bool,
-        may_lack_last: [bool; 2],
+        spare: [Spare; 2],
         limits: Limits,
         options: &Options,
     ) -> Self {
@@ -55,7 +63,7 @@ impl<'a> Pairing<'a> {
         let only_in_run = new.groups.keys().filter(|rank| !old.groups.contains_key(rank));
         for rank in old.groups.keys().chain(only_in_run) {
             if tables.iter().all(|table| table.covers(*rank as u32)) {
-                pairing.add(tables.map(|table| table.groups.get(rank)), is_wanted, may_lack_last);
+                pairing.add(tables.map(|table| table.groups.get(rank)), is_wanted, spare);
             }
         }
         pairing
@@ -70,18 +78,15 @@ impl<'a> Pairing<'a> {
     }
 
     /// Takes the rows of one id.
-    fn add(
-        &mut self,
-        groups: [Option<&'a Group>; 2],
-        is_wanted: &dyn Fn(&Row) -> bool,
-        may_lack_last: [bool; 2],
-    ) {
+    fn add(&mut self, groups: [Option<&'a Group>; 2], is_wanted: &dyn Fn(&Row) -> bool, spare: [Spare; 2]) {
         let last_key =
             groups.iter().filter_map(|group| group.and_then(|own| own.first_left_out)).reduce(f32::min);
         let is_kept = |row: &&Row| is_wanted(row) && last_key.is_none_or(|last| row.key <= last);
         let rows: [Vec<_>; 2] =
             groups.map(|group| group.iter().flat_map(|own| &own.rows).filter(is_kept).collect());
-        let is_spare = |side: usize, row: &Row| may_lack_last[side] && row.is_last();
+        let is_last = |side: usize, row: &Row| spare[side].last && row.is_last();
+        let is_padding = |side: usize, row: &Row| spare[side].padding == Some(row.token.id);
+        let is_spare = |side: usize, row: &Row| is_last(side, row) || is_padding(side, row);
         let mut candidates = Vec::new();
         for (own, old) in rows[0].iter().enumerate() {
             for (other, new) in rows[1].iter().enumerate() {
@@ -93,23 +98,20 @@ impl<'a> Pairing<'a> {
         }
         candidates.sort_by(|one, other| one.0.total_cmp(&other.0));
 
-        // A last token that the other side has never run must not take the partner of one that it has.
         let mut is_paired = rows.each_ref().map(|side| vec![false; side.len()]);
         let mut pairs = Vec::new();
-        for takes_any in [false, true] {
-            for &(_, at) in &candidates {
-                let pair = [0, 1].map(|side| rows[side][at[side]]);
-                let is_free = !is_paired[0][at[0]] && !is_paired[1][at[1]];
-                let has_spare = is_spare(0, pair[0]) || is_spare(1, pair[1]);
-                if is_free && (takes_any || !has_spare || self.is_near(self.distances(pair))) {
-                    (is_paired[0][at[0]], is_paired[1][at[1]]) = (true, true);
-                    let place_in_crowd = last_key.map(|_| pairs.len());
-                    pairs.push(Pair {
-                        rows: pair,
-                        distances: self.distances(pair).collect(),
-                        place_in_crowd,
-                    });
-                }
+        for (_, at) in candidates {
+            let pair @ [old, new] = [0, 1].map(|side| rows[side][at[side]]);
+            // A row whose partner need not be there must not take another's.
+            let may_lack = is_last(0, old)
+                || is_last(1, new)
+                || (last_key.is_some() && (is_padding(0, old) || is_padding(1, new)));
+            let is_free =
+                !is_paired[0][at[0]] && !is_paired[1][at[1]] && !(is_padding(0, old) && is_padding(1, new));
+            if is_free && (!may_lack || self.is_near(self.distances(pair))) {
+                (is_paired[0][at[0]], is_paired[1][at[1]]) = (true, true);
+                let place_in_crowd = last_key.map(|_| pairs.len());
+                pairs.push(Pair { rows: pair, distances: self.distances(pair).collect(), place_in_crowd });
             }
         }
         if last_key.is_some() {

@@ -52,14 +52,14 @@ impl TokenCount {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TokenDifference {
     pub output: String,
-    /// The first of the affected tokens, with its step and its relative distance. A sum over all tokens has none.
+    /// The first of the affected tokens, with its step and its relative distance. A pooled output has none.
     pub token: Option<Token>,
     pub step: u64,
     pub distance: Number,
     pub affected: u64,
     pub paired: u64,
-    /// It is there if all the affected tokens are of one kind, and others are not.
-    pub only: Option<OddTokens>,
+    /// The narrowest kinds that all the affected tokens are of, and some others are not.
+    pub only: Vec<OddTokens>,
     /// False if rounding could have caused it.
     pub is_certain: bool,
 }

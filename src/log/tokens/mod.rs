@@ -33,7 +33,7 @@ pub struct Tokens {
     /// An id that seems to be padding, though no mask hides it, and how often it fills the edge of a batch.
     pub padding: Option<(u32, u64)>,
     pub has_masked: bool,
-    /// Whether a call has gone on with a sequence that an earlier one began.
+    /// Whether a call has added a single token to a sequence that an earlier one began.
     pub has_decoded: bool,
     /// The outermost modules whose outputs have neither a row for each token nor one for each sequence.
     pub without_rows: BTreeSet<String>,

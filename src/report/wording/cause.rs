@@ -16,7 +16,7 @@ pub fn cause(found: &Cause) -> String {
             "The model was given other data. Check the data set, its order, and every generator that shuffling and \
              augmentation use."
         }
-        Cause::OtherRows(only) => super::tokens::cause(*only),
+        Cause::OtherRows(only) => return super::tokens::cause(only),
         Cause::NotSynchronised => "This weight was not synchronised with the others. Check the code that hands the weights to the sampler.",
         Cause::Lag(lag) => {
             return format!("The samples come from an older policy. If that is the design, pass --max-lag {lag}; else synchronise before sampling.");
@@ -214,6 +214,7 @@ pub fn cause(found: &Cause) -> String {
         Cause::NotRecorded { first_left_out: Some(first) } => {
             return format!("It began here or in the steps left out from step {first} on, so the logs cannot tell where or why.");
         }
+        Cause::Elsewhere(_, text) => text,
         Cause::Transient(_) => "It happened in one run of three: suspect the machine, or a rare race.",
         Cause::LossWeighting { distance, residual, needs_token_shares, base_is_split } => {
             let remedy = match (needs_token_shares, base_is_split) {

@@ -128,8 +128,8 @@ fn reason(gap: &Gap, remedies: Remedies) -> Option<String> {
             "a router has sent {} elsewhere, which rounding can do and a fault can too; to decide, record both runs with --widen",
             super::counted(*count, "token")
         ),
-        Gap::NoSampler => "no step has trained on tokens that a model had just decoded; the sampler must be an nn.Module that \
-             runs on this machine, under this command, and without torch.compile or CUDA graphs"
+        Gap::NoSampler => "no step has trained on tokens that a model had just decoded; the sampler must be an nn.Module with a KV \
+             cache, and run on this machine, under this command, and without torch.compile or CUDA graphs"
             .into(),
         Gap::Unproved(own) => format!(
             "the trainer has no weight that is known to stand for the sampler's {}; leave what is quantised, sharded or merged \
@@ -249,6 +249,7 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         }
         Gap::OtherRanksOfRange(rank) => format!("all ranks but {rank}: name their logs to check them"),
         Gap::RanksElsewhere { count, world_size } => format!("{count} of the {world_size} ranks, which ran under another samerun"),
+        Gap::JudgedOnFirstNode => "what the report on the node of rank 0 lists".into(),
         Gap::NoReplicas => "replicas: no two ranks hold the same shard".into(),
         Gap::LocalUpdates => "replicas, under --local-updates".into(),
         Gap::Sampled(own) => sampled(own),

@@ -37,11 +37,12 @@ pub fn location(location: &Location) -> String {
         Detail::Secret => format!("{name} differs, and is not shown since it may be a secret"),
         Detail::Values(change) => values(location, change),
         Detail::SplitOnly => "the batch is split differently, though the accumulated gradients agree".into(),
+        Detail::Elsewhere(text) => text.clone(),
         Detail::Rearranged => "the same tokens are arranged otherwise".into(),
         Detail::OtherTokens { counts, token } => super::tokens::other_tokens(*counts, *token),
         Detail::Rows(difference) => super::tokens::difference(&name, difference),
         Detail::StaleWeight(stale) => super::tokens::stale(stale, location.step),
-        Detail::Lag(lag) => format!("all the sampler's weights are {} old", super::steps(*lag)),
+        Detail::Lag(lag) => format!("the samples come from the weights of {} earlier", super::steps(*lag)),
         Detail::StayedNarrow(narrow) => super::unseen(narrow),
         Detail::TotalNorm => {
             let size = Number(location.relative_l2.unwrap_or(f64::INFINITY));

@@ -10,17 +10,21 @@ fn token(Token { id, position }: Token) -> String {
 
 pub fn difference(name: &str, found: &TokenDifference) -> String {
     let TokenDifference { affected, paired, distance, .. } = found;
-    let Some(first) = found.token else {
-        return format!(
-            "{name} differs by a relative {distance:.2} over all {paired} tokens, though in none of those that were kept"
-        );
+    let first = match found.token {
+        Some(first) => first,
+        None if *affected > 0 => return format!("{name} differs in {affected} of {paired} paired sequences"),
+        None => {
+            return format!(
+                "{name} differs by a relative {distance:.2} over all {paired} tokens, though in none of those that were kept"
+            );
+        }
     };
-    let only = match found.only {
-        Some(OddTokens::InPaddedRows) => ", only in padded rows",
-        Some(OddTokens::AfterBorder) => ", only after a document's border",
-        Some(OddTokens::Decoded) => ", only once decoding began",
-        None => "",
+    let place = |kind: &OddTokens| match kind {
+        OddTokens::InPaddedRows => ", only in padded sequences",
+        OddTokens::AfterBorder => ", only after a document's border",
+        OddTokens::Decoded => ", only once decoding began",
     };
+    let only: String = found.only.iter().map(place).collect();
     let size = if distance.0.is_finite() { format!(", by a relative {distance:.2}") } else { String::new() };
     format!(
         "{name} differs in {affected} of {paired} paired tokens{only}; the first is {}{size}",
@@ -28,20 +32,21 @@ pub fn difference(name: &str, found: &TokenDifference) -> String {
     )
 }
 
-pub fn cause(only: Option<OddTokens>) -> &'static str {
+pub fn cause(only: &[OddTokens]) -> String {
+    let advice = |kind: &OddTokens| match kind {
+        OddTokens::InPaddedRows => {
+            "Padding may change real tokens: check the attention mask, and that positions do not count the padding."
+        }
+        OddTokens::AfterBorder => {
+            "A packed document may see the one before it: check that this module's mask, positions or state start anew at each border."
+        }
+        OddTokens::Decoded => {
+            "Decoding may compute otherwise than a whole pass: check the cache, and the positions of new tokens."
+        }
+    };
     match only {
-        Some(OddTokens::InPaddedRows) => {
-            "Padding changes real tokens. Check the attention mask, and that positions do not count the padding."
-        }
-        Some(OddTokens::AfterBorder) => {
-            "A packed document depends on the one before it. Check that this module's mask, positions or state start anew at each border."
-        }
-        Some(OddTokens::Decoded) => {
-            "Decoding computes otherwise than a whole pass. Check the cache, and the positions of new tokens."
-        }
-        None => {
-            "This module computes something else for the same tokens. Check its settings and dtype, and that dropout is off."
-        }
+        [] => "This module computes something else for the same tokens. Check its settings and dtype, and that dropout is off.".into(),
+        kinds => kinds.iter().map(advice).collect::<Vec<_>>().join(" "),
     }
 }
 
@@ -76,7 +81,7 @@ pub fn paired(TokenCount { total, paired, paired_at_every_module, flipped_routes
     format!("Of {}, {paired} were paired{at_modules}.{flipped}", counted(total, "token"))
 }
 
-pub fn sampler(tally: &SamplerTally) -> Vec<String> {
+pub fn sampler(tally: &SamplerTally, all_steps: u64) -> Vec<String> {
     let age = match tally.largest_lag {
         0 => String::new(),
         lag => format!(", and up to {} old", steps(lag)),
@@ -91,7 +96,14 @@ pub fn sampler(tally: &SamplerTally) -> Vec<String> {
     });
     let lines = [
         (tally.weights_proved > 0).then_some(weights),
-        (tally.steps > 0).then(|| paired(tally.tokens)),
+        (tally.steps > 0).then(|| {
+            format!(
+                "Tokens were compared in {} of {}. {}",
+                tally.steps,
+                steps(all_steps),
+                paired(tally.tokens)
+            )
+        }),
         mismatch,
     ];
     lines.into_iter().flatten().collect()
