@@ -109,6 +109,7 @@ bench-causes: package
 # The trials in docs/guard.md.
 bench-guard: package
 	$(VENV)/bin/python benches/guard.py
+	$(VENV)/bin/python benches/operators.py
 
 # The figures in docs/rounding.md. They download a small pretrained model.
 bench-rounding: build package

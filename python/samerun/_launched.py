@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
@@ -14,16 +15,49 @@ from typing import Any, NoReturn
 from . import _native, widen
 from .hooks import installation
 from .probes.twin import Twin
+from .recording import environment
 from .step import ongoing
 from .step.tracker import Tracker
 from .support import failures, flags
 from .widen import Widening
 
 _POOL_WORKER = ("multiprocessing.pool", "worker")
+_attached: "_Process | None" = None
 
 
 def attach(invitation_json: str) -> None:
     """Called by the launcher's `sitecustomize.py`, right after torch has loaded."""
+    global _attached
+    process = _attached = _start(invitation_json)
+    # A forked child has steps of its own or none, and must not speak on its parent's connection.
+    os.register_at_fork(after_in_child=process.begin_in_child)
+    atexit.register(process.end)
+    process.watch_quick_exit()
+    process.watch_threads()
+    process.watch_pool_tasks()
+
+
+def run_as_worker(train: Callable[[], object], invitation_json: str) -> object:
+    """Records one function of a process that lives on, as a worker of Ray does. To stop it is no error."""
+    # On a cluster that the command has started, it is attached already.
+    process = _attached or _start(invitation_json)
+    # The worker's variables count the ranks of its node, while its launcher has those of all.
+    environment.LOCAL_COUNTS.clear()
+    try:
+        result = train()
+        process.tracker.flush()
+    except BaseException as error:
+        if process.was_stopped:
+            return None
+        process.sink.finish(f"the script raised {failures.quote(error)}")
+        raise
+    finally:
+        ongoing.tracker = None
+    process.sink.finish(None)
+    return result
+
+
+def _start(invitation_json: str) -> "_Process":
     invitation = json.loads(invitation_json)
     if invitation["version"] != _native.VERSION:
         raise _native.Error(
@@ -34,12 +68,7 @@ def attach(invitation_json: str) -> None:
         flags.start_strict(**strict)
     process = _Process(invitation_json)
     installation.install(invitation["config"])
-    # A forked child has steps of its own or none, and must not speak on its parent's connection.
-    os.register_at_fork(after_in_child=process.begin_in_child)
-    atexit.register(process.end)
-    process.watch_quick_exit()
-    process.watch_threads()
-    process.watch_pool_tasks()
+    return process
 
 
 class _Process:

@@ -7,6 +7,7 @@ import functools
 import sys
 from collections.abc import Callable
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -139,6 +140,36 @@ def run_eagerly(function: Function) -> Function:
 
     eager._torchdynamo_disable = True  # type: ignore[attr-defined]
     return cast(Function, never_compile(eager))
+
+
+def flat_layout(unit: Any) -> SimpleNamespace | None:
+    """How one of FSDP1's modules has cut its parameters, if it has any."""
+    if unit._handle is None:
+        return None
+    flat = unit._handle.flat_param
+    return SimpleNamespace(
+        flat=flat,
+        shard_shape=flat._sharded_size,
+        paths=flat._fqns,
+        shapes=flat._shapes,
+        places=flat._shard_param_infos,
+        originals=flat._params or [None] * len(flat._fqns),
+        replicas=getattr(unit, "_inter_node_pg", None),
+    )
+
+
+def weight_for_float8(tensor: Any) -> Tensor | None:
+    """What torchao's wrapper holds beside a scale that is computed from it."""
+    return tensor._tensor if "_precomputed_scale" in vars(tensor) else None
+
+
+def run_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs torch's own formula of an operator that is made of others."""
+    return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def destroy_library(library: torch.library.Library) -> None:
+    library._destroy()
 
 
 def is_tracing() -> bool:

@@ -242,3 +242,23 @@ def test_an_output_that_is_never_written_excuses_no_other():
     call = Attention()
     assert not is_fault_of_machine(call, call.again(), call.again())
     assert is_fault_of_machine(call, [torch.tensor([1.0, 101, 1, 1]), torch.rand(2)], call.again())
+
+
+@pytest.mark.parametrize("name", ["svdvals", "eigvalsh", "spectral norm", "eigvals"])
+def test_an_audit_leaves_operators_alone_that_change_under_a_mode(name):
+    spectral = lambda own: torch.linalg.matrix_norm(own, 2)  # noqa: E731
+    operator = spectral if name == "spectral norm" else getattr(torch.linalg, name)
+    matrices = torch.randn(8, 48, 48, generator=torch.Generator().manual_seed(0))
+
+    def train():
+        weight = torch.nn.Parameter(torch.ones(()))
+        optimizer, results = torch.optim.SGD([weight], 0.1), []
+        for _ in range(2):
+            results.append(operator(matrices))
+            weight.square().backward()
+            optimizer.step()
+        return results
+
+    with samerun.record(guard=True, audit_every=1):
+        audited = train()
+    assert all(map(torch.equal, train(), audited))

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import SAMERUN, long, where
+from conftest import SAMERUN, SCRIPTS, long, where
 
 JOB = """
     import os, sys, time, torch
@@ -127,3 +127,26 @@ def test_a_lost_node_gives_no_verdict(shell):
     assert (
         "could not settle one verdict" in reports[0]["error"] and "trained to the end" in reports[0]["stderr"]
     )
+
+
+# With the second variable, Ray stays on the loopback address.
+RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TRAIN_V2_ENABLED": "1"}
+CLUSTER = """
+    import sys, ray
+    print(ray.init("local", num_cpus=2, include_dashboard=False).address_info["address"], flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.frameworks
+def test_ray_train_on_its_own_cluster_and_on_one_that_is_running(shell):
+    job = [sys.executable, SCRIPTS / "with_ray.py"]
+    made = shell.passes("record --num-steps 5 --generate-log ref", *job, "local", **RAY)
+    assert (made["run"]["steps"], "Traceback" in made["stderr"]) == (5, False)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": shell.folder}
+    with subprocess.Popen(shell.script(CLUSTER), env=shell.environment | RAY, **pipes) as cluster:
+        address = cluster.stdout.readline().strip()
+        again = shell.passes("record --compare-log ref", *job, address, **RAY)
+        assert (again["verdict"], again["ranks"], "Traceback" in again["stderr"]) == ("identical", 2, False)
+        faulty = shell.run("record --compare-log ref", *job, address, "fault", **RAY)
+        assert findings([faulty]) == {(1, "diverged", 3, "loss", "loss", 1)}

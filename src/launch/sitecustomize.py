@@ -12,6 +12,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
@@ -51,13 +52,19 @@ def _attach() -> None:
         importlib.import_module("torch.optim.optimizer").register_optimizer_step_pre_hook(give_up)
 
 
-class _TorchWatcher:
-    """An import hook that lets the usual finders find torch, and attaches once it has loaded."""
+def _attach_to_ray() -> None:
+    if importlib.util.find_spec("samerun") is not None:
+        importlib.import_module("samerun._ray").patch()
 
-    searching = False
+
+class _Watcher:
+    """An import hook that lets the usual finders find a module, and acts once that has loaded."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self.name, self.action, self.searching = name, action, False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "torch" or self.searching:
+        if name != self.name or self.searching:
             return None
         self.searching = True
         try:
@@ -71,7 +78,7 @@ class _TorchWatcher:
         def load_and_attach(module: ModuleType) -> None:
             load(module)
             sys.meta_path.remove(self)
-            _attach()
+            self.action()
 
         spec.loader.exec_module = load_and_attach  # type: ignore[method-assign]
         return spec
@@ -90,5 +97,5 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 _mark("started-python")
-sys.meta_path.insert(0, _TorchWatcher())
+sys.meta_path[:0] = [_Watcher("torch", _attach), _Watcher("ray.train.torch", _attach_to_ray)]
 _run_the_hidden_sitecustomize()

@@ -74,7 +74,7 @@ impl Call {
     }
 
     pub fn has_decoded(&self) -> bool {
-        self.tokens.has_decoded
+        self.tokens.decoded > 0
     }
 
     pub fn sequence_count(&self) -> usize {
@@ -118,7 +118,7 @@ impl Call {
                 id = mix(id ^ Tokens::term(token.id));
             }
             self.sequences.push(id as u32);
-            self.tokens.has_decoded |= goes_on && sequence.len() == 1;
+            self.tokens.decoded += u64::from(goes_on && sequence.len() == 1);
         }
     }
 
@@ -188,7 +188,7 @@ fn table(mut heads: Vec<Option<Row>>, columns: &[Column]) -> Table {
             }
         }
     }
-    heads.into_iter().flatten().for_each(|row| table.push(row));
+    heads.into_iter().flatten().filter(|_| !columns.is_empty()).for_each(|row| table.push(row));
     table
 }
 

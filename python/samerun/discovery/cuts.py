@@ -17,6 +17,7 @@ from .._native import Observation, Placed, Recorder, Sink
 from ..tensors import shards
 from ..tensors.reading import unseen
 from ..tensors.shards import Box
+from .flat_shards import FlatShards, is_flat
 
 # Query, key and value are three, and each further part multiplies the orders to try.
 _MOST_PARTS = 4
@@ -63,9 +64,10 @@ class Cuts:
         self._of: dict[str, tuple[tuple[int, ...], list[Cut]]] = {}
         """By a parameter's name: its shape, and how it is read."""
         self._has_looked = False
+        self._flat: FlatShards | None = None
 
     def is_idle(self) -> bool:
-        return not self._of and not frameworks.has_boxes()
+        return not self._of and self._flat is None and not frameworks.has_boxes()
 
     def pieces(
         self, name: str, parameter: Tensor, tensors: list[Tensor]
@@ -75,6 +77,12 @@ class Cuts:
             shape, cuts = self._of[name]
             for cut in cuts:
                 yield cut.name(name), [cut.of(each) if each.shape == shape else each for each in tensors]
+        elif self._flat is not None and (stretches := self._flat.stretches(parameter)) is not None:
+            for stretch in stretches:
+                yield (
+                    stretch.name(name),
+                    [stretch.of(each) if each.shape == parameter.shape else each for each in tensors],
+                )
         elif (box := frameworks.box(parameter)) is not None:
             own = frameworks.values([parameter])[0].shape
             yield name, [box.around(each) if each.shape == own else each for each in tensors]
@@ -90,6 +98,8 @@ class Cuts:
 
     def learn(self, named: list[tuple[str, Tensor]]) -> None:
         """Takes the first model's initial parameters. Only other names or shapes make the host wait."""
+        if self._flat is None and any(is_flat(each) for _, each in named):
+            self._flat = FlatShards()
         is_alone = not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
         if self._has_looked or not is_alone:
             return

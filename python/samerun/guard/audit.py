@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import torch_compat
 from ..probes.observer import Observer
@@ -14,9 +14,6 @@ from ..torch_compat import tree_leaves
 from .blame import is_fault_of_machine
 from .reruns import Call, have_same_bits, is_plain, kind_of
 from .tally import Tally
-
-# Under any dispatch mode, the backward passes of these take another formula, with other bits.
-_SHY = ("prod", "cumprod")
 
 _Place = tuple["weakref.ref[nn.Module] | None", "tuple[str, int] | None"]
 
@@ -30,14 +27,9 @@ class Audit(Observer):
         super().__init__(note)
         self._tally, self._unrepeatable, self._name_of = tally, unrepeatable, name_of
         self._places: dict[int, _Place] = {}
-        self._shy_result: Tensor | None = None
-        """It gets its gradient node only after its operator has returned."""
         self.phase = "forward"
 
     def see(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (shy := self._shy_result) is not None:
-            self._shy_result = None
-            self._attempt(self._stay_out_of_backward, shy)
         node: Any = torch_compat.running_node()
         if node is None or torch.is_grad_enabled():
             # The gradient node, if this operator has one, was made just before this call.
@@ -48,19 +40,10 @@ class Audit(Observer):
         name = operator.overloadpacket.__name__
         if call is not None:
             self._attempt(self._compare, f"{operator.namespace}.{name}", call, result, node)
-        if name in _SHY and operator.namespace == "aten":
-            self._shy_result = result
         return result
 
-    def _stay_out_of_backward(self, result: Tensor) -> None:
-        def leave(_: object) -> None:
-            """Autograd puts the modes back before it runs its next node."""
-            if torch_compat.dispatch_modes()[-1:] == [self]:
-                self._tally.unaudited += 1
-                torch_compat.pop_mode()
-
-        if result.grad_fn is not None:
-            result.grad_fn.register_prehook(leave)
+    def miss(self) -> None:
+        self._tally.unaudited += 1
 
     def _attempt(self, action: Callable[..., Any], *arguments: object) -> Any:
         """There may be no memory for the copies, and the job must not notice."""

@@ -147,6 +147,9 @@ def have_same_bits(own: list[Tensor], others: list[Tensor]) -> bool:
 
 def _bits(tensor: Tensor) -> Tensor:
     words = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    if torch_compat.is_zero_tensor(tensor):
+        # It has no memory, and to read it would crash the job.
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     tensor = tensor.resolve_conj().resolve_neg()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return tensor.view(words[tensor.element_size()])

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import torch_compat
 from ..support import gaps
 from ..tensors import cuda_graphs
+from .shy import Shy
 
 
 class Observer(torch_compat.DispatchMode, ABC):
@@ -16,6 +17,10 @@ class Observer(torch_compat.DispatchMode, ABC):
         super().__init__()
         self._note = note
         self._pid: int | None = os.getpid()
+        self._shy = Shy(self, self.miss)
+
+    def miss(self) -> None:
+        """Is told of an operator that has run unseen."""
 
     @abstractmethod
     def see(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -26,6 +31,7 @@ class Observer(torch_compat.DispatchMode, ABC):
         if not torch_compat.COMPILES_UNDER_MODES and torch_compat.has_called_compile():
             self.give_way_to_compiler()
         elif self._pid is not None and torch_compat.count_dispatch_modes() == 0:
+            self._shy.begin()
             self.__enter__()
 
     def give_way_to_compiler(self) -> None:
@@ -35,6 +41,7 @@ class Observer(torch_compat.DispatchMode, ABC):
     def stop(self) -> None:
         """In another thread than the one that has started it, this only makes it pass everything on."""
         self._pid = None
+        self._shy.end()
         if self in (modes := torch_compat.dispatch_modes()):
             above = [torch_compat.pop_mode() for _ in modes[modes.index(self) + 1 :]]
             self.__exit__(None, None, None)
@@ -53,4 +60,7 @@ class Observer(torch_compat.DispatchMode, ABC):
         if any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types):
             # A subclass such as DTensor goes first, and its plain operators come back here.
             return NotImplemented
-        return self.see(operator, args, kwargs)
+        self._shy.before_operator()
+        result = self.see(operator, args, kwargs)
+        self._shy.after_operator(operator, result)
+        return result

@@ -17,6 +17,8 @@ _OPERATORS = {
     "conv": (torch_compat.Convolution, re.compile("Convolution")),
     "rnn": (nn.RNNBase, re.compile("Rnn")),
 }
+# Such a product casts inside, as those of torchao do, so only its module or its node shows its dtype.
+_FLOAT8_PRODUCT = re.compile("float8|fp8|ScaledMm", re.IGNORECASE)
 
 
 class Arithmetic:
@@ -32,10 +34,14 @@ class Arithmetic:
         """The calls inside a compiled module are hidden, so all its parts count."""
         for part in module.modules() if is_compiled(module) else (module,):
             self._operators.update(name for name, (kind, _) in _OPERATORS.items() if isinstance(part, kind))
+            if _FLOAT8_PRODUCT.search(type(part).__name__):
+                self._dtypes.add(torch.float8_e4m3fn)
             self.is_recurrent |= isinstance(part, nn.RNNBase | nn.RNNCellBase)
 
     def see_backward(self, losses: Sequence[Tensor]) -> None:
         nodes = " ".join({node.name() for node in autograd_graph.nodes(losses)})
+        if _FLOAT8_PRODUCT.search(nodes):
+            self._dtypes.add(torch.float8_e4m3fn)
         self._operators.update(name for name, (_, node) in _OPERATORS.items() if node.search(nodes))
 
     def describe(self, parameters: Sequence[Tensor]) -> dict[str, Any]:

@@ -13,12 +13,13 @@ from torch import nn
 from .. import frameworks, torch_compat
 from .._native import Sink, mask_command
 from ..discovery import imported_code
+from ..discovery.flat_shards import is_flat
 from ..support import flags
 from ..support.failures import printable
 from .updates import Updates
 
 # A script may set these variables for itself later, but only its launcher knows.
-_LOCAL_COUNTS = [
+LOCAL_COUNTS = [
     os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 ]
 
@@ -59,6 +60,8 @@ def _layout(parameters: list[torch.Tensor], updates: Updates) -> dict[str, str |
         if hasattr(type(each), "device_mesh"):
             spread = zip(each.placements, each.device_mesh.shape, strict=True)  # type: ignore[attr-defined]
             kinds.add(" ".join(f"{placement}/{size}" for placement, size in spread))
+        elif is_flat(each):
+            kinds.add("flat")
         elif box := frameworks.box(each):
             kinds.add(
                 "partitioned"
@@ -71,7 +74,7 @@ def _layout(parameters: list[torch.Tensor], updates: Updates) -> dict[str, str |
 
 
 def _local_ranks(models: list[nn.Module]) -> int | None:
-    of_launchers = (int(count) for count in _LOCAL_COUNTS if count.isdigit())
+    of_launchers = (int(count) for count in LOCAL_COUNTS if count.isdigit())
     of_frameworks = (framework.local_ranks(model) for framework in frameworks.in_use() for model in models)
     return next(of_launchers, None) or next(filter(None, of_frameworks), None)
 
@@ -102,7 +105,7 @@ def _shard(parameters: list[torch.Tensor]) -> str | None:
         if hasattr(type(parameter), "device_mesh") and (mesh := parameter.device_mesh):  # type: ignore[attr-defined]
             placed = zip(parameter.placements, mesh.get_coordinate() or (), strict=False)  # type: ignore[attr-defined]
             coordinates.add(tuple(index for placement, index in placed if not placement.is_replicate()))
-        elif any(hasattr(parameter, mark) for mark in torch_compat.FLAT_SHARD_MARKS):
+        elif is_flat(parameter):
             coordinates.add((dist.get_rank(),))
     parts = [part for framework in frameworks.in_use() if (part := framework.shard(parameters)) is not None]
     if not parts and any(vars(each).get("tensor_model_parallel") for each in parameters):

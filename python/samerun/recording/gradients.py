@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import torch_compat
 from .._native import ParameterHook, Tape
+from ..discovery.flat_shards import is_flat
 
 
 class ParameterGradients:
@@ -27,6 +28,7 @@ class ParameterGradients:
                 (known is None or known[0]() is not parameter)
                 and parameter.requires_grad
                 and parameter.is_leaf
+                and not _is_offloaded(parameter)
             ):
                 self._handles[id(parameter)] = (weakref.ref(parameter), self._attach(parameter))
 
@@ -58,7 +60,8 @@ class ParameterGradients:
         unread = [
             each
             for each in reversed(watched)
-            if id(each) not in read and (id(each) in self.waiting or hasattr(type(each), "device_mesh"))
+            if id(each) not in read
+            and (id(each) in self.waiting or hasattr(type(each), "device_mesh") or is_flat(each))
         ]
         self.add([(each, each.grad) for each in unread])
 
@@ -97,3 +100,9 @@ class ParameterGradients:
         for parameter in [reference() for reference, _ in self._handles.values()]:
             if parameter is not None:
                 self.forget(parameter)
+
+
+def _is_offloaded(parameter: Tensor) -> bool:
+    """FSDP2 copies its gradient to the host. A hook would read that too early, or make the copy block."""
+    mesh = parameter.device_mesh if hasattr(type(parameter), "device_mesh") else None  # type: ignore[attr-defined]
+    return mesh is not None and parameter.device.type != mesh.device_type

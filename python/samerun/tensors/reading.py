@@ -91,14 +91,21 @@ def unwrapped(tensor: Any, note: gaps.Note | None = None) -> Tensor:
     if hasattr(type(tensor), "trigger_wait"):
         return unwrapped(tensor.trigger_wait(), note)
     if hasattr(type(tensor), "__tensor_flatten__"):
+        # To flatten a weight of torchao's fp8 training asks whether its scale is zero, which waits for the GPU.
+        if (weight := torch_compat.weight_for_float8(tensor)) is not None:
+            return unwrapped(weight, note)
         held = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         inner = [each for each in held if isinstance(each, Tensor)]
         first = unwrapped(inner[0], note)
         if len(inner) == 1:
             return first
-        # One fingerprint has one dtype, so the scales of quantised weights are left out.
+        # One fingerprint has one dtype, and scales come and go, so those of quantised weights are left out.
         parts = [unwrapped(each, note) for each in inner]
-        alike = [each for each in parts if (each.dtype, each.device) == (first.dtype, first.device)]
+        alike = [
+            each
+            for each in parts
+            if (each.dtype, each.device) == (first.dtype, first.device) and each.dim() == first.dim()
+        ]
         if note is not None and len(alike) < len(parts):
             note(gaps.Gap("tensor-subclass", type(tensor).__name__))
         return first if len(alike) == 1 else torch.cat([each.reshape(-1) for each in alike])

@@ -111,7 +111,7 @@ pub fn compare(sides @ [old, new]: [&Tokens; 2], limits: Limits, options: &Optio
     let difference = match sameness {
         Sameness::Same | Sameness::More => first_of(&profiles).or_else(|| of_totals(sides, limits)),
         // A fault makes a model generate other tokens, so the prompts may show its cause.
-        _ if old.has_decoded && new.has_decoded => {
+        _ if old.decoded > 0 && new.decoded > 0 => {
             let prompts = pair(sides, limits, options, |row| !row.is(OddTokens::Decoded));
             let are_same = prompts[..2].iter().all(|own| own.lone.iter().all(Vec::is_empty));
             first_of(&Profile::of_each(&prompts, limits)).filter(|own| are_same && own.is_certain)
@@ -143,7 +143,7 @@ fn pair<'a>(
     is_wanted: fn(&Row) -> bool,
 ) -> [Pairing<'a>; 3] {
     let spare = [0, 1].map(|side| Spare {
-        last: sides[1 - side].has_decoded,
+        last: sides[1 - side].may_lack_ends_of(sides[side]),
         padding: sides[side].padding.map(|(id, _)| id),
     });
     let tables =
@@ -156,7 +156,7 @@ fn count(reference: &Tokens, [modules, ends, _]: &[Pairing; 3], profiles: &[Prof
         total: reference.count,
         paired: modules.pairs.len().max(ends.pairs.len()) as u64,
         paired_at_every_module: modules.pairs.len() as u64,
-        flipped_routes: profiles[0].flipped,
+        flipped_routes: profiles[0].flipped + profiles[2].flipped,
     }
 }
 
@@ -174,7 +174,7 @@ fn by_counts([old, new]: [&Tokens; 2]) -> Sameness {
         (term > 0 || more == 0) && change.wrapping_sub(more.wrapping_mul(term)) & Samples::MASK == 0
     };
     let spare = |own: &Tokens, other: &Tokens| {
-        own.padding.map_or(0, |(_, count)| count).saturating_add(if other.has_decoded {
+        own.padding.map_or(0, |(_, count)| count).saturating_add(if other.may_lack_ends_of(own) {
             own.sequences
         } else {
             0
@@ -183,8 +183,8 @@ fn by_counts([old, new]: [&Tokens; 2]) -> Sameness {
     match old.count.cmp(&new.count) {
         _ if paddings.any(is_padding) => Sameness::Same,
         std::cmp::Ordering::Less => Sameness::More,
-        std::cmp::Ordering::Equal if !(old.has_decoded || new.has_decoded) => Sameness::Other(None),
-        _ if new.has_decoded && old.count - new.count <= spare(old, new) => Sameness::Same,
+        std::cmp::Ordering::Equal if old.decoded == 0 && new.decoded == 0 => Sameness::Other(None),
+        _ if new.decoded > 0 && old.count - new.count <= spare(old, new) => Sameness::Same,
         _ => Sameness::Fewer(None),
     }
 }

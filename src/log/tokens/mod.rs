@@ -33,8 +33,8 @@ pub struct Tokens {
     /// An id that seems to be padding, though no mask hides it, and how often it fills the edge of a batch.
     pub padding: Option<(u32, u64)>,
     pub has_masked: bool,
-    /// Whether a call has added a single token to a sequence that an earlier one began.
-    pub has_decoded: bool,
+    /// How many tokens have each been added alone to a sequence that an earlier call began.
+    pub decoded: u64,
     /// The outermost modules whose outputs have neither a row for each token nor one for each sequence.
     pub without_rows: BTreeSet<String>,
     /// One sketch over the last hidden states of all tokens, for a fault that no kept row has.
@@ -63,7 +63,7 @@ impl Tokens {
             (own, other) => own.into_iter().chain(other).max_by_key(|&(id, votes)| (votes, id)),
         };
         self.has_masked |= other.has_masked;
-        self.has_decoded |= other.has_decoded;
+        self.decoded = self.decoded.saturating_add(other.decoded);
         self.without_rows.extend(other.without_rows.iter().cloned());
         self.add_to_total(other.total.map(|number| number.0));
         self.modules.add(&other.modules, steps * MODULE_BYTES);
@@ -74,6 +74,11 @@ impl Tokens {
     pub fn add_to_total(&mut self, [norm, sums @ ..]: Sketch) {
         self.total[0].0 = self.total[0].0.hypot(norm);
         self.total[1..].iter_mut().zip(sums).for_each(|(total, sum)| total.0 += sum);
+    }
+
+    /// Whether these may lack the last token of each of the `other`'s sequences, as a sampler's do.
+    pub fn may_lack_ends_of(&self, other: &Self) -> bool {
+        self.decoded > 0 && self.decoded >= other.sequences / 2
     }
 
     pub fn is_padded(&self) -> bool {

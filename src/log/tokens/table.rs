@@ -130,7 +130,8 @@ impl Table {
         let find = |known: &[Output], output: &Output, from: usize| {
             (from..known.len()).chain(0..from).find(|&place| known[place] == *output)
         };
-        let mut next = 0;
+        let shared = outputs.iter().find_map(|output| find(&self.outputs, output, 0));
+        let mut next = shared.unwrap_or(self.outputs.len());
         for output in outputs {
             next = 1 + find(&self.outputs, output, next).unwrap_or_else(|| {
                 self.outputs.insert(next, output.clone());
