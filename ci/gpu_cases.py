@@ -1,10 +1,13 @@
 """The scripts that `gpu-check` records: gpu_cases.py DEVICE CASE RESULT. With DEVICE alone it lists them.
 
-Each writes its last weights to RESULT, which must be the same whether it was recorded or not.
+Each writes a hash of its last weights to RESULT, which must be the same whether it was recorded or not.
 """
 
 from __future__ import annotations
 
+import array
+import hashlib
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -12,7 +15,8 @@ from pathlib import Path
 
 import samerun
 import torch
-from torch import Tensor, nn
+from gpu_models import Cast, LanguageModel, ResNet50
+from torch import Tensor, distributed, nn
 
 STEPS = 6
 DTYPES = [
@@ -37,9 +41,13 @@ class Job:
     def __init__(self, device: torch.device) -> None:
         self.device, self.steps = device, 0
         layers = nn.Linear(64, 4096), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(4096, 1)
-        self.model = nn.Sequential(*layers).to(device)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), capturable=device.type == "cuda")
+        self.train(nn.Sequential(*layers).to(device))
         self.batch = torch.randn(512, 64, device=device)
+
+    def train(self, model: nn.Module) -> None:
+        self.model = model
+        is_on_gpu = next(model.parameters()).is_cuda
+        self.optimizer = torch.optim.AdamW(model.parameters(), capturable=is_on_gpu)
 
     def loss(self) -> Tensor:
         self.optimizer.zero_grad()
@@ -127,12 +135,94 @@ def captured_graphs(job: Job) -> None:
 
 def two_devices(job: Job) -> None:
     other = torch.device("cuda", (job.batch.device.index + 1) % torch.cuda.device_count())
-    job.model[-1].to(other).register_forward_pre_hook(lambda _, inputs: inputs[0].to(other))
+    job.model.get_submodule("3").to(other).register_forward_pre_hook(lambda _, inputs: inputs[0].to(other))
     plain(job)
 
 
+def resnet50_channels_last(job: Job) -> None:
+    width, samples, size = (64, 32, 224) if job.device.type == "cuda" else (4, 2, 64)
+    job.train(ResNet50(width).to(job.device, memory_format=torch.channels_last))  # type: ignore[call-overload]
+    job.batch = torch.randn(samples, 3, size, size, device=job.device).to(memory_format=torch.channels_last)
+    plain(job)
+
+
+def perceptron(job: Job, *between: nn.Module) -> nn.Module:
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), *between, nn.Linear(128, 16)).to(job.device)
+
+
+def shard(job: Job, model: nn.Module, offloads: bool = False) -> None:
+    """FSDP2 over this one process, whose store needs no port."""
+    from torch.distributed import fsdp
+
+    is_gpu = job.device.type == "cuda"
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    backend = "cpu:gloo,cuda:nccl" if is_gpu else "gloo"
+    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    mesh = distributed.device_mesh.init_device_mesh(job.device.type, (1,))
+    policy = fsdp.CPUOffloadPolicy(pin_memory=is_gpu) if offloads else fsdp.OffloadPolicy()
+    for module in (model.get_submodule("0"), model):
+        fsdp.fully_shard(module, mesh=mesh, offload_policy=policy)
+    job.train(model)
+
+
+def fsdp2_with_offload(job: Job) -> None:
+    shard(job, perceptron(job), offloads=True)
+    plain(job)
+
+
+def fp8_casts(job: Job) -> None:
+    job.train(perceptron(job, Cast(torch.float8_e4m3fn), Cast(torch.float32)))
+    plain(job)
+
+
+def fp8_with_torchao(job: Job) -> None:
+    """The weights are gathered in fp8, with scales that are computed after each step."""
+    float8 = importlib.import_module("torchao.float8")
+    has_fp8 = job.device.type == "cuda" and torch.cuda.get_device_capability(job.device) >= (8, 9)
+    config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=not has_fp8)
+    shard(job, float8.convert_to_float8_training(perceptron(job), config=config))
+    for _ in range(STEPS):
+        job.step()
+        float8.precompute_float8_dynamic_scale_for_fsdp(job.model)
+
+
+def tokens(job: Job, pads_left: bool = False, is_fused: bool = False) -> None:
+    job.train(LanguageModel(is_fused, sees_padding="FAULT" in os.environ).to(job.device))
+    places, lengths = torch.arange(16), torch.tensor([[16], [11], [7], [4]])
+    for _ in range(STEPS):
+        # Each token is drawn for its position, and then moved with it.
+        positions = (places + lengths) % 16 if pads_left else places.expand(4, -1)
+        is_real = positions < lengths
+        ids, labels = torch.randint(1, 200, (2, 4, 16)).gather(2, positions.expand(2, -1, -1))
+        inputs = {"input_ids": ids * is_real, "attention_mask": is_real.long(), "position_ids": positions}
+        job.optimizer.zero_grad()
+        logits = job.model(**{name: value.to(job.device) for name, value in inputs.items()})
+        targets = labels.masked_fill(~is_real, -100).flatten().to(job.device)
+        nn.functional.cross_entropy(logits.flatten(0, 1), targets).backward()
+        job.optimizer.step()
+
+
+# These train as `tokens` does, with other bits, and are only compared with it.
+VARIANTS: dict[str, Callable[[Job], None]] = {
+    "fused_attention": lambda job: tokens(job, is_fused=True),
+    "left_padding": lambda job: tokens(job, pads_left=True),
+}
+
+
+def hash_of(model: nn.Module) -> str:
+    result = hashlib.sha256()
+    for parameter in model.parameters():
+        weights = getattr(parameter, "_local_tensor", parameter)
+        # torchao keeps the real weights inside a tensor of its own.
+        weights = getattr(weights, "_tensor", weights).detach().to("cpu", torch.float64)
+        result.update(array.array("d", weights.flatten().tolist()))
+    return result.hexdigest()
+
+
 def cases(device: torch.device) -> dict[str, Callable[[Job], None]]:
-    chosen = [plain, every_dtype_and_layout, over_2_to_the_32_values, loss_scaling]
+    chosen = [plain, every_dtype_and_layout, over_2_to_the_32_values, loss_scaling, tokens]
+    chosen += [resnet50_channels_last, fsdp2_with_offload, fp8_casts]
+    chosen += [fp8_with_torchao] if importlib.util.find_spec("torchao") else []
     if device.type == "cuda":
         chosen += [side_streams, loss_on_a_side_stream, no_waiting, captured_graphs]
         chosen += [two_devices] if torch.cuda.device_count() > 1 else []
@@ -150,9 +240,11 @@ def main(device: torch.device, arguments: list[str]) -> None:
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     job = Job(device)
-    cases(device)[case](job)
+    (cases(device) | VARIANTS)[case](job)
     torch.get_device_module(device).synchronize(device)
-    Path(result).write_text(str([parameter.tolist() for parameter in job.model.parameters()]))
+    Path(result).write_text(hash_of(job.model))
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-//! `train` as one of the many tasks that `torchrun` or Slurm starts. They share nothing but their flags.
+//! `train` as one of the many tasks that `torchrun` or Slurm starts. Without DDP, they share only their flags.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -24,14 +24,18 @@ pub struct Task {
 impl Task {
     /// `None` for a process that runs alone.
     pub fn find() -> Option<Self> {
+        Self::of_launcher().filter(|task| task.count > 1)
+    }
+
+    /// It may be the only task of its launch.
+    pub fn of_launcher() -> Option<Self> {
         let number = |name: &str| std::env::var(name).ok()?.parse().ok();
         // The script of a batch job is told of all its tasks, but is none of them.
         let is_batch_script = number("SLURM_JOB_ID").is_some() && number("SLURM_PROCID") == Some(0);
         let mut sources = VARIABLES.iter().take(if is_batch_script { 2 } else { 3 });
-        let task = sources.find_map(|&[rank, local_rank, count]| {
+        sources.find_map(|&[rank, local_rank, count]| {
             Some(Self { rank: number(rank)?, local_rank: number(local_rank)?, count: number(count)? })
-        });
-        task.filter(|task| task.count > 1)
+        })
     }
 
     pub fn own(self, path: &Path) -> PathBuf {

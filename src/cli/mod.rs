@@ -138,7 +138,7 @@ fn run(
     *output = wanted;
     let report = match command {
         #[cfg(feature = "train")]
-        Command::Train(arguments) => train::run(*arguments, typed),
+        Command::Train(arguments) => return train::run(*arguments, typed, output),
         #[cfg(not(feature = "train"))]
         Command::Train { .. } => Err(anyhow!(
             "this samerun was built without libtorch, so it has no train, selftest or models; the README says how to build one that has"

@@ -1,5 +1,6 @@
 //! `samerun train`
 
+mod distributed_flags;
 mod model_flags;
 mod reruns;
 pub mod settings;
@@ -19,11 +20,13 @@ use super::advice::Advisor;
 use super::flags::{LogFlags, at_least_one};
 use super::invocation::Invocation;
 use super::launcher::Task;
+use super::output::OutputFlags;
 use super::unused;
 use crate::log::{Number, Reader, check_path};
-use crate::report::Report;
+use crate::report::{Document, Report};
 use crate::session::Timing;
-use crate::train::{Config, Fault, Job, Resume, Saving, train};
+use crate::train::{Config, Ended, Fault, Job, Resume, Saving, excuse_steps_after_duration, train};
+use distributed_flags::DistributedFlags;
 use settings::TrainFlags;
 use superbench_flags::SuperbenchFlags;
 
@@ -32,6 +35,7 @@ use superbench_flags::SuperbenchFlags;
   samerun train --model gpt2-nano --num-steps 600 --generate-log ref.jsonl
   samerun train --compare-log ref.jsonl
   samerun train --compare-log ref.jsonl --inject bit-flip@372
+  torchrun --nproc-per-node 8 --no-python samerun train --distributed-impl ddp --generate-log ddp.jsonl
 
 Flags may be written with underscores, as SuperBench's are.")]
 pub struct Arguments {
@@ -70,11 +74,13 @@ pub struct Arguments {
     logs: LogFlags,
     #[command(flatten)]
     superbench: SuperbenchFlags,
+    #[command(flatten)]
+    distributed: DistributedFlags,
 }
 
 impl Arguments {
-    /// Gives a task of `torchrun` or Slurm its own files and faults.
-    fn narrow_to_task(&mut self) -> Result<()> {
+    /// Gives a task of `torchrun` or Slurm its own files and faults, and returns the checkpoint to go on from.
+    fn narrow_to_task(&mut self) -> Result<Option<Resume>> {
         let task = Task::find();
         let (rank, count) = task.map_or((0, 1), |task| (task.rank, task.count));
         if let Some(fault) = self.inject.iter().find(|fault| fault.rank >= Some(count)) {
@@ -84,21 +90,30 @@ impl Arguments {
             );
         }
         self.inject.retain(|fault| fault.rank.is_none_or(|only| only == rank));
-        let Some(task) = task else { return Ok(()) };
-        let resumed = self.resume.as_mut().filter(|path| task.own(path).exists());
-        let written = self.logs.generate_log.iter_mut().chain(&mut self.save_checkpoint);
-        written.chain(resumed).for_each(|path| *path = task.own(path));
-        Ok(())
+        let reference = self.logs.plan()?.check_reference()?;
+        let mut is_ddp = self.distributed.asks_for_ddp()
+            || reference.as_ref().is_some_and(|own| own.config.contains_key("ddp"));
+        if let Some((task, path)) =
+            task.zip(self.resume.as_mut()).filter(|(task, path)| !is_ddp && task.own(path).exists())
+        {
+            *path = task.own(path);
+        }
+        let resume = self.resume.as_deref().map(Resume::open).transpose()?;
+        is_ddp |= reference.is_none() && resume.as_ref().is_some_and(|resume| resume.config.ddp.is_some());
+        if let Some(task) = task.filter(|_| !is_ddp) {
+            let written = self.logs.generate_log.iter_mut().chain(&mut self.save_checkpoint);
+            written.for_each(|path| *path = task.own(path));
+        }
+        Ok(resume)
     }
 }
 
-pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
-    arguments.narrow_to_task()?;
-    arguments.superbench.check(typed)?;
+pub fn run(mut arguments: Arguments, typed: &Invocation, output: &mut OutputFlags) -> Result<Document> {
+    let resume = arguments.narrow_to_task()?;
+    arguments.superbench.warn(typed);
     let logs = &arguments.logs;
     let mut plan = logs.plan()?;
-    let resume = arguments.resume.as_deref().map(Resume::open).transpose()?;
-    let reference = plan.check()?.map(|header| header.config_of::<Config>("train")).transpose()?;
+    let reference = plan.check_reference()?.map(|header| header.config_of::<Config>("train")).transpose()?;
     let reference =
         reference.zip(logs.compare_log.as_deref()).map(|(config, log)| (as_far_as_it_ran(config, log), log));
     let resumed = resume.as_ref().map(|resume| resume.config.clone()).zip(arguments.resume.as_deref());
@@ -107,8 +122,14 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
         None => arguments.settings.resolve(reference.or(resumed))?,
     };
     logs.override_recording(&mut config.recording);
-    arguments.superbench.apply(&mut config, logs.compare_log.is_some());
+    arguments.superbench.apply(&mut config);
+    let seat =
+        arguments.distributed.apply(&mut config, logs.compare_log.is_some() || resume.is_some(), typed)?;
     let repeats = arguments.superbench.run_count.get() - 1;
+    ensure!(
+        seat.is_none() || (repeats == 0 && !logs.calibrate),
+        "--run-count and --calibrate rerun one process, which DDP cannot; leave them out, and launch again with --compare-log"
+    );
     ensure!(
         repeats == 0 || arguments.resume.is_none() || arguments.resume != arguments.save_checkpoint,
         "each of the --run-count runs resumes from the same checkpoint, so save the new one under another name"
@@ -116,6 +137,13 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
     if let Some(resume) = &resume {
         plan.options.steps.first.get_or_insert(resume.step.saturating_add(1));
     }
+    // Under DDP, rank 0 writes and reports for all.
+    let speaks = seat.as_ref().is_none_or(|seat| seat.rank == 0);
+    if !speaks {
+        (plan.generate, arguments.save_checkpoint, arguments.superbench_results) = (None, None, None);
+        *output = OutputFlags::default();
+    }
+    plan.check()?;
     if let Some(path) = &arguments.save_checkpoint {
         let is_log = [&logs.generate_log, &logs.compare_log].contains(&&arguments.save_checkpoint);
         ensure!(
@@ -132,8 +160,10 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
     ];
     let also_used: Vec<_> =
         also_used.into_iter().filter_map(|(is_used, flag)| is_used.then_some(flag)).collect();
-    unused::warn_before_run(typed, logs, &also_used);
-    unused::warn_of_settings(typed, &config);
+    if speaks {
+        unused::warn_before_run(typed, logs, &also_used);
+        unused::warn_of_settings(typed, &config);
+    }
 
     let twins = logs.calibrate.then(|| reruns::twins(&config, arguments.resume.as_deref())).transpose()?;
     plan.twins = twins.as_ref().map(|logs| logs.twins.clone());
@@ -142,10 +172,11 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
         .then(tempfile::tempdir)
         .transpose()?;
     plan.generate = plan.generate.or(scratch.as_ref().map(|folder| folder.path().join("first.jsonl")));
-    let interrupted = stop_on_signals()?;
+    // A rank that still waits for the others must die at once when its launcher gives up.
+    let mut interrupted = seat.is_none().then(stop_on_signals).transpose()?;
     let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left")?;
-    let progress =
-        ProgressBar::new(config.num_steps.get()).with_style(style).with_finish(ProgressFinish::AndClear);
+    let progress = if speaks { ProgressBar::new(config.num_steps.get()) } else { ProgressBar::hidden() };
+    let progress = progress.with_style(style).with_finish(ProgressFinish::AndClear);
     let (mut checks, mut timed) = (superbench::Checks::default(), (0, 0.0));
     let last_warmup = config.num_warmup.saturating_add(resume.as_ref().map_or(0, |resume| resume.step));
     let saving = arguments.save_checkpoint.map(|path| Saving { path, every: arguments.checkpoint_every });
@@ -157,8 +188,13 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
         anonymous: arguments.anonymous,
         records: !arguments.unrecorded,
         twin: arguments.twin_json.as_deref().map(serde_json::from_str).transpose()?,
+        seat,
     };
-    let mut run = train(job, &plan, |step| {
+    let ended = train(job, &plan, |step| {
+        let interrupted = match &mut interrupted {
+            Some(flag) => flag,
+            unset => unset.insert(stop_on_signals()?),
+        };
         checks.add(step, &config);
         if let Some(milliseconds) = step.milliseconds.filter(|_| step.number > last_warmup) {
             timed = (timed.0 + 1u64, timed.1 + f64::from(milliseconds));
@@ -167,16 +203,26 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
             progress.set_message(format!("loss {loss:.4}"));
         }
         progress.set_position(step.number);
-        if let Some(line) = arguments.superbench.line(step) {
+        if let Some(line) = arguments.superbench.line(step).filter(|_| speaks) {
             progress.suspend(|| super::say(&line));
         }
         ensure!(!interrupted.load(Ordering::Relaxed), "interrupted by a signal after step {}", step.number);
         Ok(())
     })?;
+    let mut run = match ended {
+        Ended::Judged(run) => *run,
+        Ended::Told(exit_code) => {
+            if Task::find().is_some_and(|task| task.local_rank == 0) {
+                super::say(&format!("The run has ended with exit code {exit_code}. Rank 0 has the report."));
+            }
+            return Ok(Document::silent(exit_code));
+        }
+    };
 
     if let Some(reference) = plan.compare.as_ref().or(plan.generate.as_ref()).filter(|_| repeats > 0) {
         progress.finish_and_clear();
         run = reruns::repeat(run, repeats, &config, arguments.resume.as_deref(), reference, &plan.options)?;
+        excuse_steps_after_duration(&mut run, &config, &plan);
         run.facts.log.take_if(|_| scratch.is_some());
     }
 
@@ -194,8 +240,12 @@ pub fn run(mut arguments: Arguments, typed: &Invocation) -> Result<Report> {
             written => written?,
         }
     }
-    let next = Advisor::of_live_run(typed).after_run(&run, logs.compare_log.as_deref());
-    Ok(Report::of_run(&run).with_next(next))
+    // The advice is for one process, and would not run without the launcher.
+    let next = match config.ddp {
+        Some(_) => Vec::new(),
+        None => Advisor::of_live_run(typed).after_run(&run, logs.compare_log.as_deref()),
+    };
+    Ok(Report::of_run(&run).with_next(next).into())
 }
 
 /// A reference that `--duration` has ended holds fewer steps than its settings name.

@@ -55,6 +55,11 @@ impl Document {
         Self { script: Some(script), ..listing }
     }
 
+    /// For a rank whose report another process gives.
+    pub fn silent(exit_code: u8) -> Self {
+        Self { exit_code, ..Self::script(String::new()) }
+    }
+
     pub fn exit_code(&self) -> u8 {
         self.exit_code
     }

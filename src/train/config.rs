@@ -7,9 +7,9 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use tch::Device;
 
-use super::DeviceName;
 use super::libtorch::cuda::expected_gpus;
 use super::models::{Description, architecture, parameter_count};
+use super::{Ddp, DeviceName};
 use crate::log::Settings;
 use crate::record::Recording;
 
@@ -54,6 +54,9 @@ pub struct Config {
     /// It is set only without `determinism`, which includes it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub force_fp32: bool,
+    /// With it, `batch_size` is that of each rank.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ddp: Option<Ddp>,
     #[serde(flatten)]
     pub recording: Recording,
 }
@@ -143,6 +146,7 @@ impl Config {
             num_warmup: 0,
             duration: None,
             force_fp32: false,
+            ddp: None,
             recording: Recording::default(),
         })
     }

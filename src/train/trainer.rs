@@ -10,6 +10,7 @@ use tch::{Device, Kind, Reduction, Tensor};
 
 use super::config::{Action, Precision, Weighting};
 use super::data::{Batch, Data, IGNORED_LABEL};
+use super::ddp::Team;
 use super::faults::{Fault, Faults};
 use super::losses::send_to_host;
 use super::models::{Architecture, Model, Named, Store};
@@ -24,8 +25,10 @@ use crate::log::{Microbatch, Number, Phase, Role, Step};
 use crate::record::{KernelUse, Reader, Recorder};
 use crate::session::Twin;
 
-pub struct Trainer {
+pub struct Trainer<'a> {
     pub config: Config,
+    /// The other ranks, under DDP.
+    pub team: Option<&'a Team>,
     model: Box<dyn Model>,
     parameters: Vec<Named>,
     buffers: Vec<Named>,
@@ -37,7 +40,7 @@ pub struct Trainer {
     awaited: VecDeque<AwaitedStep>,
 }
 
-impl Trainer {
+impl Trainer<'_> {
     /// Builds the model and the data, and returns the initial state too.
     pub fn new(
         mut config: Config,
@@ -78,8 +81,17 @@ impl Trainer {
         let initial = probe.state().recorder.finish_step(0)?;
 
         let optimizer = is_training.then(|| Optimizer::new(&config, &parameters)).transpose()?;
-        let mut trainer =
-            Self { config, model, parameters, buffers, data, optimizer, probe, awaited: VecDeque::new() };
+        let mut trainer = Self {
+            config,
+            team: None,
+            model,
+            parameters,
+            buffers,
+            data,
+            optimizer,
+            probe,
+            awaited: VecDeque::new(),
+        };
         resume.map(|resume| trainer.restore_optimizer(resume)).transpose()?;
         Ok((trainer, initial))
     }
@@ -163,12 +175,21 @@ impl Trainer {
         self.awaited.pop_front().map(|step| step.complete(recorder)).transpose()
     }
 
+    /// Refuses a fault that a run which has ended early did not reach.
+    pub fn check_all_struck(&self) -> Result<()> {
+        self.probe.state().faults.check_struck(u64::MAX)
+    }
+
+    pub fn rank(&self) -> u32 {
+        self.team.map_or(0, |team| team.rank)
+    }
+
     fn take_step(&mut self, number: u64) -> Result<()> {
         let started = Instant::now();
         let _no_grad = self.optimizer.is_none().then(tch::no_grad_guard);
         self.probe.state().step = number;
         let poison = self.probe.state().faults.poison(number);
-        let batch = self.data.batch(&self.config, number, poison)?;
+        let batch = self.data.batch(&self.config, number, self.rank(), poison)?;
         let mut losses = Losses::default();
         let (samples, size) = (batch.tokens.len(), self.config.samples_per_microbatch());
         for (microbatch, start) in (0..).zip((0..samples).step_by(size)) {
@@ -178,6 +199,7 @@ impl Trainer {
             self.microbatch(number, &batch, start..samples.min(start + size), &mut losses)?;
         }
         if let Some(optimizer) = &mut self.optimizer {
+            self.team.map(|team| team.synchronize(&self.parameters, &self.buffers)).transpose()?;
             let lr = self.config.lr_at(number) * self.probe.state().faults.lr_factor(number);
             optimizer.step(&self.config, lr, &mut self.parameters, &self.probe)?;
         }
@@ -213,7 +235,8 @@ impl Trainer {
             probe.observe("torch.cuda", Phase::Rng, Role::Generator, &libtorch::generator_state(device)?)?;
         }
 
-        let sample_streams: Vec<_> = rows.clone().map(|sample| streams.at(sample as u64)).collect();
+        let first_of_rank = u64::from(self.rank()) * u64::from(config.batch_size.get());
+        let sample_streams: Vec<_> = rows.clone().map(|row| streams.at(first_of_rank + row as u64)).collect();
         let kind = match config.precision {
             Precision::Float32 => Kind::Float,
             Precision::Bfloat16 => Kind::BFloat16,

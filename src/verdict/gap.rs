@@ -183,6 +183,8 @@ pub enum Gap {
     },
 
     OutsideRange(StepRange),
+    /// The reference has these steps, and `--duration` ended the run before them.
+    AfterDuration(Spans),
     Ignored {
         pattern: String,
         is_used: bool,
@@ -311,6 +313,7 @@ impl Gap {
             | Self::NoSplit { .. }
             | Self::SizeIgnored { .. } => true,
             Self::OutsideRange(_)
+            | Self::AfterDuration(_)
             | Self::Ignored { .. }
             | Self::Unseen(_)
             | Self::UnreadInLog(_)

@@ -4,6 +4,7 @@
 mod bad_input;
 mod bisecting;
 mod checking;
+mod ddp;
 mod evidence;
 mod families;
 mod format_1;

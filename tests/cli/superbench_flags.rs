@@ -19,9 +19,6 @@ fn flags_without_an_effect_are_noted_and_change_no_bit() {
         "{said}"
     );
     folder.refuse(&format!("{LENET} --model resnet18"), "both name the model");
-    for flag in ["--distributed_impl ddp", "--distributed_backend nccl"] {
-        folder.refuse(&format!("{LENET} {flag}"), "--no-python samerun train");
-    }
 }
 
 #[test]
@@ -38,6 +35,26 @@ fn a_run_that_its_duration_has_ended_replays() {
         ["steps"];
     let replay = folder.pass("train --compare-log ref");
     assert_eq!(json!([replay["verdict"], replay["run"]["steps"]]), json!(["identical", steps]));
+}
+
+#[test]
+fn a_duration_ends_a_replay_whose_report_lists_the_steps_that_it_left_out() {
+    let folder = Folder::new();
+    // The reference is long enough on any machine, and a replay would have to be four times as fast to finish.
+    let reference = folder.pass("train --model lenet --num-steps 1000000 --duration 4 --generate-log ref");
+    let last = reference["run"]["steps"].as_u64().unwrap();
+    let replay = "train --compare-log ref --duration 1";
+    let report = folder.pass(replay);
+    let taken = report["run"]["steps"].as_u64().unwrap();
+    assert_eq!(report["steps_compared"], taken);
+    let left_out =
+        format!("steps {} to {last} of the reference: --duration ended the run earlier", taken + 1);
+    assert_eq!(report["not_compared"], json!([left_out]));
+
+    folder.refuse(&format!("{replay} --steps ..{last}"), "the run lacks steps");
+    folder.refuse(&format!("{replay} --inject bit-flip@{last}"), "did not strike");
+    folder.refuse("train --compare-log ref --duration 100 --num-steps 3", "the run lacks steps");
+    assert_eq!(folder.fail(&format!("{replay} --inject bit-flip@2"))["first"]["step"], 2);
 }
 
 #[test]

@@ -2,11 +2,8 @@
 
 use std::num::{NonZeroU32, NonZeroU64};
 
-use anyhow::{Result, ensure};
-
 use crate::cli::flags::at_least_one;
 use crate::cli::invocation::Invocation;
-use crate::cli::say;
 use crate::cli::unused::warn_of_unused;
 use crate::log::{Number, Step};
 use crate::train::Config;
@@ -42,33 +39,16 @@ pub struct SuperbenchFlags {
     log_flushing: bool,
     #[arg(long, hide = true)]
     exclude_copy_time: bool,
-    #[arg(long, hide = true)]
-    distributed_impl: Option<String>,
-    #[arg(long, hide = true)]
-    distributed_backend: Option<String>,
 }
 
 impl SuperbenchFlags {
-    pub fn check(&self, typed: &Invocation) -> Result<()> {
-        ensure!(
-            self.distributed_impl.is_none() && self.distributed_backend.is_none(),
-            "train has no data parallelism, so leave out --distributed-impl and --distributed-backend. To check each \
-             GPU, run: torchrun --nproc-per-node 8 --no-python samerun train --generate-log logs/run.jsonl, and then: \
-             samerun vote logs --expect 8. To check a distributed script of your own, run: samerun record \
-             --generate-log ref.jsonl -- torchrun train.py"
-        );
+    pub fn warn(&self, typed: &Invocation) {
         WITHOUT_EFFECT.iter().for_each(|(flag, reason)| warn_of_unused(typed, &[flag], reason));
-        Ok(())
     }
 
-    /// A run that `has_reference` must take all steps of that, however long they need.
-    pub fn apply(&self, config: &mut Config, has_reference: bool) {
-        if has_reference && self.duration > 0 {
-            say(
-                "warning: --duration has no effect with --compare-log, whose reference sets the length of the run",
-            );
-        }
-        config.duration = NonZeroU64::new(self.duration).filter(|_| !has_reference);
+    /// The duration of an earlier run is not inherited, since a replay should take all its steps.
+    pub fn apply(&self, config: &mut Config) {
+        config.duration = NonZeroU64::new(self.duration);
         config.force_fp32 = (config.force_fp32 || self.force_fp32) && !config.determinism;
     }
 

@@ -215,6 +215,7 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
             format!("{}: hidden by torch.compile in the {}", names(lone), side(own.other()))
         }
         Gap::OnlyIn { side: own, names: lone, .. } => format!("{}: only in the {}", names(lone), side(*own)),
+        Gap::AfterDuration(steps) => format!("{} of the reference: --duration ended the run earlier", spans(steps)),
         Gap::OutsideRange(range) => format!("steps outside --steps {range}"),
         Gap::Ignored { pattern, is_used: true } => format!("what matches --ignore {pattern}"),
         Gap::Ignored { pattern, is_used: false } => format!("what matches --ignore {pattern} (nothing does)"),

@@ -110,9 +110,12 @@ impl Data {
     }
 
     /// `poison` is the share of tokens, or of class labels, that are replaced by random ones.
-    pub fn batch(&mut self, config: &Config, step: u64, poison: f64) -> Result<Batch> {
+    ///
+    /// The ranks take their shares in turn, so together they see what one process would with a larger batch.
+    pub fn batch(&mut self, config: &Config, step: u64, rank: u32, poison: f64) -> Result<Batch> {
         let size = u64::from(config.batch_size.get());
-        let positions = (step - 1) * size..step * size;
+        let share = (step - 1) * config.ddp.map_or(1, |ddp| u64::from(ddp.ranks)) + u64::from(rank);
+        let positions = share * size..(share + 1) * size;
         let indices: Vec<u64> = positions.clone().map(|position| self.sample_at(position)).collect();
         let poisoned = |place: Stream, value: i64, choices: u64| {
             if place.uniform() < poison { place.at(0).below(choices) as i64 } else { value }
@@ -190,7 +193,7 @@ fn hide_tokens(row: &mut [i64], prompt: usize, mask_token: i64, stream: Stream) 
 /// A step's inputs and labels, each as a shape and values, so that a test can feed them to another implementation.
 pub fn export_batch(config: &Config, step: u64) -> Result<[(Vec<i64>, Vec<f64>); 2]> {
     let batch = Data::new(config, super::models::architecture(&config.model_config)?.0.task())?
-        .batch(config, step, 0.0)?;
+        .batch(config, step, 0, 0.0)?;
     let export =
         |tensor: &Tensor| Ok::<_, anyhow::Error>((tensor.size(), Vec::try_from(tensor.f_flatten(0, -1)?)?));
     Ok([export(&batch.inputs)?, export(&batch.labels)?])

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod cuda;
+pub mod group;
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;

@@ -1,10 +1,15 @@
 // What tch lacks. A function that can fail returns null, or the message of the exception that it caught.
 
+#define USE_C10D_GLOO
+
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <torch/version.h>
 
 #include <cstdlib>
@@ -62,6 +67,34 @@ struct AfterAccumulation : torch::autograd::PostAccumulateGradHook {
   explicit AfterAccumulation(Callback callback) : callback(std::move(callback)) {}
   void operator()(const Tensor &parameter) override { callback(parameter.grad()); }
 };
+
+using Store = c10::intrusive_ptr<c10d::Store>;
+using Backend = c10::intrusive_ptr<c10d::Backend>;
+
+// group.rs has the same struct.
+struct Joining {
+  const char *host, *prefix;
+  c10d::Backend *(*make_nccl)(const Store &, int rank, int count, std::chrono::milliseconds timeout);
+  int port, listener, rank, count, timeout_seconds;
+  bool serves_store;
+};
+
+// Messages always go by Gloo, which notices at once that a rank has died.
+struct Group {
+  Backend messages, tensors;
+};
+
+Backend make_gloo(const Store &store, int rank, int count, std::chrono::milliseconds timeout) {
+  using Gloo = c10d::ProcessGroupGloo;
+  auto options = Gloo::Options::create(timeout);
+  const char *interfaces = getenv("GLOO_SOCKET_IFNAME");
+  std::istringstream names(interfaces ? interfaces : "");
+  for (std::string name; std::getline(names, name, ',');)
+    options->devices.push_back(Gloo::createDeviceForInterface(name));
+  if (options->devices.empty())
+    options->devices.push_back(Gloo::createDefaultDevice());
+  return c10::make_intrusive<Gloo>(store, rank, count, options);
+}
 
 } // namespace
 
@@ -196,5 +229,53 @@ const char *samerun_addcmul(const Tensor *self, const Tensor *left, const Tensor
 
 const char *samerun_addcdiv(const Tensor *self, const Tensor *left, const Tensor *right, double value) {
   return guarded([&] { self->addcdiv_(*left, *right, value); });
+}
+
+const char *samerun_join(const Joining *joining, Group **group) {
+  return guarded([&] {
+    const auto [host, prefix, make_nccl, port, listener, rank, count, timeout_seconds, serves_store] = *joining;
+    c10d::TCPStoreOptions options;
+    options.port = port;
+    options.isServer = serves_store;
+    options.waitWorkers = false;
+    options.timeout = std::chrono::seconds(timeout_seconds);
+    if (listener >= 0)
+      options.masterListenFd = listener;
+    Store store = c10::make_intrusive<c10d::TCPStore>(host, options);
+    auto under = [&store, prefix = std::string(prefix)](const char *name) -> Store {
+      return c10::make_intrusive<c10d::PrefixStore>(prefix + name, store);
+    };
+    auto gloo = make_gloo(under("/gloo"), rank, count, options.timeout);
+    *group = new Group{gloo, make_nccl ? Backend::reclaim(make_nccl(under("/nccl"), rank, count, options.timeout)) : gloo};
+  });
+}
+
+const char *samerun_leave(Group *group) {
+  return guarded([&] { std::unique_ptr<Group>(group)->tensors->shutdown(); });
+}
+
+// A rank that gets nothing has no rows.
+const char *samerun_gather(Group *group, const Tensor *own, const Tensor *rows, bool to_all) {
+  return guarded([&] {
+    std::vector<Tensor> inputs{*own};
+    std::vector<std::vector<Tensor>> outputs;
+    if (rows->size(0) > 0)
+      outputs.push_back(rows->unbind());
+    (to_all ? group->messages->allgather(outputs, inputs) : group->messages->gather(outputs, inputs))->wait();
+  });
+}
+
+const char *samerun_sum(Group *group, const Tensor *tensor) {
+  return guarded([&] {
+    std::vector<Tensor> tensors{*tensor};
+    group->tensors->allreduce(tensors)->wait();
+  });
+}
+
+const char *samerun_broadcast(Group *group, const Tensor *tensor) {
+  return guarded([&] {
+    std::vector<Tensor> tensors{*tensor};
+    group->tensors->broadcast(tensors)->wait();
+  });
 }
 }
