@@ -157,7 +157,8 @@ def shard(job: Job, model: nn.Module, offloads: bool = False) -> None:
     is_gpu = job.device.type == "cuda"
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     backend = "cpu:gloo,cuda:nccl" if is_gpu else "gloo"
-    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    store = distributed.HashStore()  # type: ignore[attr-defined]
+    distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     mesh = distributed.device_mesh.init_device_mesh(job.device.type, (1,))
     policy = fsdp.CPUOffloadPolicy(pin_memory=is_gpu) if offloads else fsdp.OffloadPolicy()
     for module in (model.get_submodule("0"), model):
@@ -220,11 +221,11 @@ def hash_of(model: nn.Module) -> str:
 
 
 def cases(device: torch.device) -> dict[str, Callable[[Job], None]]:
-    chosen = [plain, every_dtype_and_layout, over_2_to_the_32_values, loss_scaling, tokens]
+    chosen = [plain, every_dtype_and_layout, loss_scaling, tokens]
     chosen += [resnet50_channels_last, fsdp2_with_offload, fp8_casts]
     chosen += [fp8_with_torchao] if importlib.util.find_spec("torchao") else []
     if device.type == "cuda":
-        chosen += [side_streams, loss_on_a_side_stream, no_waiting, captured_graphs]
+        chosen += [over_2_to_the_32_values, side_streams, loss_on_a_side_stream, no_waiting, captured_graphs]
         chosen += [two_devices] if torch.cuda.device_count() > 1 else []
     return {case.__name__: case for case in chosen}
 

@@ -80,7 +80,7 @@ pub struct Arguments {
 
 impl Arguments {
     /// Gives a task of `torchrun` or Slurm its own files and faults, and returns the checkpoint to go on from.
-    fn narrow_to_task(&mut self) -> Result<Option<Resume>> {
+    fn narrow_to_task(&mut self, output: &mut OutputFlags) -> Result<Option<Resume>> {
         let task = Task::find();
         let (rank, count) = task.map_or((0, 1), |task| (task.rank, task.count));
         if let Some(fault) = self.inject.iter().find(|fault| fault.rank >= Some(count)) {
@@ -100,6 +100,10 @@ impl Arguments {
         }
         let resume = self.resume.as_deref().map(Resume::open).transpose()?;
         is_ddp |= reference.is_none() && resume.as_ref().is_some_and(|resume| resume.config.ddp.is_some());
+        // Under DDP, rank 0 reports for all.
+        if is_ddp && rank > 0 {
+            *output = OutputFlags::default();
+        }
         if let Some(task) = task.filter(|_| !is_ddp) {
             let written = self.logs.generate_log.iter_mut().chain(&mut self.save_checkpoint);
             written.for_each(|path| *path = task.own(path));
@@ -109,7 +113,7 @@ impl Arguments {
 }
 
 pub fn run(mut arguments: Arguments, typed: &Invocation, output: &mut OutputFlags) -> Result<Document> {
-    let resume = arguments.narrow_to_task()?;
+    let resume = arguments.narrow_to_task(output)?;
     arguments.superbench.warn(typed);
     let logs = &arguments.logs;
     let mut plan = logs.plan()?;
@@ -137,11 +141,10 @@ pub fn run(mut arguments: Arguments, typed: &Invocation, output: &mut OutputFlag
     if let Some(resume) = &resume {
         plan.options.steps.first.get_or_insert(resume.step.saturating_add(1));
     }
-    // Under DDP, rank 0 writes and reports for all.
+    // Under DDP, rank 0 writes the files of all.
     let speaks = seat.as_ref().is_none_or(|seat| seat.rank == 0);
     if !speaks {
         (plan.generate, arguments.save_checkpoint, arguments.superbench_results) = (None, None, None);
-        *output = OutputFlags::default();
     }
     plan.check()?;
     if let Some(path) = &arguments.save_checkpoint {

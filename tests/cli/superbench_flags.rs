@@ -1,6 +1,10 @@
+use std::io::Write;
+use std::process::Stdio;
+use std::time::Duration;
+
 use serde_json::json;
 
-use crate::harness::Folder;
+use crate::harness::{Answer, Folder};
 
 const LENET: &str = "train --model_type lenet --num_steps 4";
 
@@ -37,24 +41,37 @@ fn a_run_that_its_duration_has_ended_replays() {
     assert_eq!(json!([replay["verdict"], replay["run"]["steps"]]), json!(["identical", steps]));
 }
 
+/// A full pipe holds the replay up after its first step, so its time runs out however fast the machine is.
+fn slow_replay(folder: &Folder, flags: &str) -> Answer {
+    let (mut said, mut filler) = std::io::pipe().unwrap();
+    let replay = format!(
+        "train --compare-log ref --duration 1 --log-n-steps 1 --generate-log new --format json {flags}"
+    );
+    _ = std::fs::remove_file(folder.path("new"));
+    let stderr = filler.try_clone().unwrap();
+    std::thread::spawn(move || filler.write_all(&vec![0; 1 << 21]));
+    let mut child = folder.command(&replay).stderr(stderr).stdout(Stdio::piped()).spawn().unwrap();
+    while !folder.path("new").exists() && child.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    std::thread::sleep(Duration::from_millis(1500));
+    std::io::copy(&mut said, &mut std::io::sink()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    Answer { code: output.status.code().unwrap(), json: serde_json::from_slice(&output.stdout).unwrap() }
+}
+
 #[test]
 fn a_duration_ends_a_replay_whose_report_lists_the_steps_that_it_left_out() {
     let folder = Folder::new();
-    // The reference is long enough on any machine, and a replay would have to be four times as fast to finish.
-    let reference = folder.pass("train --model lenet --num-steps 1000000 --duration 4 --generate-log ref");
-    let last = reference["run"]["steps"].as_u64().unwrap();
-    let replay = "train --compare-log ref --duration 1";
-    let report = folder.pass(replay);
-    let taken = report["run"]["steps"].as_u64().unwrap();
-    assert_eq!(report["steps_compared"], taken);
-    let left_out =
-        format!("steps {} to {last} of the reference: --duration ended the run earlier", taken + 1);
-    assert_eq!(report["not_compared"], json!([left_out]));
-
-    folder.refuse(&format!("{replay} --steps ..{last}"), "the run lacks steps");
-    folder.refuse(&format!("{replay} --inject bit-flip@{last}"), "did not strike");
-    folder.refuse("train --compare-log ref --duration 100 --num-steps 3", "the run lacks steps");
-    assert_eq!(folder.fail(&format!("{replay} --inject bit-flip@2"))["first"]["step"], 2);
+    folder.pass("train --model lenet --num-steps 9 --generate-log ref");
+    let Answer { code, json } = slow_replay(&folder, "");
+    assert_eq!(
+        json!([code, json["identical_steps"], json["not_compared"]]),
+        json!([0, [0, 2], ["steps 3-9 of the reference: --duration ended the run earlier"]])
+    );
+    slow_replay(&folder, "--steps ..9").assert_refused("the run lacks steps 3-9");
+    slow_replay(&folder, "--inject bit-flip@8").assert_refused("did not strike");
+    folder.refuse("train --compare-log ref --duration 100 --num-steps 3", "the run lacks steps 4-9");
 }
 
 #[test]

@@ -58,7 +58,7 @@ impl DistributedFlags {
         let usual = if is_on_cpu { Backend::Gloo } else { Backend::Nccl };
         let backend = self.distributed_backend.or(earlier.map(|ddp| ddp.backend)).unwrap_or(usual);
         ensure!(
-            !(is_on_cpu && backend == Backend::Nccl),
+            !is_on_cpu || backend == Backend::Gloo,
             "NCCL needs GPUs, and this run is on the CPU; pass --device cuda, or --distributed-backend gloo"
         );
         config.ddp = Some(Ddp { backend, ranks: count });

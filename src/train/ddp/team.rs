@@ -59,12 +59,9 @@ impl Team {
         let digests = self.meet(
             Fingerprint::of(Dtype::Uint8, &serde_json::to_vec(&(shared, first_step))?).digest() as i64,
         )?;
-        match digests.iter().position(|digest| *digest != digests[0]) {
-            Some(rank) => {
-                bail!("rank {rank} has other settings than rank 0; give all ranks the same flags and files")
-            }
-            None => Ok(()),
-        }
+        let Some(rank) = digests.iter().position(|digest| *digest != digests[0]) else { return Ok(()) };
+        self.state.set(State::Stopped);
+        bail!("rank {rank} has other settings than rank 0; give all ranks the same flags and files")
     }
 
     /// Each rank's value, or the error of the first rank that has failed.
