@@ -1,4 +1,4 @@
-"""Runs torch's own samples of all its operators with and without an audit, and lists those whose bits differ."""
+"""Runs torch's own samples of its operators with and without an audit, and lists those that differ."""
 
 import importlib
 import itertools

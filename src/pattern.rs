@@ -15,6 +15,11 @@ pub struct Pattern {
 }
 
 impl Pattern {
+    /// The phase that a pattern like `phase:forward` names.
+    pub fn phase(&self) -> Option<&str> {
+        self.text.strip_prefix("phase:")
+    }
+
     /// Whether the pattern covers `name`.
     pub fn matches(&self, name: &str) -> bool {
         self.regex.is_match(name)

@@ -80,11 +80,27 @@ pub enum Content {
 #[derive(Clone, Debug, PartialEq)]
 pub enum TensorState {
     Same,
-    Missing,
+    /// Its bits cannot be compared, and its norm agrees.
+    SameNorm,
+    OnlyIn(Side),
     OtherForm([Form; 2]),
     /// The relative distance is known on check steps.
     Differs(Option<f64>),
+    /// Between them, only the relative change of its norm is.
+    DiffersInNorm(f64),
     DiffersInFiniteness,
+}
+
+impl Layer {
+    /// The relative size of its difference, as far as that is known.
+    pub fn size(&self) -> Option<f64> {
+        match self.content {
+            Content::Tensor { state: TensorState::Differs(size), .. } => size,
+            Content::Tensor { state: TensorState::DiffersInNorm(size), .. } => Some(size),
+            Content::Metric([old, new]) => Some(relative_difference(old, new)),
+            _ => None,
+        }
+    }
 }
 
 impl Chart {

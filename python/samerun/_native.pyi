@@ -11,7 +11,7 @@ from .tensors.indirect import IndirectReader
 from .tokens.batches import Batch
 
 _Path = str | PathLike[str]
-_Rendered = tuple[int, str, str]
+_Rendered = tuple[int, str, str, str, str]
 
 VERSION: str
 AUDIT_EVERY: int

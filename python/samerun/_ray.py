@@ -1,4 +1,4 @@
-"""Records the workers of Ray Train, which a cluster starts without this command's variables and perhaps elsewhere.
+"""Records Ray Train's workers, which a cluster starts without our variables and perhaps elsewhere.
 
 Each worker gets a socket of its own, whose bytes an actor on the driver's node carries to `samerun record`.
 """

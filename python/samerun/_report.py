@@ -1,7 +1,10 @@
 """The result of a comparison or a recording."""
 
+import html
 import json
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -14,6 +17,22 @@ class Report:
     data: dict[str, Any] = field(repr=False)
     """The whole JSON report."""
     text: str
+    details: str = field(default="", repr=False)
+    """The text with all that a pass leaves out."""
+    html: str = field(default="", repr=False)
+    """The page of `--html`."""
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """The page's table: each tensor of the step that differs, or under `verify` each output's error."""
+        return list(self.data["rows"])
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.html, encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        """A frame keeps the page's styles from a notebook's own."""
+        return f'<iframe sandbox srcdoc="{html.escape(self.html)}" width="100%" height="600"></iframe>'
 
     @property
     def passed(self) -> bool:
@@ -46,6 +65,6 @@ class CheckFailed(AssertionError):
         self.report = report
 
 
-def parse(rendered: tuple[int, str, str]) -> Report:
-    exit_code, data, text = rendered
-    return Report(exit_code, json.loads(data), text.rstrip("\n"))
+def parse(rendered: tuple[int, str, str, str, str]) -> Report:
+    exit_code, data, text, details, page = rendered
+    return Report(exit_code, json.loads(data), text.rstrip("\n"), details.rstrip("\n"), page)

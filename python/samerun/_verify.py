@@ -1,8 +1,10 @@
 """`samerun.verify`."""
 
 import json
+import pathlib
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 
 from ._api import Path, StepOn
@@ -30,7 +32,21 @@ def verify(
         "--fixed-dropout"
     ] * fixed_dropout
     # The command takes over its process's signals, so it gets a process of its own.
-    words = [sys.executable, "-m", "samerun", "verify", "--format=json", *flags, "--", *commands]
-    done = subprocess.run(words, stdout=subprocess.PIPE, check=False)
+    with tempfile.TemporaryDirectory() as folder:
+        page = pathlib.Path(folder, "page.html")
+        words = [
+            sys.executable,
+            "-m",
+            "samerun",
+            "verify",
+            "--format=json",
+            f"--html={page}",
+            *flags,
+            "--",
+            *commands,
+        ]
+        done = subprocess.run(words, stdout=subprocess.PIPE, check=False)
+        html = page.read_text(encoding="utf-8") if page.exists() else ""
     data = json.loads(done.stdout)
-    return Report(done.returncode, data, (data["verify"] or {"text": data["error"]})["text"].rstrip("\n"))
+    said = data["verify"] or dict.fromkeys(("text", "details"), data["error"])
+    return Report(done.returncode, data, said["text"].rstrip("\n"), said["details"].rstrip("\n"), html)

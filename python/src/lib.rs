@@ -26,7 +26,7 @@ pyo3::create_exception!(
 );
 
 fn to_python(error: anyhow::Error) -> PyErr {
-    Error::new_err(format!("{error:#}"))
+    Error::new_err(with_arguments(&format!("{error:#}")))
 }
 
 /// Does for a native hook what `Tracker.safely` does. `fail` may raise an exception of its own.
@@ -47,13 +47,43 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A report's exit code, its JSON and its text.
-type Rendered = (u8, String, String);
+/// A report's exit code, its JSON, its text, all its details and its page.
+type Rendered = (u8, String, String, String, String);
 
 fn render(report: samerun::report::Report) -> Rendered {
-    use samerun::report::Format;
-    let document = samerun::report::Document::from(report);
-    (document.exit_code(), document.render(Format::Json), document.render(Format::Text))
+    use samerun::report::{Document, Format, html};
+    let document = Document::from(report);
+    let [text, details] =
+        [document.brief_text(), document.render(Format::Text)].map(|own| with_arguments(&own));
+    (document.exit_code(), document.render(Format::Json), text, details, html::render(&document, "in Python"))
+}
+
+/// Each flag that a message may advise, and what a Python program writes for it.
+const ARGUMENTS: [(&str, &str); 13] = [
+    ("--verbose", "report.details"),
+    ("--force", "force=True"),
+    ("--allow rounding", "allow_rounding=True"),
+    ("--allow drift", "allow_drift=True"),
+    ("--widen=float32", "widen='float32'"),
+    ("--widen", "widen=True"),
+    ("--fixed-dropout", "fixed_dropout=True"),
+    ("--by-token", "by_token=True"),
+    ("--check-sampler", "check_sampler=True"),
+    ("--max-lag ", "max_lag="),
+    ("--check-frequency ", "check_frequency="),
+    ("--ignore", "ignore"),
+    ("--steps", "steps"),
+];
+
+/// A line that spells a command, or quotes the user's, stays as it is.
+fn with_arguments(text: &str) -> String {
+    let reworded = |line: &str| match line.contains("samerun ") || line.contains('→') {
+        true => line.to_owned(),
+        false => {
+            ARGUMENTS.iter().fold(line.to_owned(), |line, (flag, argument)| line.replace(flag, argument))
+        }
+    };
+    text.split_inclusive('\n').map(reworded).collect()
 }
 
 #[pymodule]

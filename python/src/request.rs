@@ -59,6 +59,7 @@ impl Comparing {
             hints: Hints { step_from: step_from.map(Into::into), wants_costs: !metrics.is_empty() },
             metrics: metrics.into_iter().map(|(reference, run)| MetricPair { reference, run }).collect(),
             renames: rename.iter().map(|(old, new)| format!("{old}={new}").parse()).collect::<Result<_>>()?,
+            trace: true,
             ..Options::default()
         })
     }

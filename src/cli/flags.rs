@@ -30,7 +30,7 @@ pub struct ComparisonFlags {
     /// Compare only these steps, as in 10..20, 10.. or ..20; without --compare-log, record keeps only these
     #[arg(long, value_name = "A..B")]
     pub steps: Option<StepRange>,
-    /// Leave out what has this name or lies under it, as in head or 'layers.*.norm'
+    /// Leave out what has this name or lies under it, as in head or 'layers.*.norm', or a whole phase, as in phase:forward
     #[arg(long, value_name = "PATTERN")]
     pub ignore: Vec<Pattern>,
     /// Pair the reference's tensors under OLD with the run's under NEW, as in 'h.*.ln_1=layers.*.norm1'
@@ -105,10 +105,10 @@ pub struct LogFlags {
     /// Check the run against this log, and take from it the settings that no flag gives
     #[arg(long, value_name = "FILE")]
     pub compare_log: Option<PathBuf>,
-    /// Keep more of every N-th step, so that a difference there is sized tensor by tensor [default: 100]
+    /// Keep every tensor's full fingerprint in every N-th step, so that a difference there is sized tensor by tensor [default: 100]
     #[arg(long, value_name = "N", value_parser = at_least_one::<NonZeroU64>)]
     pub check_frequency: Option<NonZeroU64>,
-    /// Keep as much of these steps too
+    /// Keep every tensor's full fingerprint in these steps too, as --check-frequency does
     #[arg(long, value_name = "STEP", value_delimiter = ',')]
     pub check_step: Vec<u64>,
     /// Report the tensors that match PATTERN as one group, as in 'adapter=*.lora_*'

@@ -135,6 +135,7 @@ fn run(
         wanted.html.iter_mut().chain(&mut wanted.junit).for_each(|path| *path = task.own(path));
     }
     wanted.check()?;
+    wanted.typed = typed.script.iter().map(|word| word.to_string_lossy().into()).collect();
     *output = wanted;
     let report = match command {
         #[cfg(feature = "train")]

@@ -1,6 +1,6 @@
 //! Where a report goes: standard output, and the files that were asked for.
 
-use std::io::{Read, Write};
+use std::io::{IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anstream::{AutoStream, ColorChoice};
@@ -16,12 +16,18 @@ pub struct OutputFlags {
     /// How to write the report
     #[arg(long, global = true, value_enum, default_value_t)]
     pub format: Format,
+    /// Give all of a report that passes, which otherwise takes five lines at most
+    #[arg(long, global = true)]
+    pub verbose: bool,
     /// Also write it as one page that works offline
     #[arg(long, global = true, value_name = "FILE")]
     pub html: Option<PathBuf>,
     /// Also write it as JUnit XML
     #[arg(long, global = true, value_name = "FILE")]
     pub junit: Option<PathBuf>,
+    /// The words of the wrapped command, which the user has just typed.
+    #[arg(skip)]
+    pub typed: Vec<String>,
 }
 
 impl OutputFlags {
@@ -53,13 +59,32 @@ impl OutputFlags {
         if is_delivered || document.exit_code() != 0 { document.exit_code() } else { NO_VERDICT }
     }
 
+    fn unmasked(&self, text: String) -> String {
+        let hashed = crate::secret::mask(&self.typed)
+            .into_iter()
+            .zip(&self.typed)
+            .filter(|(masked, _)| masked.contains("***") && !masked.ends_with("***"));
+        hashed.fold(text, |text, (masked, word)| {
+            text.replace(&masked, lines_to_text([word.clone()]).trim_end())
+        })
+    }
+
     fn print(&self, document: &Document, is_only_an_error: bool) -> bool {
         let mut stdout = std::io::stdout().lock();
         let text = match self.format {
             // An error has gone to standard error, and rows of CSV have been written as they came.
             Format::Csv => String::new(),
             Format::Text if is_only_an_error => String::new(),
-            Format::Text if AutoStream::choice(&stdout) != ColorChoice::Never => coloured(document),
+            Format::Text => {
+                let text = if self.verbose { document.render(Format::Text) } else { document.brief_text() };
+                // What goes to a file or a pipe may be published, so only a terminal is shown the typed words.
+                let text = if stdout.is_terminal() { self.unmasked(text) } else { text };
+                if AutoStream::choice(&stdout) == ColorChoice::Never {
+                    text
+                } else {
+                    coloured(document, &text)
+                }
+            }
             format => document.render(format),
         };
         let written = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
@@ -72,15 +97,11 @@ impl OutputFlags {
     }
 }
 
-fn coloured(document: &Document) -> String {
+fn coloured(document: &Document, text: &str) -> String {
     let colour = [AnsiColor::Green, AnsiColor::Red, AnsiColor::Yellow]
         [usize::from(document.exit_code().min(NO_VERDICT))];
     let (style, word) = (colour.on_default().bold(), document.verdict_word());
-    document.render(Format::Text).replacen(
-        word,
-        &format!("{style}{word}{style:#}"),
-        usize::from(!word.is_empty()),
-    )
+    text.replacen(word, &format!("{style}{word}{style:#}"), usize::from(!word.is_empty()))
 }
 
 /// An earlier report may be replaced, but not a log that was named by mistake.

@@ -32,7 +32,7 @@ pub struct Arguments {
     /// What ends a step [default: optimizer, or the reference's]
     #[arg(long, value_name = "WHAT")]
     step_on: Option<StepOn>,
-    /// Seed every generator, and use deterministic algorithms and full precision, as train does
+    /// Seed every generator, and use deterministic algorithms and full precision
     #[arg(long, conflicts_with = "no_determinism")]
     enable_determinism: bool,
     /// Only observe (the default), even if the reference was made with --enable-determinism

@@ -107,7 +107,7 @@ pub fn run(arguments: Arguments) -> Result<Report> {
         checkout: None,
     };
     let new = here("the new command", &commands[commands.len() - 1]);
-    let verification = match &checkout {
+    let mut verification = match &checkout {
         Some(checkout) => {
             let old = Command {
                 label: "the old command",
@@ -121,6 +121,7 @@ pub fn run(arguments: Arguments) -> Result<Report> {
         None if is_alone => runs.verify_one(&Command { label: "the command", ..new })?,
         None => runs.verify_two([&here("the old command", &commands[0]), &new])?,
     };
+    verification.is_inference = runs.is_inference();
     if let Some((golden, log)) =
         arguments.generate_log.zip(runs.golden).filter(|_| verification.outcome.passed())
     {

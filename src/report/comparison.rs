@@ -39,6 +39,12 @@ impl Report {
             comparison.has_same_samples.map(|_| "Each step saw the same samples on both sides.".into()),
         );
         report.summary.extend(wording::pairing(&comparison.pairing));
+        if comparison.outcome.is(Verdict::Rounding) {
+            let small = "The bits differ, by no more than rounding does.".to_owned();
+            let tokens = comparison.tokens.map(wording::tokens::paired);
+            report.essentials =
+                Some([Some(small), worth(comparison), tokens].into_iter().flatten().collect());
+        }
         report.trace = comparison.trace.clone();
         report.view = View {
             ranks: comparison.ranks,
@@ -107,11 +113,13 @@ fn headline(comparison: &Comparison) -> Option<String> {
 fn course(comparison: &Comparison) -> Option<String> {
     let compared = steps(comparison.steps_compared);
     match (&comparison.drift, comparison.outcome.verdict()?) {
-        (Some(drift), Verdict::Rounding | Verdict::WithinTolerance) => Some(format!(
-            "Over {compared} the runs drifted up to a relative L2 of {:.2}{}.",
-            Number(drift.largest),
-            if drift.too_large_from.is_some() { ", and then further" } else { "" }
-        )),
+        (Some(drift), Verdict::Rounding | Verdict::WithinTolerance) => (drift.largest > 0.0).then(|| {
+            format!(
+                "Over {compared}, all outputs, gradients or weights taken together drifted apart by up to a relative {:.2}{}.",
+                Number(drift.largest),
+                if drift.too_large_from.is_some() { ", and then further" } else { "" }
+            )
+        }),
         (Some(drift), _) => Some(format!(
             "Smaller differences began at {}: {}",
             place(&drift.onset, comparison.ranks),

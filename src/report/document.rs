@@ -25,7 +25,8 @@ pub struct Case {
 }
 
 impl From<Report> for Document {
-    fn from(report: Report) -> Self {
+    fn from(mut report: Report) -> Self {
+        report.view.rows = super::html::rows(&report);
         let json = view::to_json(&report.view);
         Self::of_report(report, json)
     }
@@ -58,6 +59,12 @@ impl Document {
     /// For a rank whose report another process gives.
     pub fn silent(exit_code: u8) -> Self {
         Self { exit_code, ..Self::script(String::new()) }
+    }
+
+    /// The text, of which a pass has only a few lines.
+    pub fn brief_text(&self) -> String {
+        let brief = self.report.as_ref().and_then(|report| report.brief(self.headline(), self.lines.len()));
+        brief.map_or_else(|| self.render(Format::Text), lines_to_text)
     }
 
     pub fn exit_code(&self) -> u8 {

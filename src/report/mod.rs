@@ -33,6 +33,7 @@ use crate::verdict::{Outcome, Question, Verdict, Warnings};
 use wording::Remedies;
 
 const MOST_LISTED: usize = 12;
+const LINES_OF_PASS: usize = 5;
 
 /// How a report is written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -62,6 +63,8 @@ pub struct Report {
     /// The lines after those.
     body: Vec<String>,
     warnings: Vec<String>,
+    /// What a pass says below its headline if there is no room for all. Without it, the summary begins that.
+    essentials: Option<Vec<String>>,
     cases: Vec<Case>,
     trace: Option<Box<Trace>>,
     /// For `verify`: the old and the new run's error at each output.
@@ -98,6 +101,7 @@ impl Report {
             summary,
             body,
             warnings,
+            essentials: None,
             cases,
             trace: None,
             errors: None,
@@ -112,6 +116,27 @@ impl Report {
     fn word(&self) -> Option<&'static str> {
         let has_verified = self.outcome.passed() && !self.view.verify.is_null();
         self.outcome.verdict().map(|verdict| if has_verified { "PASSED" } else { wording::verdict(verdict) })
+    }
+
+    /// The lines of a pass for a reader who has not asked for all. `None` if it has no shorter form.
+    fn brief(&self, headline: &str, all: usize) -> Option<Vec<String>> {
+        // These two are listings that the user has asked for.
+        let is_listing = !self.view.range.is_null() || !self.view.run["replaced"].is_null();
+        if !self.outcome.passed() || self.word().is_none() || is_listing {
+            return None;
+        }
+        let shown = self.warnings.iter().chain(self.essentials.as_ref().unwrap_or(&self.summary)).cloned();
+        let mut lines: Vec<_> =
+            [headline.into()].into_iter().chain(indented(shown)).take(LINES_OF_PASS - 1).collect();
+        let is_whole = lines.len() == all || (self.essentials.is_none() && all <= LINES_OF_PASS);
+        lines.push(match self.view.not_compared.len() {
+            0 => "  --verbose gives the details.".into(),
+            count => format!(
+                "  --verbose gives the details, and lists {} that could not be looked at.",
+                wording::counted(count as u64, "thing")
+            ),
+        });
+        (!is_whole).then_some(lines)
     }
 
     pub fn view(&self) -> &View {
@@ -131,7 +156,12 @@ impl Report {
             let line = |difference: &crate::verdict::SettingDifference| {
                 format!("{}: {}", difference.name, wording::change(difference))
             };
-            self.body.extend(indented(shortened(differences.iter().map(line))));
+            let lines: Vec<_> = differences.iter().map(line).collect();
+            let is_masked = lines.iter().any(|line| line.contains("***"));
+            self.body.extend(indented(shortened(lines.into_iter())));
+            self.body.extend(is_masked.then(|| {
+                "  (A log keeps only *** and a short hash of a word that might be a secret.)".into()
+            }));
         }
     }
 

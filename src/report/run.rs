@@ -47,6 +47,7 @@ impl Report {
         let has_verdict = judgement.outcome().verdict().is_some();
         report.body.extend(facts.warnings.iter().map(|warning| format!("Warning: {warning}")));
         report.body.extend(what_ran(facts, has_verdict));
+        report.warnings.extend(facts.warnings.iter().map(|warning| format!("Warning: {warning}")));
         if let Some(against_old) = against_old {
             report.body.push("With the old log as the reference:".into());
             report.body.extend(indented(Document::from(against_old).lines));

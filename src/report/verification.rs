@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::wording::{self, Remedies, percent, place, steps};
-use super::{Document, Format, Report, indented};
+use super::{Document, Report, indented};
 use crate::compare::Comparison;
 use crate::log::Number;
 use crate::verdict::{Location, Verdict};
@@ -17,13 +17,15 @@ impl Report {
     pub fn of_verification(verification: &Verification) -> Self {
         let mut report = words(verification);
         // The Python interface gets the text and the JSON of one run.
-        report.view.verify["text"] = Document::from(words(verification)).render(Format::Text).into();
+        let document = Document::from(words(verification));
+        report.view.verify["text"] = document.brief_text().into();
+        report.view.verify["details"] = document.render(super::Format::Text).into();
         report
     }
 }
 
 fn words(verification: &Verification) -> Report {
-    let Verification { outcome, bits, mathematics, accuracy } = verification;
+    let Verification { outcome, bits, mathematics, accuracy, is_inference } = verification;
     let mut report = Report::new(outcome, REMEDIES);
     let measured = accuracy.as_ref().and_then(|own| own.as_ref().ok());
     let compared = mathematics.iter().chain(bits).find(|own| own.steps_compared > 0);
@@ -36,6 +38,7 @@ fn words(verification: &Verification) -> Report {
             [_, Answer::Yes, Answer::No] => "the same training in a lower dtype",
             _ => "the same training as far as is known",
         };
+        let what = if *is_inference { what.replace("training", "inference") } else { what.into() };
         (report.headline, report.summary) = (format!(": {what}, over {}", steps(count)), Vec::new());
     } else if let Some(first) = outcome.location().filter(|_| outcome.failed()) {
         report.headline = format!(" at {}", place(first, compared.and_then(|own| own.ranks)));
@@ -53,6 +56,15 @@ fn words(verification: &Verification) -> Report {
     if let Some(Measured { modules, weights, is_lower_precision, .. }) = measured
         && (bits.is_none() || *is_lower_precision)
     {
+        if bits.is_none() {
+            let module = modules
+                .first()
+                .map(|(name, error)| format!("{name} adds the most error: {:.2}.", Number(*error)));
+            let weight = weights
+                .first()
+                .map(|(name, share)| format!("{name} loses the most of its update: {}.", percent(*share)));
+            report.essentials = Some(module.into_iter().chain(weight).collect());
+        }
         report.add_ranking("The modules that add the most error:", modules, |error| {
             format!("{:.2}", Number(error))
         });

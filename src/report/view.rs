@@ -29,6 +29,7 @@ pub struct View {
     pub warnings: Vec<WarningView>,
     pub tensors_compared: Option<usize>,
     pub tensors: Vec<String>,
+    pub rows: Vec<Value>,
     pub metrics: Vec<String>,
     pub pairing: Vec<Paired>,
     pub same_samples: Option<bool>,
@@ -56,7 +57,7 @@ pub struct View {
 pub struct LocationView {
     /// It is null for a mean over the whole run.
     pub step: Option<u64>,
-    pub rank: u32,
+    pub rank: Option<u32>,
     pub microbatch: Option<u32>,
     pub phase: Option<Phase>,
     pub group: Option<String>,
@@ -129,7 +130,7 @@ impl From<&Location> for LocationView {
         let mismatch = if let Detail::Mismatch(mismatch) = &location.detail { Some(mismatch) } else { None };
         Self {
             step: dated(location.step),
-            rank: location.rank,
+            rank: location.is_rank_known.then_some(location.rank),
             microbatch: location.microbatch,
             phase: location.phase,
             group: location.group.clone(),

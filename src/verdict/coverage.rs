@@ -49,6 +49,17 @@ impl Coverage {
         is_ignored
     }
 
+    /// The same for a tensor, which `phase:forward` leaves out with all others of its phase.
+    pub fn ignores_slot(&mut self, slot: &crate::log::Slot) -> bool {
+        let mut is_ignored = self.ignores(&slot.name);
+        for (pattern, is_used) in &mut self.patterns {
+            if pattern.phase().is_some_and(|phase| phase == slot.phase.to_string()) {
+                (*is_used, is_ignored) = (true, true);
+            }
+        }
+        is_ignored
+    }
+
     pub fn set_interval(&mut self, interval: u64) {
         self.interval = interval.max(1);
     }

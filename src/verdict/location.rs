@@ -13,6 +13,8 @@ pub struct Location {
     /// [`crate::log::import::UNDATED`] stands for a mean over the whole run.
     pub step: u64,
     pub rank: u32,
+    /// False for a tensor that all ranks make up together.
+    pub is_rank_known: bool,
     /// The node, in a file that holds the runs of several.
     pub node: Option<String>,
     pub microbatch: Option<u32>,
@@ -172,6 +174,7 @@ impl Location {
         Self {
             step,
             rank,
+            is_rank_known: true,
             node: None,
             microbatch: None,
             phase: phase.into(),

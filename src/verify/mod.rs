@@ -33,6 +33,7 @@ pub struct Verification {
     /// The two widened runs. There is none for one command, or if the bits are the same.
     pub mathematics: Option<Comparison>,
     pub accuracy: Option<Result<Measured, Failure>>,
+    pub is_inference: bool,
 }
 
 /// What the errors against float64 have shown. Pairs hold the old command first.
@@ -64,7 +65,13 @@ pub enum Answer {
 impl Verification {
     /// For two real runs that need no others: they have the same bits, or give no verdict.
     pub fn of_bits(bits: Comparison) -> Self {
-        Self { outcome: bits.outcome.clone(), bits: Some(bits), mathematics: None, accuracy: None }
+        Self {
+            outcome: bits.outcome.clone(),
+            bits: Some(bits),
+            mathematics: None,
+            accuracy: None,
+            is_inference: false,
+        }
     }
 
     pub fn of_one(logs: &Logs, options: &Options) -> Self {
@@ -79,7 +86,8 @@ impl Verification {
             Err(failure) => evidence.failure = Some(failure.clone()),
         }
         let accuracy = Some(accuracy);
-        Self { outcome: Outcome::of(evidence), bits: None, mathematics: None, accuracy }.with_origin(logs)
+        Self { outcome: Outcome::of(evidence), bits: None, mathematics: None, accuracy, is_inference: false }
+            .with_origin(logs)
     }
 
     pub fn of_two([old, new]: [&Logs; 2], options: &Options) -> Result<Self> {
@@ -99,7 +107,7 @@ impl Verification {
         let outcome =
             decide(&bits.outcome, &mathematics.outcome, accuracy.as_ref().ok(), options.allow_rounding);
         let (bits, mathematics, accuracy) = (Some(bits), Some(mathematics), Some(accuracy));
-        Ok(Self { outcome, bits, mathematics, accuracy }.with_origin(new))
+        Ok(Self { outcome, bits, mathematics, accuracy, is_inference: false }.with_origin(new))
     }
 
     /// To the same bits, the same mathematics, and as accurate.

@@ -116,6 +116,10 @@ impl<'a> Runs<'a> {
         }
     }
 
+    pub fn is_inference(&self) -> bool {
+        self.config.step_on == StepOn::Forward
+    }
+
     /// `None` if the commands have no tokens, or if this has been tried.
     fn run_by_token(&mut self, commands: [&Command; 2]) -> Result<Option<([PathBuf; 2], Comparison)>> {
         if std::mem::replace(&mut self.has_tried_tokens, true) {

@@ -1,4 +1,4 @@
-"""Lends the job's key-value store to the launcher, which settles a verdict with the other nodes through it."""
+"""Lends the job's key-value store to the launcher, which shares a verdict with other nodes through it."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Operators that take another formula, with other bits, whenever a dispatch mode is on. They run without ours.
+"""Operators that take another formula, with other bits, under any dispatch mode. They run without ours.
 
 `benches/operators.py` looks for them among all of torch's operators.
 """

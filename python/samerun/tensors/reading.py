@@ -91,7 +91,7 @@ def unwrapped(tensor: Any, note: gaps.Note | None = None) -> Tensor:
     if hasattr(type(tensor), "trigger_wait"):
         return unwrapped(tensor.trigger_wait(), note)
     if hasattr(type(tensor), "__tensor_flatten__"):
-        # To flatten a weight of torchao's fp8 training asks whether its scale is zero, which waits for the GPU.
+        # To flatten torchao's fp8 weight asks whether its scale is zero, which waits for the GPU.
         if (weight := torch_compat.weight_for_float8(tensor)) is not None:
             return unwrapped(weight, note)
         held = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])

@@ -6,7 +6,7 @@ use crate::compare::tokens::{self, Sameness};
 use crate::compare::{Comparison, Options};
 use crate::log::tokens::{TokenCount, Tokens};
 use crate::log::{Header, Phase, Role, Step};
-use crate::verdict::{self, Coverage, Finding, Gap, Side};
+use crate::verdict::{self, Coverage, Finding, Gap, Location, Side};
 
 /// An inference keeps as many rows as so many steps do, however long it is.
 const POOLED_STEPS: usize = 64;
@@ -59,7 +59,7 @@ impl ByToken {
     /// What a script adds belongs to a call, and so has no partner in a pool.
     pub fn list_added(step: &Step, coverage: &mut Coverage) {
         for slot in step.layout.slots.iter().filter(|slot| slot.role == Role::Custom) {
-            if !coverage.ignores(&slot.name) {
+            if !coverage.ignores_slot(slot) {
                 coverage.add_lone_name(Side::Reference, verdict::Item::Tensor, &slot.name);
             }
         }
@@ -81,6 +81,10 @@ impl ByToken {
             Sameness::Same => step.first_by_token.clone().filter(|_| court.has_same_weights()),
             _ => Some(compared.other_data(step.number)),
         };
+        let fault = fault.map(|own| Finding {
+            location: Location { is_rank_known: step.logged[1].len() == 1, ..own.location },
+            ..own
+        });
         let is_given = |item: &&Item| item.slot().is_none_or(|slot| slot.phase < Phase::Data);
         let place = step.items.iter().take_while(is_given).count();
         step.items.splice(place..place, fault.map(|fault| Item::Fault(fault.into())));

@@ -7,6 +7,12 @@ use crate::verdict::{Detail, Location, Scope, Size, ValueChange};
 impl PairedStep<'_> {
     /// `is_accused` says that the evidence is against this very tensor, and not only against its role.
     pub fn locate(&self, item: &Item, is_accused: bool) -> Location {
+        let location = self.place_of(item, is_accused);
+        let is_of_one_rank = self.logged[1].len() == 1 || matches!(item, Item::Fault(_));
+        Location { is_rank_known: location.is_rank_known && is_of_one_rank, ..location }
+    }
+
+    fn place_of(&self, item: &Item, is_accused: bool) -> Location {
         let (step, rank) = (self.number, self.rank);
         match item {
             Item::Pair(pair) => of_pair(step, rank, pair, is_accused),

@@ -25,10 +25,10 @@ pub fn explain(finding: &mut Finding, step: &PairedStep, had_other_samples: bool
     }
     let location = &mut finding.location;
     if let Some(name) = location.in_run.as_ref().or(location.tensor.as_ref()) {
-        location.rank = rank_in(name)
-            .map(|rank| rank as u32)
-            .or_else(|| rank_of(location, name, step.logged[1]))
-            .unwrap_or(0);
+        let holder = || rank_of(location, name, step.logged[1]).filter(|_| location.element.is_some());
+        let rank = rank_in(name).map(|rank| rank as u32).or_else(holder);
+        (location.rank, location.is_rank_known) =
+            (rank.unwrap_or(0), rank.is_some() || step.logged[1].len() == 1);
     }
     if let Some(cause) = factor_of_ranks(finding, step) {
         finding.cause = cause;

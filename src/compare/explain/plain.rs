@@ -39,8 +39,10 @@ pub fn of_rounding(first: Option<&Item>, setup: &Setup, splits: Option<[u32; 2]>
     if first.and_then(Item::as_pair).and_then(Element::of).is_some_and(|element| element.is_telling) {
         return Cause::OneSmallElement;
     }
-    let changes =
-        setup.differences.iter().filter(|difference| difference.section != "config" && !is_inert(difference));
+    let changes = setup.differences.iter().filter(|difference| {
+        (difference.section != "config" || ["command", "script_sha256"].contains(&difference.name.as_str()))
+            && !is_inert(difference)
+    });
     Cause::Rounding { splits, changes: changes.cloned().collect() }
 }
 

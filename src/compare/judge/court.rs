@@ -215,7 +215,7 @@ impl Court {
             && first.is_some_and(|item| rounding::is_suspect(item, step, &self.setup, &self.past));
         (
             Finding {
-                location,
+                location: Location { is_rank_known: step.logged[1].len() == 1, ..location },
                 cause: plain::of_rounding(first, &self.setup, step.splits.filter(|_| !is_rearranged)),
             },
             is_suspect,

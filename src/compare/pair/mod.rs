@@ -235,7 +235,7 @@ impl Pairer {
                 && (has_gradients
                     || slot.role == Role::Input
                     || is_inner_output(&steps[side as usize][0], slot));
-            if !coverage.ignores(&slot.name) {
+            if !coverage.ignores_slot(slot) {
                 coverage.add_lone_name(
                     side,
                     if is_spare { verdict::Item::OfOtherCode } else { verdict::Item::Tensor },
@@ -275,7 +275,7 @@ impl Pairer {
         for own in
             names::tensors(flats.each_mut().map(|flat| std::mem::take(&mut flat.tensors)), splits.is_some())
         {
-            if coverage.ignores(&names::first(&own).slot.name) {
+            if coverage.ignores_slot(&names::first(&own).slot) {
                 let [old, new] = own;
                 ignored.extend(old.zip(new).map(<[_; 2]>::from));
                 continue;

@@ -30,7 +30,7 @@ impl Sameness {
         };
         let location = Location::new(step, 0, Phase::Data, Detail::OtherSamples(counts));
         Some(Finding {
-            location: Location { tensor: Some(input.clone()), ..location },
+            location: Location { tensor: Some(input.clone()), is_rank_known: false, ..location },
             cause: Cause::OtherData,
         })
     }

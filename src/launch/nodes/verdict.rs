@@ -36,7 +36,7 @@ struct Report {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct First {
     step: u64,
-    rank: u32,
+    rank: Option<u32>,
     microbatch: Option<u32>,
     phase: Option<Phase>,
     group: Option<String>,
@@ -154,7 +154,8 @@ impl From<First> for Location {
             element,
             bit,
             relative_l2,
-            ..Self::new(step, rank, phase, Detail::Elsewhere(text))
+            is_rank_known: rank.is_some(),
+            ..Self::new(step, rank.unwrap_or(0), phase, Detail::Elsewhere(text))
         }
     }
 }

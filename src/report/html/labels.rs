@@ -59,7 +59,9 @@ pub fn cells(content: &Content) -> Vec<String> {
 fn tensor_state(state: &TensorState) -> String {
     match state {
         TensorState::Same => "same".into(),
-        TensorState::Missing => "only in the reference".into(),
+        TensorState::SameNorm => "the same norm".into(),
+        TensorState::OnlyIn(side) => format!("only in the {}", wording::side(*side)),
+        TensorState::DiffersInNorm(change) => format!("differs, in its norm by {:.2}", Number(*change)),
         TensorState::OtherForm(forms) => wording::change_of_form(forms),
         TensorState::Differs(None) => "differs".into(),
         TensorState::Differs(Some(distance)) => format!("differs by {:.2}", Number(*distance)),

@@ -8,6 +8,7 @@ mod labels;
 mod layers;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use serde_json::json;
 
 use super::escape::plain;
 use super::{Document, Report, lines_to_text, wording};
@@ -44,6 +45,19 @@ pub fn render(document: &Document, subject: &str) -> String {
         }
     };
     page.into_string() + "\n"
+}
+
+/// The page's table of tensors, for programs.
+pub(super) fn rows(report: &Report) -> Vec<serde_json::Value> {
+    let of_step = report.trace.iter().flat_map(|trace| &trace.layers).map(|row| {
+        let state = labels::cells(&row.content).pop();
+        json!({"name": row.name, "phase": row.phase, "microbatch": row.microbatch, "differs": row.stands_out, "size": row.size(), "text": state})
+    });
+    let of_errors = report.errors.iter().flat_map(|[old, new]| {
+        let before = |name: &str| old.iter().find(|(own, _)| own == name).map(|(_, error)| *error);
+        new.iter().map(move |(name, error)| json!({"name": name, "old_error": before(name), "error": error}))
+    });
+    of_step.chain(of_errors).collect()
 }
 
 fn evidence(report: &Report) -> Markup {

@@ -63,6 +63,11 @@ impl StepOverview {
         bail!("{} has no step {number}: it holds {span}", reader.name())
     }
 
+    pub fn in_phase(mut self, phase: Option<Phase>) -> Self {
+        self.tensors.retain(|row| phase.is_none_or(|phase| row.phase == phase));
+        self
+    }
+
     fn new(step: &Step, origin: Option<usize>) -> Self {
         let layout = &step.layout;
         let row = |(index, slot): (usize, &crate::log::Slot)| TensorRow {

@@ -320,7 +320,11 @@ fn against(factor: f64) -> String {
 fn rounding(splits: Option<[u32; 2]>, settings: &[SettingDifference]) -> String {
     let split =
         splits.map(|[reference, run]| format!("the split into microbatches ({reference} → {run} per step)"));
-    let settings = settings.iter().map(|setting| format!("{} ({})", setting.name, change(setting)));
+    let settings = settings.iter().map(|setting| match setting.name.as_str() {
+        "command" => "the command".into(),
+        "script_sha256" => "the script".into(),
+        name => format!("{name} ({})", change(setting)),
+    });
     let changes: Vec<_> = split.into_iter().chain(settings).collect();
     let origin = match changes.len() {
         0 => "No version, file or flag that the logs know has changed. Look for other changes to the code, or an operator that is not deterministic.".into(),

@@ -14,10 +14,18 @@ pub fn place(location: &Location, ranks: Option<u32>) -> String {
         step @ 1.. if location.phase == Some(Phase::Init) => format!("the resume before step {step}"),
         step => format!("step {step}"),
     }];
-    parts.extend((ranks > Some(1)).then(|| format!("rank {}", location.rank)));
+    parts.extend((ranks > Some(1) && location.is_rank_known).then(|| format!("rank {}", location.rank)));
     parts.extend(location.microbatch.filter(|&index| index > 0).map(|index| format!("microbatch {index}")));
     let is_said = |phase| phase == Phase::Final || (phase == Phase::Init && location.step > 0);
-    parts.extend(location.phase.filter(|&phase| !is_said(phase)).map(|phase| phase.to_string()));
+    // What a script adds after its passes is kept with the optimizer's phase, though the script may have no optimizer.
+    let is_added =
+        matches!(&location.detail, Detail::Values(change) if change.role == crate::log::Role::Custom);
+    parts.extend(
+        location
+            .phase
+            .filter(|&phase| !(is_said(phase) || (is_added && phase == Phase::Optimizer)))
+            .map(|phase| phase.to_string()),
+    );
     parts.extend(
         location.group.iter().filter(|group| *group != "other").map(|group| format!("group {group}")),
     );
