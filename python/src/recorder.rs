@@ -298,6 +298,12 @@ impl Recorder {
         let traffic = locked(&self.inner).reader.traffic();
         (traffic.launches, traffic.transfers, traffic.waits)
     }
+
+    /// The bytes that the kernel has read so far, and those of them that took its careful loop.
+    fn bytes_read(&self) -> (u64, u64) {
+        let traffic = locked(&self.inner).reader.traffic();
+        (traffic.bytes, traffic.careful_bytes)
+    }
 }
 
 #[pyclass(frozen)]

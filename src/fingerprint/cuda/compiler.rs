@@ -14,13 +14,16 @@ macro_rules! with_their_sources {
 }
 
 /// The first includes the others.
-const FILES: [(&str, &str); 9] = with_their_sources![
+const FILES: [(&str, &str); 12] = with_their_sources![
     "kernel.cu",
     "block.h",
     "careful_loop.h",
     "change.h",
+    "gathering_loop.h",
     "keys.h",
+    "layout.h",
     "main_loop.h",
+    "ordinary.h",
     "platform.h",
     "table.h",
     "words.h"

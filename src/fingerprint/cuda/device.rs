@@ -60,6 +60,9 @@ pub struct Traffic {
     pub transfers: u64,
     /// The times that the host has waited.
     pub waits: u64,
+    /// The bytes whose results have come back, and those of them that took the kernel's slow loop.
+    pub bytes: u64,
+    pub careful_bytes: u64,
 }
 
 impl Traffic {
@@ -68,6 +71,8 @@ impl Traffic {
             launches: self.launches + other.launches,
             transfers: self.transfers + other.transfers,
             waits: self.waits + other.waits,
+            bytes: self.bytes + other.bytes,
+            careful_bytes: self.careful_bytes + other.careful_bytes,
         }
     }
 }

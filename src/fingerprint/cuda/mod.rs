@@ -7,6 +7,7 @@ mod gpu;
 mod previous;
 mod queue;
 mod record;
+mod route;
 mod self_test;
 mod table;
 #[cfg(test)]

@@ -123,7 +123,7 @@ impl Queue {
         let has_change = followed
             .is_some_and(|followed| followed.subject == Subject::Gradient || following == Following::Update);
 
-        let mut spans = table::spans_of(&tensor, dimensions).into_iter().peekable();
+        let mut spans = table::spans_of(&tensor, dimensions, followed.is_some()).into_iter().peekable();
         while let Some(span) = spans.next() {
             let mut pieces = Piece::of_span(&tensor, &span).peekable();
             while let Some(mut piece) = pieces.next() {

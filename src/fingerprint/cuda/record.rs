@@ -15,6 +15,7 @@ pub struct Record {
     nan: u64,
     infinite: u64,
     sign_flips: u64,
+    pub careful_bytes: u64,
     histogram: [u32; BINS],
     negated_min: f64,
     max: f64,
@@ -27,7 +28,7 @@ pub struct Record {
     change_magnitudes: f64,
     dot: f64,
     sketches: [[f64; BUCKETS]; 2],
-    unused: [u64; 6],
+    unused: [u64; 5],
 }
 
 const _: () = assert!(size_of::<Record>() == 64 * 8, "kernel/table.h has as many fields");

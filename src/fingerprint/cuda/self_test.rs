@@ -7,6 +7,7 @@ use super::queue::Queue;
 use crate::fingerprint::keys::{self, ROW};
 use crate::fingerprint::{
     Dtype, Followed, LiveTensor, Location, Observation, Reader, Reading, Round, Subject, TensorView,
+    element_count,
 };
 
 const VECTORS: &str = include_str!("../../../tests/data/fingerprint-vectors.jsonl");
@@ -22,6 +23,35 @@ struct TestVector {
     bytes: usize,
     mask: u8,
     digest_sum_weighted_squares_set: Vec<String>,
+}
+
+/// The shapes and strides of tensors that take each route of `route.rs`.
+const STRIDED: [([u64; 3], [u64; 3]); 4] = [
+    // Channels last, with lines that end within a run.
+    ([2, 40, 60], [2400, 1, 40]),
+    // A convolution's weight, with runs that cross from one filter to the next.
+    ([9, 35, 9], [315, 1, 35]),
+    // Transposed, with long runs.
+    ([1, 33, 256], [0, 1, 33]),
+    // Attention's heads, with whole vectors.
+    ([5, 37, 48], [48, 240, 1]),
+];
+
+/// Where a tensor's elements lie in the device's memory.
+#[derive(Clone, Copy)]
+struct Layout<'a> {
+    shape: &'a [u64],
+    strides: &'a [u64],
+}
+
+impl Layout<'_> {
+    fn place_of(self, mut index: u64) -> usize {
+        let mut place = 0;
+        for (size, stride) in self.shape.iter().zip(self.strides).rev() {
+            (place, index) = (place + index % size * stride, index / size);
+        }
+        place as usize
+    }
 }
 
 /// Returns the queue as it was, unless it fails.
@@ -51,26 +81,45 @@ impl Test<'_> {
             let TestVector { dtype, bytes, mask, digest_sum_weighted_squares_set: sums } =
                 serde_json::from_str(line)?;
             let content = noise(bytes, mask);
-            let digest = self.check(dtype, &content, 1, None)?.outcome()?.fingerprint.digest();
+            let shape = &[(bytes / dtype.size()) as u64];
+            let digest = self
+                .check(dtype, &content, Layout { shape, strides: &[1] }, None)?
+                .outcome()?
+                .fingerprint
+                .digest();
             ensure!(sums.first() == Some(&format!("{digest:016x}")), "the digest of {dtype} is wrong");
-            self.check_two_steps(&format!("vector {index}"), dtype, content, 2)?;
+            self.check_two_steps(
+                &format!("vector {index}"),
+                dtype,
+                content,
+                Layout { shape, strides: &[2] },
+            )?;
         }
-        for dtype in [Dtype::Float32, Dtype::Bfloat16, Dtype::Float16] {
-            // The mask leaves only ordinary values, which the main loop takes, and one word is then a NaN.
-            let mut content = noise(LONG, 0xbf);
-            content[LONG / 8 * 4..][..4].fill(0xff);
-            self.check(dtype, &content, 1, None)?;
-            self.check_two_steps(&dtype.to_string(), dtype, content, 1)?;
+        for dtype in [Dtype::Float32, Dtype::Bfloat16, Dtype::Float16, Dtype::Float8E4m3fn] {
+            self.check_fast_loop(dtype, Layout { shape: &[(LONG / dtype.size()) as u64], strides: &[1] })?;
+            for (shape, strides) in &STRIDED {
+                self.check_fast_loop(dtype, Layout { shape, strides })?;
+            }
         }
         Ok(())
     }
 
-    fn check_two_steps(&mut self, name: &str, dtype: Dtype, content: Vec<u8>, stride: usize) -> Result<()> {
+    fn check_fast_loop(&mut self, dtype: Dtype, layout: Layout) -> Result<()> {
+        // The mask leaves only ordinary values, which the fast loops take, and one word is then a NaN.
+        let bytes = element_count(layout.shape) as usize * dtype.size();
+        let mut content = noise(bytes, 0xbf);
+        content[bytes / 8 * 4..][..4].fill(0xff);
+        self.check(dtype, &content, layout, None)?;
+        self.check_two_steps(&format!("{dtype}{:?}", layout.shape), dtype, content, layout)?;
+        Ok(())
+    }
+
+    fn check_two_steps(&mut self, name: &str, dtype: Dtype, content: Vec<u8>, layout: Layout) -> Result<()> {
         let reversed: Vec<u8> = content.rchunks(dtype.size()).flatten().copied().collect();
         for (content, subject) in
             [(&reversed, Subject::Gradient), (&content, Subject::Gradient), (&reversed, Subject::Update)]
         {
-            self.check(dtype, content, stride, Some(Followed { name, subject }))?;
+            self.check(dtype, content, layout, Some(Followed { name, subject }))?;
         }
         Ok(())
     }
@@ -79,12 +128,12 @@ impl Test<'_> {
         &mut self,
         dtype: Dtype,
         content: &[u8],
-        stride: usize,
+        layout: Layout,
         followed: Option<Followed>,
     ) -> Result<Observation> {
-        let shape = [(content.len() / dtype.size()) as u64];
-        let right = self.cpu.read_on_host(TensorView { dtype, shape: &shape, bytes: content }, followed)?;
-        let found = self.read_on_device(dtype, content, stride, followed)?;
+        let right =
+            self.cpu.read_on_host(TensorView { dtype, shape: layout.shape, bytes: content }, followed)?;
+        let found = self.read_on_device(dtype, content, layout, followed)?;
         let (own, right) = (found.outcome()?, right.outcome()?);
         ensure!(
             own.fingerprint.same_bits(&right.fingerprint),
@@ -104,19 +153,21 @@ impl Test<'_> {
         &mut self,
         dtype: Dtype,
         content: &[u8],
-        stride: usize,
+        layout: Layout,
         followed: Option<Followed>,
     ) -> Result<Observation> {
-        let mut spaced = vec![0x55; content.len() * stride];
-        for (place, element) in spaced.chunks_mut(dtype.size() * stride).zip(content.chunks(dtype.size())) {
-            place[..element.len()].copy_from_slice(element);
+        let mut spaced = Vec::new();
+        for (index, element) in (0..).zip(content.chunks(dtype.size())) {
+            let start = layout.place_of(index) * element.len();
+            spaced.resize(spaced.len().max(start + element.len()), 0x55);
+            spaced[start..][..element.len()].copy_from_slice(element);
         }
         ensure!(spaced.len() <= ROOM, "a test vector is too long");
         self.queue.device.upload(self.room, &spaced)?;
-        let (shape, strides) = ([(content.len() / dtype.size()) as u64], [stride as u64]);
+        let Layout { shape, strides } = layout;
         let location = Location::Cuda { index: 0, stream: self.queue.device.own_stream().0 };
         // SAFETY: the elements have just been put there, and the launch has ended when this function returns.
-        let tensor = unsafe { LiveTensor::new(dtype, &shape, Some(&strides), self.room as usize, location) };
+        let tensor = unsafe { LiveTensor::new(dtype, shape, Some(strides), self.room as usize, location) };
         let Reading::Started(observation) = self.queue.read(tensor, followed)? else {
             bail!("it has no memory free")
         };

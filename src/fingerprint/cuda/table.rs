@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::device::Address;
+use super::route::Route;
 use crate::fingerprint::keys::ROW;
 use crate::fingerprint::{LiveTensor, Placement, Subject, element_count};
 
@@ -25,8 +26,8 @@ const IS_PLACED: u8 = 0x80;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Dimension {
-    size: u64,
-    stride_in_bytes: u64,
+    pub size: u64,
+    pub stride_in_bytes: u64,
 }
 
 #[repr(u8)]
@@ -48,7 +49,7 @@ impl From<Subject> for Following {
     }
 }
 
-/// Consecutive rows of one tensor's words. Keyed by their place in the whole tensor, its pieces add up to it.
+/// Consecutive rows of one tensor. Keyed by their place in the whole tensor, its pieces add up to it.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Piece {
@@ -62,7 +63,8 @@ pub struct Piece {
     first_tile: u16,
     rows_per_tile: u8,
     format: u8,
-    value_size: u8,
+    /// The size takes the low four bits.
+    value_size_and_route: u8,
     pub following: Following,
     first_dimension: u8,
     dimension_count: u8,
@@ -73,15 +75,16 @@ pub struct Span {
     pub values: Range<u64>,
     pub dimensions: Vec<Dimension>,
     is_placed: bool,
+    route: Route,
 }
 
 /// A contiguous shard is cut where it first meets a row of its whole tensor, so that the main loop can take the rest.
-pub fn spans_of(tensor: &LiveTensor, dimensions: Vec<Dimension>) -> Vec<Span> {
+pub fn spans_of(tensor: &LiveTensor, dimensions: Vec<Dimension>, is_followed: bool) -> Vec<Span> {
     let (count, size) = (tensor.value_count(), tensor.dtype.real().size());
-    let Some(at) = tensor.part.and_then(|part| part.at) else {
-        return vec![Span { values: 0..count, dimensions, is_placed: false }];
-    };
-    let at = at.in_units(element_count(tensor.shape), tensor.dtype.size() / size);
+    let at = tensor.part.and_then(|part| part.at);
+    let at = at.map(|at| at.in_units(element_count(tensor.shape), tensor.dtype.size() / size));
+    let route = Route::of(tensor, &dimensions, at, is_followed);
+    let Some(at) = at else { return vec![Span { values: 0..count, dimensions, is_placed: false, route }] };
     let is_contiguous = dimensions.is_empty() && at.run == Placement::WHOLE.run;
     let head = if is_contiguous { count.min(at.start.wrapping_neg() % (4 * ROW / size) as u64) } else { 0 };
     let span = |values: Range<u64>| {
@@ -89,7 +92,7 @@ pub fn spans_of(tensor: &LiveTensor, dimensions: Vec<Dimension>) -> Vec<Span> {
         let [run, stride] = [at.run, at.stride].map(|length| length.min(1 << 62));
         let placement = [(at.start + values.start, run), (stride, 0)];
         let placement = placement.map(|(size, stride_in_bytes)| Dimension { size, stride_in_bytes });
-        Span { values, dimensions: [&dimensions[..], &placement].concat(), is_placed: true }
+        Span { values, dimensions: [&dimensions[..], &placement].concat(), is_placed: true, route }
     };
     [0..head, head..count].into_iter().filter(|values| !values.is_empty()).map(span).collect()
 }
@@ -99,24 +102,28 @@ impl Piece {
     pub fn all_of(tensor: &LiveTensor) -> impl ExactSizeIterator<Item = Self> + use<> {
         Self::of_span(
             tensor,
-            &Span { values: 0..tensor.value_count(), dimensions: Vec::new(), is_placed: false },
+            &Span {
+                values: 0..tensor.value_count(),
+                dimensions: Vec::new(),
+                is_placed: false,
+                route: Route::Plain,
+            },
         )
     }
 
     pub fn of_span(tensor: &LiveTensor, span: &Span) -> impl ExactSizeIterator<Item = Self> + use<> {
         let (value, value_count) = (tensor.dtype.real(), span.values.end - span.values.start);
-        let rows = value_count.div_ceil((4 * ROW / value.size()) as u64);
-        let rows_per_tile = rows
-            .div_ceil(TILES_TO_FILL_A_GPU)
-            .next_multiple_of(WARPS)
-            .clamp(ROWS_PER_TILE.0, ROWS_PER_TILE.1);
+        let (rows, row_bytes) = span.route.rows_and_their_bytes(value_count, value.size() as u64);
+        let fewest_rows = ROWS_PER_TILE.0 * 4 * ROW as u64 / row_bytes;
+        let rows_per_tile =
+            rows.div_ceil(TILES_TO_FILL_A_GPU).next_multiple_of(WARPS).clamp(fewest_rows, ROWS_PER_TILE.1);
         let whole = Self {
             tensor: tensor.address as Address + span.values.start * value.size() as u64,
             dimension_count: if span.is_placed { IS_PLACED } else { 0 },
             value_count,
             rows_per_tile: rows_per_tile as u8,
             format: value as u8,
-            value_size: value.size() as u8,
+            value_size_and_route: value.size() as u8 | span.route.bits(),
             ..Self::default()
         };
         (0..rows as usize).step_by(MOST_ROWS_PER_PIECE as usize).map(move |first_row| Self {
@@ -124,6 +131,11 @@ impl Piece {
             rows: (rows - first_row as u64).min(MOST_ROWS_PER_PIECE) as u32,
             ..whole
         })
+    }
+
+    /// The first piece of a span stands for all its bytes.
+    pub fn bytes_of_span(&self) -> u64 {
+        if self.first_row == 0 { self.value_count * u64::from(self.value_size_and_route % 16) } else { 0 }
     }
 
     pub fn tiles(&self) -> u32 {

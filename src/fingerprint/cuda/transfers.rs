@@ -12,6 +12,7 @@ use crate::fingerprint::{Change, Fingerprint, Observation, Round};
 /// What is known of a record before it comes.
 pub struct Awaited {
     stamps: u64,
+    bytes: u64,
     has_change: bool,
     /// Only a tensor's last piece has it.
     completes: Option<Observation>,
@@ -58,7 +59,7 @@ impl Transfers {
         self.last_stamp = self.last_stamp % u32::MAX + 1;
         (piece.record, piece.stamp) = (self.address_of(self.filling.awaited.len()), self.last_stamp);
         let stamps = u64::from(piece.stamp) * u64::from(piece.tiles());
-        self.filling.awaited.push(Awaited { stamps, has_change, completes });
+        self.filling.awaited.push(Awaited { stamps, bytes: piece.bytes_of_span(), has_change, completes });
     }
 
     /// The device's own stream must already be held back until the page's records are written.
@@ -121,6 +122,8 @@ impl Transfers {
         for Transfer { page, awaited, .. } in self.under_way.drain(..count) {
             for (awaited, record) in awaited.into_iter().zip(device.page(page)) {
                 ensure!(record.stamps == awaited.stamps, "a result came back incomplete or overwritten");
+                self.traffic.bytes += awaited.bytes;
+                self.traffic.careful_bytes += record.careful_bytes;
                 self.unfinished.0.add(&record.fingerprint());
                 if awaited.has_change {
                     self.unfinished.1.add(&record.change());

@@ -126,8 +126,8 @@ public:
   }
 };
 
-// A shard's value may lie anywhere in a word of the whole tensor, beside earlier values of its own run.
-INLINE void add_placed(const Table &table, const Share &share, WordSums &words, u64 local, u64 whole, u64 raw) {
+// A value that is read by itself may lie anywhere in a word of the whole tensor, beside earlier values of its own run.
+INLINE void add_by_value(const Table &table, const Share &share, WordSums &words, u64 local, u64 whole, u64 raw) {
   u32 size = share.piece.value_size, byte = whole * size % 4;
   u64 before = 0, run = placement_of(table, share.piece).run;
   ROLLED for (u32 back = 1; back * size <= byte && back <= local % run; back++)
@@ -136,10 +136,12 @@ INLINE void add_placed(const Table &table, const Share &share, WordSums &words, 
     words.add_to_word(whole * size / 4 + half, before, u32(raw >> 32 * half << 8 * byte), share.lane());
 }
 
-// Reads all of the rows from `rows_done` on, and the values of the unusual rows before them.
+// Reads all of the rows from `rows_done` on, and what a fast loop has left of those before them.
 INLINE void careful_loop(const Table &table, const Share &share, u32 rows_done) {
   const Piece &piece = share.piece;
-  u32 unusual_rows = share.block.unusual_rows[share.thread], values_per_vector = 16 / piece.value_size;
+  u64 unusual_quarters = share.block.unusual_quarters[share.thread];
+  u32 values_per_vector = 16 / piece.value_size, values_read = 0;
+  bool is_by_value = piece.is_placed || piece.is_gathered();
   double sketches[2 * BUCKETS] = {};
   CarefulSums values(sketches);
   WordSums words;
@@ -147,33 +149,46 @@ INLINE void careful_loop(const Table &table, const Share &share, u32 rows_done) 
 
   ROLLED for (u32 index = 0; index < share.rows; index++) {
     bool is_new = index >= rows_done;
-    if (!is_new && !(unusual_rows >> index & 1))
+    u32 quarters = is_new ? 15 : unusual_quarters >> 4 * index & 15;
+    if (quarters == 0)
       continue;
-    u64 row = share.row(index);
-    ROLLED for (u32 vector = 0; vector < VECTORS_PER_LANE; vector++) {
-      u32 first_word = first_word_of(vector, share.lane());
-      u64 first = (row * ROW + first_word) / 4 * values_per_vector, low = 0, high = 0;
+    u64 row = share.row(index), start = (row * ROW + first_word_of(0, share.lane())) / 4 * values_per_vector;
+    u32 vectors = VECTORS_PER_LANE, step = LANES * values_per_vector;
+    if (piece.is_gathered()) {
+      Run run = share.block.layout.run_of(share.run_number(index), piece.run_length(), piece.value_count);
+      is_new = !run.is_plain;
+      start = run.first;
+      vectors = piece.run_length() / values_per_vector;
+      step = values_per_vector;
+    }
+    ROLLED for (u32 vector = 0; vector < vectors; vector++) {
+      if (!(quarters >> vector / VECTORS_PER_QUARTER % 4 & 1))
+        continue;
+      u64 first = start + vector * step, low = 0, high = 0;
       Key key = key_of_row(first / ROW);
       Cursor cursor(table, piece);
       ROLLED for (u32 offset = 0; offset < values_per_vector && first + offset < piece.value_count; offset++) {
         u64 raw = cursor.next(first + offset);
+        values_read++;
         u32 bit = 8 * piece.value_size * offset;
         low |= bit < 64 ? raw << bit : 0;
         high |= bit < 64 ? 0 : raw << (bit - 64);
         double value = decode(piece.format, raw);
         u64 whole = placement_of(table, piece).index(first + offset);
         values.add(value, piece.is_placed ? key_of_row(whole / ROW) : key, whole % ROW);
-        if (is_new && piece.is_placed)
-          add_placed(table, share, words, first + offset, whole, raw);
+        if (is_new && is_by_value)
+          add_by_value(table, share, words, first + offset, whole, raw);
         if (is_new && piece.following != NOT_FOLLOWED)
           change.add(float(value), piece.previous[first + offset]);
       }
-      if (is_new && !piece.is_placed)
-        words.add(vector, {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}}, COLUMNS.digests[first_word / 4]);
+      if (is_new && !is_by_value)
+        words.add(first_word_of(vector, 0), {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}},
+                  COLUMNS.digests[first_word_of(vector, share.lane()) / 4]);
     }
     words.end_row(row);
   }
 
+  share.report(CAREFUL_BYTES, u64(values_read) * piece.value_size);
   words.report(share);
   values.report(share);
   if (piece.following != NOT_FOLLOWED)

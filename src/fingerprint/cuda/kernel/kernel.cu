@@ -3,6 +3,7 @@
 // Each block reads one tile. The last block of a piece to finish adds the tiles' records in their own order,
 // so the sums of floats have the same bits however the blocks were scheduled.
 #include "careful_loop.h"
+#include "gathering_loop.h"
 #include "main_loop.h"
 
 INLINE u32 piece_of_tile(const Table &table, u32 tile) {
@@ -22,8 +23,10 @@ INLINE u32 rows_of_warp(u64 first, u64 end) { return end > first ? u32(end - fir
 
 // The main loop takes the rows before this one.
 INLINE u64 end_of_main_loop(const Piece &piece, const Placement &at) {
-  bool is_common = piece.format == FLOAT32 || piece.format == BFLOAT16 || piece.format == FLOAT16;
-  bool has_vectors = piece.dimension_count == 0 && reinterpret_cast<u64>(piece.tensor) % 16 == 0 &&
+  bool is_common = piece.format == FLOAT32 || piece.format == BFLOAT16 || piece.format == FLOAT16 ||
+                   piece.value_size == 1;
+  bool has_vectors = (piece.dimension_count == 0 || piece.route == VECTORS) &&
+                     reinterpret_cast<u64>(piece.tensor) % 16 == 0 &&
                      (piece.following == NOT_FOLLOWED || reinterpret_cast<u64>(piece.previous) % 16 == 0);
   bool has_whole_rows = (at.start | at.run | at.stride) * piece.value_size % (4 * ROW) == 0;
   return is_common && has_vectors && has_whole_rows ? piece.value_count * piece.value_size / (4 * ROW) : 0;
@@ -33,8 +36,8 @@ INLINE u64 end_of_main_loop(const Piece &piece, const Placement &at) {
 INLINE void read_tile(const Table &table, const Piece &piece, u32 tile, Block &block) {
   u64 first = piece.first_row + tile * piece.rows_per_tile, end_of_piece = piece.first_row + piece.rows;
   u64 end = first + piece.rows_per_tile < end_of_piece ? first + piece.rows_per_tile : end_of_piece;
-  u64 main_end = end_of_main_loop(piece, placement_of(table, piece));
-  main_end = main_end < end ? main_end : end;
+  u64 fast_end = piece.is_gathered() ? end : end_of_main_loop(piece, placement_of(table, piece));
+  fast_end = fast_end < end ? fast_end : end;
   auto share_of = [&](u32 thread, u32 first_record) {
     u32 warp = warp_of(thread);
     u64 *record = block.records[first_record + warp];
@@ -44,7 +47,7 @@ INLINE void read_tile(const Table &table, const Piece &piece, u32 tile, Block &b
   each_thread([&](u32 thread) {
     UNROLLED for (u32 record = thread / FIELDS; record < 2 * WARPS; record += THREADS / FIELDS)
       block.records[record][thread % FIELDS] = identity_of(thread % FIELDS);
-    block.unusual_rows[thread] = 0;
+    block.unusual_quarters[thread] = 0;
     if (thread < WARPS)
       block.has_unusual_rows[thread] = false;
     if (thread < MOST_ROWS_PER_TILE) {
@@ -53,17 +56,24 @@ INLINE void read_tile(const Table &table, const Piece &piece, u32 tile, Block &b
       block.whole_rows[thread] =
           piece.is_placed ? placement_of(table, piece).index(row * values_per_row) / values_per_row : row;
     }
+    if (piece.value_size == 1)
+      block.byte_values[thread] = decode(piece.format, thread);
+    if (piece.route != PLAIN)
+      block.layout.set(table, piece, thread);
     if (thread == STAMPS)
       block.records[0][STAMPS] = piece.stamp;
   });
   each_thread([&](u32 thread) {
     Share share = share_of(thread, 0);
-    if (u32 rows = rows_of_warp(share.first_row, main_end))
+    u32 rows = rows_of_warp(share.first_row, fast_end);
+    if (rows > 0 && piece.is_gathered())
+      GatheringLoop(share, placement_of(table, piece).start).run();
+    else if (rows > 0)
       MainLoop(share).run(rows);
   });
   each_thread([&](u32 thread) {
     Share share = share_of(thread, WARPS);
-    u32 rows_done = rows_of_warp(share.first_row, main_end);
+    u32 rows_done = rows_of_warp(share.first_row, fast_end);
     if (rows_done < share.rows || block.has_unusual_rows[share.warp])
       careful_loop(table, share, rows_done);
   });

@@ -33,19 +33,33 @@ constexpr u32 turn_of_column(u32 column) {
   return (0x21748fe3da09b65cull >> 4 * (column / BUCKETS % BUCKETS) ^ column) & 15;
 }
 
+// In the run of this column, place `i` of the second half shares its bucket with this much xor `i` of the first.
+constexpr u32 twist_of_run(u32 column) { return 0x337d79d9 >> 4 * (column / RUN % 8) & 15; }
+
 struct Columns {
   Vector<u32> digests[ROW / 4];
   Vector<float> weights[ROW / 4];
 };
 
-constexpr Columns draw_columns() {
+// Where lanes take runs, the vectors that they load at once lie side by side, in few lines of the cache.
+constexpr u32 place_by_run(u32 vector) { return vector % (RUN / 4) * (ROW / RUN) + vector / (RUN / 4); }
+
+// The vector that comes `count` after a run's first.
+template <class Element> INLINE Vector<Element> vector_after(const Vector<Element> *first, u32 count) {
+  return *reinterpret_cast<const Vector<Element> *>(reinterpret_cast<const u8 *>(first) + 16 * place_by_run(count));
+}
+
+// By run, the weights of each first half are twisted, as the gathering loop twists its values.
+constexpr Columns draw_columns(bool is_by_run) {
   Columns columns{};
   for (u32 column = 0; column < ROW; column++) {
     Key key{mix(column)};
-    columns.digests[column / 4].at[column % 4] = key.draw >> 32 | 1;
-    columns.weights[column / 4].at[column % 4] = key.weight();
+    auto place = [=](u32 own) { return is_by_run ? place_by_run(own / 4) : own / 4; };
+    u32 twisted = is_by_run && column % RUN < RUN / 2 ? column ^ twist_of_run(column) : column;
+    columns.digests[place(column)].at[column % 4] = key.draw >> 32 | 1;
+    columns.weights[place(twisted)].at[twisted % 4] = key.weight();
   }
   return columns;
 }
 
-STATIC_DATA Columns COLUMNS = draw_columns();
+STATIC_DATA Columns COLUMNS = draw_columns(false), COLUMNS_BY_RUN = draw_columns(true);

@@ -46,6 +46,44 @@ INLINE Vector<u32> load_words(const u8 *address) {
   return {{words.x, words.y, words.z, words.w}};
 }
 
+// The compiler makes one instruction of this form, and two or three of any other.
+INLINE u64 plus_product(u64 sum, u32 a, u32 b) {
+  asm("{ .reg .u32 low, high; mov.b64 {low, high}, %0;"
+      "mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high;"
+      "mov.b64 %0, {low, high}; }"
+      : "+l"(sum)
+      : "r"(a), "r"(b));
+  return sum;
+}
+
+// The bits of the value of `SIZE` bytes that lies `count * stride` bytes further on.
+template <u32 SIZE> INLINE u32 load_value(const u8 *first, u32 count, u32 stride) {
+  u64 address = plus_product(reinterpret_cast<u64>(first), count, stride);
+  u32 bits;
+  if (SIZE == 1)
+    asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(bits) : "l"(address));
+  else if (SIZE == 2)
+    asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(bits) : "l"(address));
+  else
+    asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(bits) : "l"(address));
+  return bits;
+}
+
+// The entry of a table in shared memory for the byte at this place in a word. A dot product of bytes finds it.
+INLINE float look_up(const float *table, u32 word, u32 place) {
+#if __CUDA_ARCH__ >= 610
+  u32 address = __dp4a(word, 4u << 8 * place, u32(__cvta_generic_to_shared(table)));
+  return *static_cast<const float *>(__cvta_shared_to_generic(address));
+#else
+  return table[word >> 8 * place & 0xff];
+#endif
+}
+
+// These take one instruction each. Written as shifts, they are merged with their neighbours into more.
+INLINE u32 join_high_halves(u32 low, u32 high) { return __byte_perm(low, high, 0x7632); }
+INLINE u32 join_bytes(u32 low, u32 high) { return __byte_perm(low, high, 0x1140); }
+INLINE u32 join_halves(u32 low, u32 high) { return __byte_perm(low, high, 0x5410); }
+
 // What another block wrote is read past this processor's own cache, which may hold an older value.
 INLINE u64 load_from_other_block(const u64 *address) { return __ldcg(address); }
 
@@ -93,6 +131,18 @@ template <class To, class From> INLINE To with_bits_of(const From *from) {
 }
 
 INLINE Vector<u32> load_words(const u8 *address) { return with_bits_of<Vector<u32>>(address); }
+INLINE u64 plus_product(u64 sum, u32 a, u32 b) { return sum + u64(a) * b; }
+
+template <u32 SIZE> INLINE u32 load_value(const u8 *first, u32 count, u32 stride) {
+  u32 bits = 0;
+  __builtin_memcpy(&bits, first + u64(count) * stride, SIZE);
+  return bits;
+}
+
+INLINE float look_up(const float *table, u32 word, u32 place) { return table[word >> 8 * place & 0xff]; }
+INLINE u32 join_high_halves(u32 low, u32 high) { return low >> 16 | (high & 0xffff0000); }
+INLINE u32 join_bytes(u32 low, u32 high) { return low | high << 8; }
+INLINE u32 join_halves(u32 low, u32 high) { return low | high << 16; }
 INLINE u64 load_from_other_block(const u64 *address) { return *address; }
 INLINE void fence() {}
 
@@ -120,3 +170,42 @@ INLINE float widen_float16(u16 bits) {
 INLINE double infinity() { return double_from_bits(0x7ffull << 52); }
 INLINE double magnitude_of(double value) { return double_from_bits(bits_of(value) << 1 >> 1); }
 INLINE bool is_finite(double value) { return magnitude_of(value) < infinity(); }
+
+template <bool IS_BFLOAT16> INLINE float widen_half(u32 word, u32 place) {
+  if (IS_BFLOAT16)
+    return float_from_bits(place ? word & 0xffff0000 : word << 16);
+  return widen_float16(place ? word >> 16 : word);
+}
+
+// The extremes of 16-bit floats that come two to a word. They pass over a NaN.
+template <bool IS_BFLOAT16> class PairedExtremes {
+#if __CUDA_ARCH__ >= 800
+  static constexpr u32 INFINITIES = IS_BFLOAT16 ? 0x7f807f80 : 0x7c007c00;
+  u32 mins = INFINITIES, maxes = INFINITIES | 0x80008000;
+
+public:
+  INLINE void add(u32 pair) {
+    if (IS_BFLOAT16) {
+      asm("min.bf16x2 %0, %0, %1;" : "+r"(mins) : "r"(pair));
+      asm("max.bf16x2 %0, %0, %1;" : "+r"(maxes) : "r"(pair));
+    } else {
+      asm("min.f16x2 %0, %0, %1;" : "+r"(mins) : "r"(pair));
+      asm("max.f16x2 %0, %0, %1;" : "+r"(maxes) : "r"(pair));
+    }
+  }
+  INLINE float min() const { return least(widen_half<IS_BFLOAT16>(mins, 0), widen_half<IS_BFLOAT16>(mins, 1)); }
+  INLINE float max() const { return largest(widen_half<IS_BFLOAT16>(maxes, 0), widen_half<IS_BFLOAT16>(maxes, 1)); }
+#else
+  float lowest = infinity(), highest = -infinity();
+
+public:
+  INLINE void add(u32 pair) {
+    UNROLLED for (u32 place = 0; place < 2; place++) {
+      lowest = least(lowest, widen_half<IS_BFLOAT16>(pair, place));
+      highest = largest(highest, widen_half<IS_BFLOAT16>(pair, place));
+    }
+  }
+  INLINE float min() const { return lowest; }
+  INLINE float max() const { return highest; }
+#endif
+};

@@ -11,6 +11,10 @@ enum Format : u8 {
 // How a tensor is held against the step before. The first step ignores what `previous` holds.
 enum Following : u8 { NOT_FOLLOWED, FIRST_STEP, GRADIENT, UPDATE };
 
+// How a piece is read, which `route.rs` decides and describes.
+enum Route : u8 { PLAIN, VECTORS, RUNS, LONG_RUNS };
+constexpr u32 RUN = 32, LONG_RUN = 256;
+
 struct Dimension {
   u64 size;
   u64 stride_in_bytes;
@@ -25,7 +29,8 @@ struct Placement {
   }
 };
 
-// Consecutive rows of one tensor's words. Each block reads one tile of them.
+// Consecutive rows of one tensor. A row is 1,024 words, or else a run for each lane.
+// Each block reads one tile of them.
 struct Piece {
   const u8 *tensor;
   u64 value_count;
@@ -38,13 +43,19 @@ struct Piece {
   u16 first_tile;
   u8 rows_per_tile;
   Format format;
-  u8 value_size;
+  u8 value_size : 4;
+  u8 route : 2;
+  // The dimension along which neighbouring lanes take their runs, unless it is zero.
+  u8 across : 2;
   Following following;
   // The innermost comes first. A contiguous tensor has none.
   u8 first_dimension;
   u8 dimension_count : 7;
   // Whether a `Placement` follows its dimensions, in the room of two more.
   u8 is_placed : 1;
+
+  INLINE bool is_gathered() const { return route >= RUNS; }
+  INLINE u32 run_length() const { return route == LONG_RUNS ? LONG_RUN : RUN; }
 };
 
 constexpr u32 MOST_PIECES = 56;
@@ -73,7 +84,8 @@ constexpr u32 BINS = 16;
 // The fields of a record, each of 64 bits.
 enum Field : u32 {
   // These are integers, which add. Each tile adds its piece's stamp, and two bins share a field.
-  STAMPS, DIGEST, WORD_SUM, WEIGHTED, WORD_SQUARES, NAN_COUNT, INFINITE_COUNT, SIGN_FLIPS, HISTOGRAM,
+  STAMPS, DIGEST, WORD_SUM, WEIGHTED, WORD_SQUARES, NAN_COUNT, INFINITE_COUNT, SIGN_FLIPS,
+  CAREFUL_BYTES, HISTOGRAM,
   // These are doubles, of which the largest stays.
   NEGATED_MIN = HISTOGRAM + BINS / 2, MAX, CHANGE_PEAK,
   // These are doubles, which add. The sketch of the large band follows that of the ordinary one.

@@ -7,13 +7,21 @@ class WordSums {
   // These two lack the factors that a whole row shares.
   u64 row_digest = 0, row_sum = 0;
 
+  INLINE void end(u64 row, u64 first_word) {
+    digest += row_digest * key_of_row(row).digest();
+    weighted += row_sum * first_word;
+    sum += row_sum;
+    row_digest = row_sum = 0;
+  }
+
 public:
-  INLINE void add(u32 vector, const Vector<u32> &words, const Vector<u32> &keys) {
+  // `first` counts from this lane's first word of the row or the run.
+  INLINE void add(u32 first, const Vector<u32> &words, const Vector<u32> &keys) {
     UNROLLED for (u32 index = 0; index < 4; index++) {
       u64 word = words.at[index];
-      row_digest += word * keys.at[index];
+      row_digest = plus_product(row_digest, word, keys.at[index]);
       row_sum += word;
-      weighted += word * (first_word_of(vector, 0) + index + 1);
+      weighted += word * (first + index + 1);
       squares += word * word;
     }
   }
@@ -27,12 +35,8 @@ public:
     squares += more * (2 * before + more);
   }
 
-  INLINE void end_row(u64 row) {
-    digest += row_digest * key_of_row(row).digest();
-    weighted += row_sum * (row * ROW);
-    sum += row_sum;
-    row_digest = row_sum = 0;
-  }
+  INLINE void end_row(u64 row) { end(row, row * ROW); }
+  INLINE void end_run(u64 first_word, u32 lane) { end(first_word / ROW, first_word - first_word_of(0, lane)); }
 
   INLINE void report(const Share &share) const {
     share.report(DIGEST, digest);

@@ -2,6 +2,7 @@
 
 mod kernel;
 mod queue;
+mod routes;
 mod shards;
 
 use super::emulator::Emulator;

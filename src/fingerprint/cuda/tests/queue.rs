@@ -5,7 +5,7 @@ use crate::fingerprint::cuda::device::{PAGES, RECORDS_PER_PAGE};
 use crate::fingerprint::cuda::table::MOST_PIECES;
 
 fn counts(queue: &Queue) -> [u64; 3] {
-    let Traffic { launches, transfers, waits } = queue.traffic();
+    let Traffic { launches, transfers, waits, .. } = queue.traffic();
     [launches, transfers, waits]
 }
 
