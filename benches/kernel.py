@@ -86,11 +86,9 @@ def count_careful_bytes() -> dict[str, float]:
     model = resnet50().to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
     images = torch.randn(2, 3, 224, 224).contiguous(memory_format=torch.channels_last)
-    for _ in range(4):
+    for _ in range(3):
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = torch.nn.functional.cross_entropy(model(images), torch.arange(2))
-        loss.backward()
+        torch.nn.functional.cross_entropy(model(images), torch.arange(2)).backward()
         optimizer.step()
 
     assert ongoing.tracker is not None
