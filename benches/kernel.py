@@ -80,7 +80,7 @@ def count_step() -> dict[str, float]:
 
 def count_careful_bytes() -> dict[str, float]:
     """Runs under `samerun record`. The kernel itself counts the bytes that its careful loop takes."""
-    from torchvision.models import resnet50
+    from torchvision.models import resnet50  # type: ignore[import-untyped]
 
     torch.manual_seed(0)
     model = resnet50().to(memory_format=torch.channels_last)
