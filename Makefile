@@ -102,7 +102,7 @@ bench-kernel: package
 bench-check: build package
 	for part in faults clean script; do $(VENV)/bin/python benches/health.py $$part || exit; done
 
-# The score in docs/causes.md.
+# The score in docs/verdicts.md.
 bench-causes: package
 	$(VENV)/bin/python benches/causes.py
 
@@ -110,6 +110,7 @@ bench-causes: package
 bench-guard: package
 	$(VENV)/bin/python benches/guard.py
 	$(VENV)/bin/python benches/operators.py
+	$(VENV)/bin/python benches/nodes.py
 
 # The figures in docs/rounding.md. They download a small pretrained model.
 bench-rounding: build package

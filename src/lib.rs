@@ -2,7 +2,7 @@
 //!
 //! The supported interface is the command line, which [`run_cli`] embeds, and the [`Fingerprint`]
 //! of a tensor. The hidden modules serve this project's own tests and Python package, and may
-//! change in any release. `docs/architecture.md` says how they fit together.
+//! change in any release. `ARCHITECTURE.md` says how they fit together.
 
 #[doc(hidden)]
 pub mod bisect;

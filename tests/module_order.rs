@@ -1,4 +1,4 @@
-//! A module uses only those above it in the table of `docs/architecture.md`.
+//! A module uses only those above it in the table of `ARCHITECTURE.md`.
 
 use std::path::{Path, PathBuf};
 
@@ -18,7 +18,7 @@ fn sources(path: &Path) -> Vec<PathBuf> {
 }
 
 fn documented_order() -> Vec<String> {
-    let page = std::fs::read_to_string(Path::new(ROOT).join("docs/architecture.md")).unwrap();
+    let page = std::fs::read_to_string(Path::new(ROOT).join("ARCHITECTURE.md")).unwrap();
     let rows = page
         .lines()
         .skip_while(|line| !line.starts_with("| Module |"))

@@ -14,7 +14,7 @@ PACKAGE = Path(samerun.__file__).parent
 
 
 def documented_order():
-    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    page = (Path(__file__).parents[2] / "ARCHITECTURE.md").read_text()
     table = page.partition("| In `python/samerun/` |")[2].partition("\n\n")[0]
     return [name for cell in re.findall(r"^\| (.*?) \|", table, re.M) for name in re.findall(r"`(\w+)", cell)]
 

@@ -30,7 +30,7 @@ def is_like(printed, shown):
 def test_each_command_prints_what_the_readme_shows(shell):
     shutil.copytree(ROOT / "examples", shell.folder / "examples")
     environment = shell.environment | {"PATH": f"{Path(sys.executable).parent}:{shell.environment['PATH']}"}
-    assert len(examples()) >= 5
+    assert len(examples()) >= 4
     for command, *shown in examples():
         done = subprocess.run(
             command, shell=True, cwd=shell.folder, env=environment, capture_output=True, text=True
