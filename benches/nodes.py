@@ -1,4 +1,4 @@
-"""The figure of docs/clusters.md: a guarded step of two ranks under two launchers, against the same under one."""
+"""The figure of docs/clusters.md: a guarded step of two ranks under two launchers, and under one."""
 
 import json
 import os

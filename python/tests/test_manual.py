@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -57,8 +58,14 @@ def test_each_command_ends_as_its_comment_says(shell, page):
 
 def test_the_python_of_the_manual_runs(pytester):
     program, test = blocks(ROOT / "docs/record.md", "python")
-    train = "def train():\n torch.manual_seed(0)\n model = torch.nn.Linear(4, 4)\n model(torch.randn(4)).square().sum().backward()\n"
-    train = f"import torch\n{train} torch.optim.SGD(model.parameters(), 0.1).step()\n"
+    train = textwrap.dedent("""
+        import torch
+        def train():
+            torch.manual_seed(0)
+            model = torch.nn.Linear(4, 4)
+            model(torch.randn(4)).square().sum().backward()
+            torch.optim.SGD(model.parameters(), 0.1).step()
+    """)
     exec(train + program, {})
     pytester.makepyfile(train + test)
     for flags in (["--samerun-update"], []):

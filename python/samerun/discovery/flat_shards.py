@@ -21,17 +21,17 @@ class Stretch(NamedTuple):
     path: str | None
     """It counts from the module of the flat parameter. An original parameter has its own."""
     start: int
-    count: int
+    length: int
     box: Box
 
     def name(self, name: str) -> str:
         return name if self.path is None else ".".join(filter(None, (name.rpartition(".")[0], self.path)))
 
     def of(self, shard: Tensor) -> Tensor | Placed:
-        values = shard.detach().narrow(0, self.start, self.count)
+        values = shard.detach().narrow(0, self.start, self.length)
         return (
             values.view(self.box.whole)
-            if self.count == math.prod(self.box.whole)
+            if self.length == math.prod(self.box.whole)
             else self.box.around(values)
         )
 
@@ -53,7 +53,7 @@ class FlatShards:
             for unit in stack.alive(sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel):
                 self._learn(unit)
         shape, stretches = self._known[parameter]
-        return stretches if parameter.shape == shape else None  # type: ignore[no-any-return]
+        return stretches if parameter.shape == shape else None
 
     def _learn(self, unit: Any) -> None:
         if (layout := torch_compat.flat_layout(unit)) is None:
@@ -75,6 +75,6 @@ class FlatShards:
                 own = [Stretch(plain_path, place.offset_in_shard, count, box)]
             stretches += own
             if original is not None:
-                shape_now = (sum(each.count for each in own),)
+                shape_now = (sum(each.length for each in own),)
                 self._known[original] = shape_now, [each._replace(path=None, start=0) for each in own]
         self._known[layout.flat] = layout.shard_shape, stretches

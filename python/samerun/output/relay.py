@@ -23,9 +23,8 @@ class Relay:
     def __init__(self, folder: Path, run: str) -> None:
         store = torch_compat.default_store()
         # With a connection of its own, its requests and the job's do not hold each other up.
-        self._store: Any = dist.PrefixStore(
-            f"samerun/{run}", store.clone() if hasattr(store, "clone") else store
-        )
+        own = store.clone() if hasattr(store, "clone") else store
+        self._store: Any = dist.PrefixStore(f"samerun/{run}", own)  # type: ignore[attr-defined]
         self._original = store
         """Rank 0 may serve the store through it, which must outlast the script's process group."""
         self.name = f"relay-{os.getpid()}"

@@ -20,7 +20,7 @@ _IN_BACKWARD = ("prod", "cumprod")
 class Shy:
     """`on_unseen` is told of each such operator that `mode` has missed."""
 
-    def __init__(self, mode: object, on_unseen: Callable[[], None]) -> None:
+    def __init__(self, mode: torch_compat.DispatchMode, on_unseen: Callable[[], None]) -> None:
         self._mode, self._on_unseen = mode, on_unseen
         self._result: Tensor | None = None
         """It gets its gradient node only after its operator has returned."""

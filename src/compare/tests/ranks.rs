@@ -54,7 +54,7 @@ impl Set {
 }
 
 fn place(findings: &Reported) -> Option<(u64, u32)> {
-    findings.first.as_ref().map(|first| (first.step.unwrap(), first.rank))
+    findings.first.as_ref().map(|first| (first.step.unwrap(), first.rank.unwrap()))
 }
 
 #[test]

@@ -1,4 +1,4 @@
-// The fingerprint of a table of tensors in one launch. `docs/gpu.md` describes the design.
+// The fingerprint of a table of tensors in one launch. `ARCHITECTURE.md` describes the design.
 //
 // Each block reads one tile. The last block of a piece to finish adds the tiles' records in their own order,
 // so the sums of floats have the same bits however the blocks were scheduled.
