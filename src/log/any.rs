@@ -19,15 +19,13 @@ pub enum Log {
 }
 
 impl Log {
-    /// Opens a file, a folder of TensorBoard events, or a run of MLflow.
+    /// Opens a file, a folder of TensorBoard events, or a run of Weights & Biases or MLflow.
     pub fn open(path: &Path, hints: &Hints) -> Result<Self> {
         let name = path.display().to_string();
-        if path.is_dir() {
-            return Ok(Self::Foreign(vec![
-                import::read_folder(path).with_context(|| format!("cannot read {name}"))?,
-            ]));
+        match import::read_in_place(path, hints).with_context(|| format!("cannot read {name}"))? {
+            Some(nodes) => Ok(Self::Foreign(nodes)),
+            None => Self::from_plain(compression::open(path)?, name, hints),
         }
-        Self::from_plain(compression::open(path)?, name, hints)
     }
 
     /// Reads a log from anywhere. Messages call it `name`.

@@ -143,6 +143,8 @@ fn of_foreign(path: &Path, node: Scalars) -> Ballot {
     }
     node.failure.as_ref().map(ToString::to_string).hash(&mut hasher);
     let mut setup = node.config.clone();
+    // A text is often the path of this one run, which would keep it from any vote.
+    setup.retain(|_, value| !(node.format.has_free_settings() && value.is_string()));
     setup.insert("source".into(), serde_json::to_value(node.format).unwrap_or(Value::Null));
     Ballot {
         voter: Voter::new(path, node.host.clone(), None),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Error, Result};
 
 use crate::log::import::tensorboard::is_event_file;
-use crate::log::import::{Unrecognised, mlflow};
+use crate::log::import::{Unrecognised, is_tracked_run};
 
 pub struct Candidate {
     pub path: PathBuf,
@@ -36,7 +36,7 @@ impl Search {
         if !self.seen.insert(path.canonicalize().unwrap_or_else(|_| path.into())) {
             return Ok(());
         }
-        if !path.is_dir() || mlflow::metrics_folder(path).is_some() {
+        if !path.is_dir() || is_tracked_run(path) {
             self.found.push(Candidate { path: path.into(), is_named: is_named || path.is_dir() });
             return Ok(());
         }

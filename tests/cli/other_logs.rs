@@ -289,3 +289,78 @@ fn runs_of_mlflow_are_read_as_folders_and_as_files() {
     folder.write("0/c/metrics/train/loss", "1700000000000 2.5 1\n17000\n");
     folder.refuse("check 0/c", "line 2 is not a time");
 }
+
+fn folder_with_trackers() -> Folder {
+    let folder = Folder::new();
+    let sample = |name: &str| {
+        let path = format!("{}/tests/data/trackers/{name}.gz", env!("CARGO_MANIFEST_DIR"));
+        let mut bytes = Vec::new();
+        std::io::copy(&mut flate2::read::GzDecoder::new(std::fs::File::open(path).unwrap()), &mut bytes)
+            .unwrap();
+        bytes
+    };
+    for run in ["whole", "again", "drifted", "nan", "failed"] {
+        std::fs::create_dir_all(folder.path(&format!("wandb/{run}/files"))).unwrap();
+        folder.write(&format!("wandb/{run}/run-{run}.wandb"), sample(&format!("run-{run}.wandb")));
+    }
+    folder.write("mlflow.db", sample("mlflow.db"));
+    folder
+}
+
+#[test]
+fn runs_of_trackers_are_judged_only_if_they_have_finished() {
+    let folder = folder_with_trackers();
+    for (store, failure) in [("wandb/", "exit code 1"), ("mlflow.db#", "FAILED")] {
+        folder.pass(&format!("compare {store}whole {store}again"));
+        let report = folder.fail(&format!("compare {store}whole {store}drifted"));
+        assert!(report["first"]["step"] == 30 && report.to_string().contains("seed"));
+        assert_eq!(folder.fail(&format!("check {store}nan"))["first"]["step"], 40);
+        folder.refuse(&format!("compare {store}whole {store}failed"), failure);
+        folder.refuse(&format!("check {store}failed"), failure);
+        let vote = folder.fail(&format!("vote {store}whole {store}again {store}nan"));
+        assert!(vote["outliers"][0].to_string().contains("nan"));
+    }
+    folder.pass("compare wandb/whole/run-whole.wandb mlflow.db#again");
+    folder.refuse("check mlflow.db#hole", "did you mean whole?");
+    assert_eq!(folder.fail("vote mlflow.db")["outliers"][0]["host"], "nan");
+}
+
+#[test]
+fn golden_values_agree_with_their_run_at_five_decimals() {
+    let golden = r#"{"lm loss": {"start_step": 1, "values": {"1": 2.5, "2": 2.25}},
+        "learning-rate": {"start_step": 1, "values": {"1": 0.0, "2": 1e-05}}}"#;
+    let run =
+        |loss: &str, rate: &str| format!("step,lm loss,learning-rate\n1,2.500001,4.2e-6\n2,{loss},{rate}\n");
+    let folder = folder_with(&[
+        ("golden", golden),
+        ("own", &run("2.249998", "8.4e-6")),
+        ("rate", &run("2.249998", "1.6e-5")),
+        ("loss", &run("2.250011", "8.4e-6")),
+    ]);
+    folder.pass("compare golden own");
+    folder.fail("compare golden rate");
+    folder.fail("compare golden loss");
+}
+
+#[test]
+fn a_table_takes_its_step_from_any_column_that_is_named() {
+    let folder = folder_with(&[("a", "frames,loss\n64,2.5\n128,2\n"), ("b", "frames,loss\n64,2.5\n128,3\n")]);
+    assert_eq!(folder.fail("compare a b --step-from frames")["first"]["step"], 128);
+}
+
+#[test]
+fn a_loss_that_may_be_nan_from_the_start_gets_no_pass() {
+    let folder = folder_with(&[
+        ("late", "step,acc,loss\n1,0.1,\n2,0.2,\n3,0.3,2.5\n4,0.4,2.4\n"),
+        ("never", "step,acc,loss\n1,0.1,\n2,0.2,\n"),
+        ("rarer", "step,acc,loss\n1,0.1,\n2,0.2,2.5\n3,0.3,\n4,0.4,2.4\n"),
+        (
+            "zeros",
+            "{'loss': 0.0, 'learning_rate': 0.1, 'step': 1}\n{'loss': 0.0, 'learning_rate': 0.1, 'step': 2}\n",
+        ),
+    ]);
+    folder.refuse("check late", "line 2 has no loss");
+    folder.refuse("check never", "line 2 has no loss");
+    folder.pass("check rarer");
+    folder.refuse("check zeros", "0 in every step");
+}

@@ -18,7 +18,9 @@ pub enum Agreement {
 pub struct Resolution {
     sides: [Precision; 2],
     /// Of the side that was printed with fewer digits than the other.
-    pub rounded: Option<Precision>,
+    rounded: Option<Precision>,
+    /// The places that the format of only one side rounds to.
+    fixed_decimals: Option<i32>,
 }
 
 impl Resolution {
@@ -28,7 +30,12 @@ impl Resolution {
         Self {
             sides: [reference.precision, run.precision],
             rounded: rounded.map(|(coarse, _)| coarse.precision),
+            fixed_decimals: reference.fixed_decimals.xor(run.fixed_decimals),
         }
+    }
+
+    pub fn is_rounded(&self) -> bool {
+        self.rounded.is_some() || self.fixed_decimals.is_some()
     }
 
     pub fn judge(&self, sides: [Point; 2], tolerance: Option<Tolerance>) -> Agreement {
@@ -47,8 +54,12 @@ impl Resolution {
         let magnitude = reference.abs().max(run.abs());
         let representation =
             magnitude * if has_float32 { f64::from(f32::EPSILON) / 2.0 } else { 2.0 * f64::EPSILON };
+        let quanta = [
+            self.rounded.map(|coarse| coarse.quantum(magnitude)),
+            self.fixed_decimals.map(|decimals| 10f64.powi(-decimals)),
+        ];
         let is_rounded =
-            self.rounded.is_some_and(|coarse| distance <= coarse.quantum(magnitude) / 2.0 + representation);
+            quanta.into_iter().flatten().any(|quantum| distance <= quantum / 2.0 + representation);
         let is_float32 = self.is_float32_of(0, reference, run) || self.is_float32_of(1, run, reference);
         match tolerance {
             _ if is_rounded || is_float32 => Agreement::Equal,
@@ -74,7 +85,8 @@ fn is_rounded(coarse: &Series, fine: &Series) -> bool {
         (units - units.round()).abs() > 1e-6 + 4.0 * f64::EPSILON * units.abs()
     };
     let values = fine.points.iter().map(|point| point.value).filter(|value| value.is_finite());
-    precision.decimals > 0
+    coarse.fixed_decimals.is_none()
+        && precision.decimals > 0
         && ROUNDED_DIGITS.contains(&precision.digits)
         && 2 * values.clone().filter(is_finer).count() > values.count()
 }

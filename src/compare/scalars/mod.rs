@@ -36,7 +36,7 @@ pub fn compare_scalars(reference: &Scalars, run: &Scalars, options: &Options) ->
     for pair in pairing.pairs {
         let [old, new] = pair.sides;
         let resolution = Resolution::new(old, new);
-        rounded.extend(resolution.rounded.map(|_| old.name.clone()));
+        rounded.extend(resolution.is_rounded().then(|| old.name.clone()));
         let is_hash = names::is_hash(&old.name) && old.precision.decimals <= 0;
         let mut course = Course { sides: pair.sides, steps: Vec::new() };
         for points in steps.pair(&pair) {

@@ -58,6 +58,11 @@ impl Reading {
         }
     }
 
+    /// For a format that prints every digit, so that `2.5` is exactly that.
+    pub fn unrounded(self) -> Self {
+        Self { precision: Precision::FULL, ..self }
+    }
+
     /// A number that stands for the text of a hash. It is whole, and too large to be taken for another.
     pub fn of_hash(text: &str) -> Self {
         let digest = Sha256::digest(text.trim().to_lowercase());
@@ -128,7 +133,11 @@ pub fn is_blank(text: &str) -> bool {
 /// Spreadsheets and pandas write steps as `3.0` and `1e3`.
 pub fn step(text: &str) -> Option<u64> {
     let value = Reading::parse(text)?.value;
-    (value.fract() == 0.0 && (0.0..=LAST_STEP).contains(&value)).then_some(value as u64)
+    is_step(value).then_some(value as u64)
+}
+
+pub fn is_step(value: f64) -> bool {
+    value.fract() == 0.0 && (0.0..=LAST_STEP).contains(&value)
 }
 
 pub fn require_step(text: &str, line: usize) -> Result<u64> {

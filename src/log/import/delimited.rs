@@ -9,7 +9,7 @@ use csv::StringRecord;
 use regex::Regex;
 
 use super::rows::Rows;
-use super::{Format, MOST_TITLE_LINES, Scalars, cell, names, regex};
+use super::{Format, Hints, MOST_TITLE_LINES, Scalars, cell, names, regex};
 
 const DELIMITERS: [u8; 5] = *b"\t;,| ";
 const LONGEST_HEADER: usize = 4 << 20;
@@ -30,12 +30,12 @@ struct Table<'a> {
     delimiter: u8,
 }
 
-pub fn read(text: &str) -> Result<Option<Vec<Scalars>>> {
-    let Some(table) = find_table(text) else { return Ok(None) };
+pub fn read(text: &str, hints: &Hints) -> Result<Option<Vec<Scalars>>> {
+    let Some(table) = find_table(text, hints) else { return Ok(None) };
     let has_decimal_comma = table.has_decimal_comma()?;
     let mut records = table.records();
     let Some((line, mut header)) = records.next().transpose()? else { return Ok(None) };
-    let Some(step_name) = step_column(&header).map(|column| header[column].to_owned()) else {
+    let Some(step_name) = step_column(&header, hints).map(|column| header[column].to_owned()) else {
         return Ok(None);
     };
     check_header(&header, line)?;
@@ -69,8 +69,8 @@ pub fn read(text: &str) -> Result<Option<Vec<Scalars>>> {
 }
 
 /// The losses in the header of the text's table, if that has a row.
-pub fn losses(text: &str) -> Vec<String> {
-    let Some(mut records) = find_table(text).map(|table| table.records().flatten()) else {
+pub fn losses(text: &str, hints: &Hints) -> Vec<String> {
+    let Some(mut records) = find_table(text, hints).map(|table| table.records().flatten()) else {
         return Vec::new();
     };
     let Some(((_, header), (_, row))) = records.next().zip(records.next()) else { return Vec::new() };
@@ -79,14 +79,14 @@ pub fn losses(text: &str) -> Vec<String> {
 }
 
 /// The first line that names a step column and has a step below it, or else the first that names one.
-fn find_table(text: &str) -> Option<Table<'_>> {
+fn find_table<'a>(text: &'a str, hints: &Hints) -> Option<Table<'a>> {
     let (mut rest, mut fallback) = (text, None);
     for (first_line, line) in (1..=MOST_TITLE_LINES).zip(text.split_inclusive('\n')) {
         for delimiter in DELIMITERS.into_iter().filter(|_| line.len() <= LONGEST_HEADER) {
             let table = Table { text: rest, first_line, delimiter };
             let header = Table { text: line, ..table }.records().next().and_then(Result::ok);
             let Some((_, header)) = header.filter(|(_, header)| header.len() > 1) else { continue };
-            let Some(column) = step_column(&header) else { continue };
+            let Some(column) = step_column(&header, hints) else { continue };
             let is_step =
                 |text: &str| cell::step(&text.replace(',', ".")).is_some() || GROUPED.is_match(text);
             let below = table.records().nth(1).and_then(Result::ok);
@@ -108,9 +108,8 @@ fn find_table(text: &str) -> Option<Table<'_>> {
     fallback
 }
 
-fn step_column(header: &StringRecord) -> Option<usize> {
-    let ranks =
-        header.iter().enumerate().filter_map(|(column, name)| Some((names::step_rank(name)?, column)));
+fn step_column(header: &StringRecord, hints: &Hints) -> Option<usize> {
+    let ranks = header.iter().enumerate().filter_map(|(column, name)| Some((hints.step_rank(name)?, column)));
     ranks.min().map(|(_, column)| column)
 }
 

@@ -8,7 +8,7 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::rows::Rows;
-use super::{Format, MOST_TITLE_LINES, Scalars, hugging_face, megatron, names, regex, superbench};
+use super::{Format, Hints, MOST_TITLE_LINES, Scalars, hugging_face, megatron, regex, superbench};
 use crate::log::Settings;
 
 const DEEPEST: usize = 64;
@@ -33,7 +33,7 @@ pub fn recognises(text: &str) -> bool {
     })
 }
 
-pub fn read(text: &str) -> Result<Option<Vec<Scalars>>> {
+pub fn read(text: &str, hints: &Hints) -> Result<Option<Vec<Scalars>>> {
     let Some(start) = START.find(text).map(|found| found.start()) else { return Ok(None) };
     let title_lines = text[..start].matches('\n').count();
     if title_lines >= MOST_TITLE_LINES {
@@ -50,8 +50,8 @@ pub fn read(text: &str) -> Result<Option<Vec<Scalars>>> {
         Value::Object(object) if is_alone && hugging_face::recognises(&object) => {
             hugging_face::read(object).map(Some)
         }
-        Value::Array(items) if is_alone => read_records(|| entries(&items), "entry"),
-        _ => read_records(|| self::values(text, start).map(|value| as_object(value?, "line")), "line"),
+        Value::Array(items) if is_alone => read_records(|| entries(&items), "entry", hints),
+        _ => read_records(|| self::values(text, start).map(|value| as_object(value?, "line")), "line", hints),
     }
 }
 
@@ -81,6 +81,7 @@ fn check_size(text: &str) -> Result<()> {
 fn read_records<Records: Iterator<Item = Record>>(
     records: impl Fn() -> Records,
     unit: &'static str,
+    hints: &Hints,
 ) -> Result<Option<Vec<Scalars>>> {
     if records().take(MOST_TITLE_LINES).flatten().any(|(_, record)| superbench::recognises(&record)) {
         return superbench::read(records()).map(Some);
@@ -89,7 +90,7 @@ fn read_records<Records: Iterator<Item = Record>>(
     for record in records().take(MOST_TITLE_LINES) {
         let (_, record) = record?;
         let ranked =
-            flatten(&record).into_iter().filter_map(|(name, _)| Some((names::step_rank(&name)?, name)));
+            flatten(&record).into_iter().filter_map(|(name, _)| Some((hints.step_rank(&name)?, name)));
         best = ranked.chain(best).min();
     }
     best.map(|(_, step)| read_rows(records(), Rows::new(Format::Table, &step, unit))).transpose()
@@ -187,7 +188,22 @@ fn flatten(object: &Settings) -> Vec<(String, &str)> {
     leaves
 }
 
-/// A setting as one text, whether the file has `4` or `4.0`.
+/// Every leaf of one JSON value that is called `name`.
+pub fn leaves(name: String, text: &str) -> Result<Vec<(String, String)>> {
+    if !text.trim_start().starts_with(['{', '[', '"']) {
+        return Ok(vec![(name, text.trim().into())]);
+    }
+    check_size(text)?;
+    let parsed = values(text, 0).next().and_then(Result::ok);
+    let (_, value) = parsed.ok_or_else(|| anyhow!("{name} is malformed JSON; copy the file again"))?;
+    let object = Settings::from_iter([(name, value)]);
+    Ok(flatten(&object).into_iter().map(|(name, text)| (name, text.into())).collect())
+}
+
+/// A setting as one value, whether the file has `4` or `4.0`, and `true` or `True`.
 pub fn setting(text: &str) -> Value {
+    if let Ok(flag) = text.to_ascii_lowercase().parse::<bool>() {
+        return flag.into();
+    }
     text.parse().map_or_else(|_| text.into(), |number| serde_json::json!(crate::log::Number(number)))
 }

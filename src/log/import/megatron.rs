@@ -9,6 +9,9 @@ use super::cell::{self, Reading};
 use super::{Format, Scalars, Series, Unread, names};
 use crate::log::Settings;
 
+/// Its tests save `round(value, 5)`.
+const DECIMALS: i32 = 5;
+
 pub fn recognises(metrics: &Settings) -> bool {
     metrics.values().any(|metric| metric.get("values").is_some() && metric.get("start_step").is_some())
 }
@@ -33,6 +36,10 @@ pub fn read(metrics: &Settings) -> Result<Vec<Scalars>> {
                 .with_context(|| format!("value {position} of {name} is no step with a number; mend it"))?;
             scalars.add(name, step, reading)?;
         }
+    }
+    // A file with more places anywhere was not rounded.
+    if scalars.series.iter().all(|series| series.precision.decimals <= DECIMALS) {
+        scalars.series.iter_mut().for_each(|series| series.fixed_decimals = Some(DECIMALS));
     }
     drop_steps_not_run(&mut scalars);
     drop_padding(&mut scalars);

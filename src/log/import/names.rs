@@ -33,19 +33,20 @@ const LOSSES: [&str; 9] = [
     "totalloss",
 ];
 /// Any of these in a name makes it that of a cost, unless a score is in it too.
-const COSTS: &str = "time times timing timings timer timers timestamp runtime walltime datetime elapsed duration eta \
-    latency sec secs seconds ms throughput tps wps ups ips fps sps tflops tflop flops mfu hfu \
-    vram ram rss bytes mb mib gb gib allocated reserved took spent watt watts dur tgs qps gflops pflops alloc";
+const COSTS: &str = "timing timings timer timers timestamp runtime walltime datetime elapsed latency sec secs seconds \
+    throughput tps wps fps tflops tflop mfu hfu vram mib gb gib took watt watts tgs qps gflops pflops";
+/// These have other meanings too, as in `time_decay`. They count only as what a name, or a part of it, is about.
+const SUBJECTS: &str = "time times duration dur eta ms ups ips sps flops ram rss bytes mb spent gpu cpu wall";
 /// A model has these too, as in `codebook_utilization`. They count only if all other words are of a machine.
-const RESOURCES: &str = "util utilization utilisation mem memory";
-const OF_MACHINES: &str = "gpu cpu cuda tpu npu xpu mps device host proc process sm disk hardware hw model train \
-    training stats active cached free available current cur num ooms retries";
-/// These have other meanings too, as in `second_moment`. They count only at the end of a name, or of a part of it.
-const WEAK_COSTS: &str =
-    "ts created wall clock date dt second speed system power hours minutes remaining gpu cpu wait";
-/// These may follow a weak word for a cost.
+const RESOURCES: &str = "util utilization utilisation mem memory allocated alloc reserved ts created clock date dt second \
+    speed system power hours minutes remaining wait";
+const OF_MACHINES: &str = "cuda tpu npu xpu mps device host proc process sm disk hardware hw model train training stats \
+    metrics active inactive cached free available current cur num ooms retries val valid validation eval test optimizer \
+    optim update checkpoint ckpt save io comm sync dataloader loader global all left start end last";
 const QUALIFIERS: &str =
-    "at avg mean max min peak total draw usage used temp temperature percent percentage rank w s";
+    "avg average mean median max min peak total draw usage used temp temperature percent percentage rank w s";
+/// A name is about what stands before one of these, as in `time to first token`.
+const PREPOSITIONS: &str = "per for to of in on at since taken";
 /// A name of nothing but these, with one of the first six, times a part of the step.
 const PARTS_OF_A_STEP: &str = "data forward backward fwd bwd reader avg cost compute load loading pass";
 /// All under these is a cost, as in `timing/reward`.
@@ -125,20 +126,23 @@ fn is_cost(name: &str, all: &[&str]) -> bool {
     if has_score_word(name) {
         return all.last().is_some_and(|last| is_among(TIMES, last));
     }
-    let ends_weakly = |part: &str| {
+    let is_neutral = |word: &&str| {
+        let lists = [RESOURCES, OF_MACHINES, QUALIFIERS, PREPOSITIONS, PARTS_OF_A_STEP, UNITS, COUNTED];
+        lists.iter().any(|list| is_among(list, word))
+    };
+    let is_about_cost = |part: &str| {
         let part = words(part);
-        part.split_whitespace()
-            .rfind(|word| !is_among(QUALIFIERS, word))
-            .is_some_and(|last| is_among(WEAK_COSTS, last))
+        let head = part.split_whitespace().take_while(|word| !is_among(PREPOSITIONS, word));
+        let subject = head.filter(|word| is_among(SUBJECTS, word) || !is_neutral(word)).last();
+        subject.is_some_and(|subject| is_among(SUBJECTS, subject))
     };
     let is_part_of_step = all.iter().all(|word| is_among(PARTS_OF_A_STEP, word))
         && PARTS_OF_A_STEP.split(' ').take(6).any(|part| all.contains(&part));
     let unit = name.strip_suffix([')', ']']).and_then(|name| name.rsplit(['(', '[']).next());
-    let is_of_machine =
-        |word: &&str| [RESOURCES, OF_MACHINES, QUALIFIERS, UNITS].iter().any(|list| is_among(list, word));
     all.iter().any(|word| is_among(COSTS, word))
-        || (all.iter().any(|word| is_among(RESOURCES, word)) && all.iter().all(is_of_machine))
-        || name.split('/').any(ends_weakly)
+        || (all.iter().any(|word| is_among(RESOURCES, word)) && all.iter().all(is_neutral))
+        || all.windows(2).any(|pair| pair == ["per", "second"])
+        || name.split('/').any(is_about_cost)
         || is_part_of_step
         || all.ends_with(&["batch", "cost"])
         || unit.is_some_and(is_cost_unit)

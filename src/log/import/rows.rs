@@ -142,12 +142,8 @@ impl Rows {
         [metric, suffix]: [&str; 2],
         text: &str,
     ) -> Result<()> {
-        let is_number = text.contains('.') || text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
-        let mut reading = Reading::parse(text);
-        if !is_number && names::is_hash(metric) && !text.eq_ignore_ascii_case("nan") {
-            let hash = reading.insert(Reading::of_hash(text));
-            self.nodes.get(run).hashes.insert(hash.value.to_bits(), text.chars().take(128).collect());
-        }
+        let hash = names::is_hash(metric).then(|| self.nodes.get(run).note_hash(metric, text));
+        let reading = hash.flatten().or_else(|| Reading::parse(text));
         match (reading, step) {
             (Some(reading), Some(step)) if suffix.is_empty() => {
                 _ = self.nodes.get(run).add(metric, step, reading)?

@@ -5,11 +5,13 @@ use std::collections::HashMap;
 use anyhow::{Result, ensure};
 
 use super::cell::{Precision, Reading};
-use super::{Numbering, names};
+use super::{Hints, Numbering, names};
 use crate::failure::Failure;
 use crate::log::{Phase, Reader, Settings};
 
 pub(super) const MOST_SERIES: usize = 1 << 16;
+/// Timings are most of a long log's numbers, and are not compared.
+pub(super) const MOST_COSTS: usize = 100_000;
 const LONGEST_NAME: usize = 4096;
 
 /// The step of a value that sums up a whole run.
@@ -30,6 +32,14 @@ pub enum Format {
     Table,
     Console,
     Mlflow,
+    Wandb,
+}
+
+impl Format {
+    /// Whether its settings are whatever the script has logged, such as the path and the name of this one run.
+    pub fn has_free_settings(self) -> bool {
+        matches!(self, Self::Mlflow | Self::Wandb)
+    }
 }
 
 /// What an importer left out.
@@ -40,7 +50,7 @@ pub enum Unread {
     ValuesWithoutStep(Vec<String>),
     /// Several JSON writers turn NaN into `null`.
     NullLosses,
-    /// Whatever an event file holds beside scalars.
+    /// Whatever a binary log holds beside scalars.
     OtherEvents,
     /// Megatron-LM writes "nan" for the steps before a resumed leg's first.
     StepsNotRun {
@@ -56,7 +66,7 @@ pub enum Unread {
     /// The names of numbers that stand in a sentence or a configuration.
     StrayNumbers(Vec<String>),
     /// The training has gone on after it.
-    Traceback {
+    Crash {
         line: usize,
     },
     /// Only the first timings of a long log are kept.
@@ -95,7 +105,7 @@ pub struct Scalars {
     pub failure: Option<Failure>,
     /// Some losses are `null`, which several JSON writers make of NaN.
     pub has_nulls: bool,
-    /// Only console output has one.
+    /// Only a format in which the steps have to be chosen has one.
     pub numbering: Option<Numbering>,
     /// The text of each hash, by the bits of the number that stands for it.
     pub(super) hashes: HashMap<u64, String>,
@@ -108,6 +118,8 @@ pub struct Series {
     pub kind: Kind,
     pub phase: Option<Phase>,
     pub precision: Precision,
+    /// The places that its format rounds to, however few digits that leaves.
+    pub fixed_decimals: Option<i32>,
     /// By step, and within a step in the file's order.
     pub points: Vec<Point>,
     /// Most steps have several values in a row, as of ranks or batches, so none replaces another.
@@ -199,6 +211,31 @@ impl Scalars {
         Ok(series)
     }
 
+    /// For a log of any size, of which only the first costs are kept.
+    pub(super) fn add_streamed(
+        &mut self,
+        name: &str,
+        step: u64,
+        reading: Reading,
+        hints: &Hints,
+    ) -> Result<()> {
+        let series = self.add(name, step, reading)?;
+        if series.kind == Kind::Cost && series.points.len() > MOST_COSTS && !hints.wants_costs {
+            series.points.pop();
+            self.leave_out(Unread::LaterCosts);
+        }
+        Ok(())
+    }
+
+    /// The number that stands for `text`, if that is a hash and no plain number.
+    pub(super) fn note_hash(&mut self, name: &str, text: &str) -> Option<Reading> {
+        let is_number = text.contains('.') || text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
+        let is_hash = !is_number && names::is_hash(name) && !text.eq_ignore_ascii_case("nan");
+        let hash = is_hash.then(|| Reading::of_hash(text))?;
+        self.hashes.insert(hash.value.to_bits(), text.chars().take(128).collect());
+        Some(hash)
+    }
+
     pub(super) fn extend(
         &mut self,
         name: &str,
@@ -239,6 +276,7 @@ impl Scalars {
             kind,
             phase: None,
             precision,
+            fixed_decimals: None,
             points: Vec::new(),
             is_interleaved: false,
             is_sampled: false,

@@ -1,4 +1,6 @@
-//! Where the steps of console output come from.
+//! Where the steps of another tool's log come from.
+
+use super::names;
 
 /// What the user says about how to read another tool's log.
 #[derive(Clone, Debug, Default)]
@@ -6,6 +8,15 @@ pub struct Hints {
     pub step_from: Option<StepFrom>,
     /// Whether to keep every timing of a long log, since one may be compared.
     pub wants_costs: bool,
+}
+
+impl Hints {
+    /// How good a name this is for the step. The one that the user has given is 0, and higher is worse.
+    pub(super) fn step_rank(&self, name: &str) -> Option<usize> {
+        let wanted = self.step_from.as_ref().and_then(StepFrom::field);
+        let is_wanted = wanted.is_some_and(|wanted| names::normal(wanted) == names::normal(name));
+        if is_wanted { Some(0) } else { names::step_rank(name).map(|rank| rank + 1) }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +37,7 @@ impl StepFrom {
     }
 }
 
-/// How the lines of console output have got their steps.
+/// How lines or rows have got their steps.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Numbering {
     pub source: StepSource,

@@ -11,10 +11,9 @@ use regex::Regex;
 
 use super::ImportFailure;
 use super::cell::Reading;
-use super::{Format, Scalars, regex};
+use super::{Format, LARGEST_RECORD, Scalars, regex};
 use crate::log::compression::{self, Input};
 
-const LARGEST_RECORD: u64 = 256 << 20;
 const DEEPEST_FOLDER: usize = 8;
 /// A writer with a `purge_step` begins with a session of this status, which voids that step and the later ones.
 const START: i32 = 1;
@@ -112,7 +111,7 @@ pub(super) fn read_folder(folder: &Path) -> Result<Scalars> {
     find_event_files(folder, 0, &mut files)?;
     ensure!(
         !files.is_empty(),
-        "it is a folder without TensorBoard events, and no run of MLflow; name a log or a run inside it"
+        "it is a folder without TensorBoard events, and no run of Weights & Biases or MLflow; name a log or a run inside it"
     );
     files.sort_by(|one, other| one.file_name().cmp(&other.file_name()));
     // No other run shares the date, or the name of a lone subfolder.

@@ -149,6 +149,7 @@ fn title(format: Format) -> &'static str {
         Format::Piranha => "Piranha debug output",
         Format::Console => "Console output",
         Format::Mlflow => "Metrics of MLflow",
+        Format::Wandb => "A run of Weights & Biases",
         Format::Table => "A table of metrics",
     }
 }

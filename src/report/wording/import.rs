@@ -19,8 +19,8 @@ pub fn unread(unread: &Unread) -> String {
         }
         Unread::NumbersWithoutName { line } => format!("numbers without a name, as on line {line}"),
         Unread::StrayNumbers(names) => format!("numbers that seem to be no metrics: {}", listing(names)),
-        Unread::Traceback { line } => {
-            format!("the traceback on line {line}, after which the training goes on")
+        Unread::Crash { line } => {
+            format!("the crash on line {line}, after which the training goes on")
         }
         Unread::LaterCosts => "the later values of timings, rates and resources".into(),
         Unread::OtherRanks { log, rank } => format!("all ranks of {log} but {rank}"),

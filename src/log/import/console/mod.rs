@@ -7,6 +7,7 @@ mod columns;
 mod fields;
 mod numbering;
 mod record;
+mod restarts;
 mod series;
 mod sheet;
 mod tokens;
@@ -18,6 +19,7 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use regex::Regex;
 
+use super::crash::Crashes;
 use super::{Hints, Scalars, StepFrom, regex};
 use columns::Header;
 use record::Record;
@@ -47,7 +49,7 @@ pub fn read(mut input: impl BufRead, hints: &Hints) -> Result<Option<Scalars>> {
         vocabulary: Vocabulary::new(step),
         sheet: Sheet::new(hints.wants_costs),
         header: Header::default(),
-        is_ignored_error: false,
+        crashes: Crashes::default(),
         line: 1,
     };
     let mut bytes = Vec::new();
@@ -66,8 +68,7 @@ struct Reader {
     vocabulary: Vocabulary,
     sheet: Sheet,
     header: Header,
-    /// Whether the line before has announced an error after which Python goes on.
-    is_ignored_error: bool,
+    crashes: Crashes,
     /// As an editor counts, which takes all drawings of a bar for one line.
     line: usize,
 }
@@ -97,10 +98,7 @@ impl Reader {
         if text.trim_start().starts_with("# ") {
             return Ok(());
         }
-        if text.trim_end().ends_with("Traceback (most recent call last):") && !self.is_ignored_error {
-            self.sheet.crashes = Some([self.sheet.crashes.map_or(self.line, |[first, _]| first), self.line]);
-        }
-        self.is_ignored_error = text.contains("Exception ignored") || text.contains("--- Logging error ---");
+        self.sheet.crashes.extend(self.crashes.is_shown_by(text).then_some(self.line));
         let without_bar = BAR.replace(text, " | ");
         let is_bar = is_bar || without_bar != text;
         self.header.see(&without_bar, &mut self.vocabulary);

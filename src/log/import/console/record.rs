@@ -50,6 +50,9 @@ pub struct Record<'a> {
     pub cells: Vec<Cell<'a>>,
     pub rank: Option<u32>,
     pub epoch: Option<u32>,
+    /// A number without a name that may be the epoch, and whether it has a total.
+    pub outer_count: Option<(u32, bool)>,
+    small_words: usize,
     pub has_null_loss: bool,
     pub has_unnamed_real: bool,
     /// Any of its words is a score, with or without a number.
@@ -72,6 +75,8 @@ impl<'a> Record<'a> {
             cells,
             rank: None,
             epoch: None,
+            outer_count: None,
+            small_words: labels.iter().map(|label| label.small_words).sum(),
             has_null_loss: false,
             has_unnamed_real: false,
             mentions_score: labels.iter().any(|label| label.is_score),
@@ -108,6 +113,10 @@ impl<'a> Record<'a> {
         self.has_unnamed_real && (self.mentions_score || self.has_score() || self.mentions_evaluation)
     }
 
+    pub fn is_sentence(&self) -> bool {
+        self.small_words > 1
+    }
+
     pub fn has_score(&self) -> bool {
         self.shape.content == Content::Scores
     }
@@ -132,6 +141,7 @@ impl<'a> Record<'a> {
         let is_tally = meaning.role == Role::Metric(Kind::Result)
             && self.cells.iter().any(|cell| matches!(cell.role, Role::Step(_)));
         self.rank = self.rank.or(meaning.rank);
+        self.small_words += meaning.small_words;
         self.mentions_evaluation |= meaning.evaluation.is_some();
         let mut name = meaning.name.clone();
         let role = match meaning.role {
@@ -219,8 +229,13 @@ impl<'a> Record<'a> {
         let inner = fraction.or(self.cells.iter().rposition(|cell| cell.role == Role::Unnamed));
         let outer =
             inner.and_then(|inner| self.cells[..inner].last()).filter(|cell| cell.role == Role::Unnamed);
-        if self.shape.counter.as_ref().is_none_or(|(name, _)| &**name == FRACTION) {
-            self.epoch = self.epoch.or(outer.map(|cell| cell.reading.value as u32));
+        if self.epoch.is_none() && self.shape.counter.as_ref().is_none_or(|(name, _)| &**name == FRACTION) {
+            self.outer_count = outer.map(|cell| (cell.reading.value as u32, cell.total.is_some()));
+        }
+        // Such as `epochs: 90`, which tells how many there will be.
+        let is_setting = |cell: &Cell| cell.name.ends_with(['s', 'S']) && cell.total.is_none();
+        if !self.has_score() && self.cells.iter().filter(|cell| cell.role == Role::Epoch).all(is_setting) {
+            self.epoch = None;
         }
     }
 }

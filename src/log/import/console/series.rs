@@ -7,15 +7,18 @@ use anyhow::Result;
 
 use super::numbering::{self, Numbered};
 use super::record::Content;
+use super::restarts::reprinted_settings;
 use super::sheet::{Column, Lines, Row, Sheet};
 use super::vocabulary::Role;
 use crate::log::import::{Format, ImportFailure, Kind, Point, Scalars, StepFrom, StepSource, Unread, names};
 
 /// `None` if no lines repeat with results.
 pub fn assemble(mut sheet: Sheet, wanted: Option<&StepFrom>) -> Result<Option<Scalars>> {
+    sheet.settle_unnamed_epochs();
     let Some(main) = main_shape(&sheet) else { return Ok(None) };
     let numbered = numbering::number(&sheet, &sheet.shapes[main], wanted)?;
     let (steps, has_own_steps) = steps_of_rows(&sheet, main, &numbered);
+    let settings = reprinted_settings(&sheet, &sheet.shapes[main], &numbered.steps);
     let main_names: HashSet<_> =
         sheet.columns_of(&sheet.shapes[main]).map(|column| column.name.clone()).collect();
     let main_rows = &sheet.shapes[main].rows;
@@ -31,10 +34,10 @@ pub fn assemble(mut sheet: Sheet, wanted: Option<&StepFrom>) -> Result<Option<Sc
     let (mut stray, mut unnamed) = (Vec::new(), None);
     for (index, (lines, &place)) in sheet.shapes.iter().zip(&places).enumerate() {
         for &column in &lines.columns {
-            let column = &mut sheet.columns[column];
+            let (is_setting, column) = (settings.contains(&column), &mut sheet.columns[column]);
             let kind = match column.role {
                 _ if counts_by_field(column) => continue,
-                Role::Metric(kind) if is_signal(column, lines, place, &training) => kind,
+                Role::Metric(kind) if !is_setting && is_signal(column, lines, place, &training) => kind,
                 Role::Metric(Kind::Result)
                     if !column.is_whole && (column.is_score || place != Place::Preamble) =>
                 {
@@ -76,11 +79,11 @@ pub fn assemble(mut sheet: Sheet, wanted: Option<&StepFrom>) -> Result<Option<Sc
     scalars.unread.extend((!stray.is_empty()).then_some(Unread::StrayNumbers(stray)));
     scalars.unread.extend(sheet.has_dropped_costs.then_some(Unread::LaterCosts));
     scalars.unread.extend(sheet.has_nulls.then_some(Unread::NullLosses));
-    if let Some([first, last]) = sheet.crashes {
-        let [start, end] = [training.start(), training.end()].map(|&row| sheet.rows[row].line);
-        scalars.unread.extend((start..end).contains(&first).then_some(Unread::Traceback { line: first }));
-        scalars.failure = (last >= end).then(|| ImportFailure::Crashed { line: last }.into());
-    }
+    let [start, end] = [training.start(), training.end()].map(|&row| sheet.rows[row].line);
+    let mut crashes = sheet.crashes.iter().copied();
+    let resumed = crashes.clone().find(|line| (start..end).contains(line));
+    scalars.unread.extend(resumed.map(|line| Unread::Crash { line }));
+    scalars.failure = crashes.find(|&line| line >= end).map(|line| ImportFailure::Crashed { line }.into());
     (scalars.has_nulls, scalars.hashes, scalars.numbering) =
         (sheet.has_nulls, sheet.hashes, Some(numbered.numbering));
     let mut scalars = scalars.finish();
@@ -142,10 +145,11 @@ fn place(sheet: &Sheet, lines: &Lines, main: &Lines) -> Place {
         let mut columns = sheet.columns_of(lines);
         columns.any(|column| matches!(column.role, Role::Step(_) | Role::Epoch) && column.varies())
     };
-    let is_first_evaluation = lines.mentions_evaluation && has_scores && !lines.may_be_source;
     match () {
         _ if lines.rows.last() >= main.rows.first() || is_spelled_alike => Place::Training,
-        _ if is_first_evaluation || (counts() && lines.rows.len() > 2 && tells_of_training(sheet, lines)) => {
+        _ if lines.is_evaluation()
+            || (counts() && lines.rows.len() > 2 && tells_of_training(sheet, lines)) =>
+        {
             Place::EarlierPhase
         }
         _ => Place::Preamble,
@@ -159,8 +163,15 @@ fn is_signal(column: &Column, lines: &Lines, place: Place, training: &RangeInclu
         |point: &&Point| has_step || place == Place::EarlierPhase || point.step as usize >= *training.start();
     let count = column.points.iter().filter(is_counted).count();
     let is_final = column.points.last().is_some_and(|point| point.step as usize > *training.end());
+    // What the training loop prints comes again in the same words, and what a model writes does not.
+    let is_generated = column.is_in_sentence
+        && !column.is_explicit
+        && count == 1
+        && !is_final
+        && !lines.is_evaluation()
+        && training.start() < training.end();
     match column.role {
-        _ if place == Place::Preamble || count == 0 => false,
+        _ if place == Place::Preamble || count == 0 || is_generated => false,
         _ if column.is_beside_score => true,
         Role::Metric(Kind::Cost) => count > 1,
         _ if column.is_whole => has_step && count > 1 && column.is_explicit,

@@ -5,13 +5,10 @@ use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 
-use super::record::{Cell, Record, Shape};
+use super::record::{Cell, Content, Record, Shape};
 use super::vocabulary::Role;
-use crate::log::import::scalars::MOST_SERIES;
+use crate::log::import::scalars::{MOST_COSTS, MOST_SERIES};
 use crate::log::import::{Kind, Point, Precision};
-
-/// Timings are most of a long log's numbers, and are not compared.
-const MOST_COSTS: usize = 100_000;
 
 #[derive(Default)]
 pub struct Sheet {
@@ -22,8 +19,8 @@ pub struct Sheet {
     pub hashes: HashMap<u64, String>,
     pub has_nulls: bool,
     pub has_dropped_costs: bool,
-    /// The lines of the first traceback and of the last.
-    pub crashes: Option<[usize; 2]>,
+    /// The lines that tell of a crash.
+    pub crashes: Vec<usize>,
     keeps_all_costs: bool,
     shape_index: HashMap<Shape, usize>,
     column_index: HashMap<(usize, Rc<str>, u32), usize>,
@@ -53,6 +50,21 @@ pub struct Lines {
     pub mentions_evaluation: bool,
     /// All of them have a quote or an equals sign.
     pub may_be_source: bool,
+    /// From which of them on each number holds that has no name and may be the epoch.
+    outer_counts: Vec<(usize, (u32, bool))>,
+}
+
+impl Lines {
+    pub fn is_evaluation(&self) -> bool {
+        self.mentions_evaluation && self.shape.content == Content::Scores && !self.may_be_source
+    }
+
+    /// A number without a name is an epoch if it has a total, or counts up by one, which a process's does not.
+    fn counts_epochs(&self) -> bool {
+        let counts = self.outer_counts.windows(2).map(|pair| [pair[0].1.0, pair[1].1.0]);
+        self.outer_counts.iter().all(|&(_, (_, has_total))| has_total)
+            || counts.map(|[old, new]| new.saturating_sub(old)).max() == Some(1)
+    }
 }
 
 pub struct Column {
@@ -64,6 +76,8 @@ pub struct Column {
     /// Whether a mark such as `:` ties any of its values to the name.
     pub is_explicit: bool,
     pub is_whole: bool,
+    /// All its lines read as sentences.
+    pub is_in_sentence: bool,
     pub precision: Precision,
     /// Each `step` is the index of a row.
     pub points: Vec<Point>,
@@ -108,6 +122,10 @@ impl Sheet {
         let is_complete = count.is_some_and(|count| count.total == Some(count.reading.value as u64));
         self.rows.push(Row { line, shape: shape as u32, rank: record.rank, epoch: self.epoch, is_complete });
         let lines = &mut self.shapes[shape];
+        let is_new = |count: &(u32, bool)| lines.outer_counts.last().is_none_or(|(_, last)| last != count);
+        if let Some(count) = record.outer_count.filter(is_new).filter(|_| record.shape.evaluation.is_none()) {
+            lines.outer_counts.push((lines.rows.len(), count));
+        }
         lines.rows.push(row);
         lines.unnamed_on_line = lines.unnamed_on_line.or(record.has_unnamed_real.then_some(line));
         lines.may_hide_result |= record.may_hide_result();
@@ -126,6 +144,7 @@ impl Sheet {
             }
             column.is_beside_score |= record.has_score();
             column.is_explicit |= cell.separator != ' ';
+            column.is_in_sentence &= record.is_sentence();
             column.is_whole &= cell.is_whole;
             column.precision = column.precision.finer(cell.reading.precision);
             // A unit is left out where there is no number yet, as in `eta: nan`.
@@ -144,6 +163,16 @@ impl Sheet {
         Ok(())
     }
 
+    /// An epoch without a name holds only for lines of its own shape, since any line may have two numbers.
+    pub fn settle_unnamed_epochs(&mut self) {
+        for lines in self.shapes.iter().filter(|lines| lines.counts_epochs()) {
+            let ends = lines.outer_counts.iter().skip(1).map(|&(start, _)| start).chain([lines.rows.len()]);
+            for (&(start, (epoch, _)), end) in lines.outer_counts.iter().zip(ends) {
+                lines.rows[start..end].iter().for_each(|&row| self.rows[row].epoch = Some(epoch));
+            }
+        }
+    }
+
     fn shape_of(&mut self, shape: &Shape) -> usize {
         if let Some(&known) = self.shape_index.get(shape) {
             return known;
@@ -157,6 +186,7 @@ impl Sheet {
             may_hide_result: false,
             mentions_evaluation: false,
             may_be_source: true,
+            outer_counts: Vec::new(),
         });
         self.shapes.len() - 1
     }
@@ -179,6 +209,7 @@ impl Sheet {
             is_beside_score: false,
             is_explicit: false,
             is_whole: true,
+            is_in_sentence: true,
             precision: cell.reading.precision,
             points: Vec::new(),
             totals: Vec::new(),

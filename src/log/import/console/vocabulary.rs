@@ -23,6 +23,9 @@ const SOURCE_FILES: [&str; 6] = [".py", ".cc", ".cpp", ".cu", ".c", ".go"];
 const EVALUATION: &str =
     "val valid validation validating validate eval evaluation evaluating evaluate test testing dev";
 const TRAINING: &str = "train training inner progress";
+/// A sentence has several of these, and a list of metrics hardly any.
+const SMALL_WORDS: &str =
+    "the a an of to in and that was were had his her he she they we you but by with for from";
 const MOST_WORDS: usize = 8;
 const MOST_REMEMBERED: usize = 1 << 16;
 
@@ -50,6 +53,8 @@ pub struct Meaning {
     pub rank: Option<u32>,
     /// The `Loss` of `Loss at step`.
     pub subject: Option<Rc<Meaning>>,
+    /// How many of its words are such as `the`.
+    pub small_words: usize,
 }
 
 /// A log repeats few names many times.
@@ -122,6 +127,7 @@ impl Vocabulary {
             role,
             evaluation: (!is_path).then(|| evaluation(all)).flatten(),
             rank: all.iter().find_map(|word| rank_in(word)),
+            small_words: all.iter().filter(|word| is_among(SMALL_WORDS, &word.to_lowercase())).count(),
             subject: has_subject.then(|| self.interpret(&subject).into()),
         }
     }

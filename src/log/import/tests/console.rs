@@ -275,3 +275,49 @@ proptest::proptest! {
         _ = super::read(format!("{text}\n{text}"));
     }
 }
+
+#[test]
+fn bare_numbers_on_other_lines_are_no_epoch() {
+    let leg = |steps: [u32; 3]| steps.map(|step| format!("iter {step} loss {step}.5\n")).concat();
+    for noise in ["return f(a[0], b[0])\nGPU 0,1,2,3,4,5", "[1, 2]\n[2, 3]", "epochs: 10\nepochs: 20"] {
+        let (first, second) = noise.split_once('\n').unwrap();
+        let log = format!("{first}\n{}{}{second}\n{}", leg([1, 2, 3]), leg([4, 5, 6]), leg([5, 6, 7]));
+        assert_eq!(results(&log), "loss 1:1.5 2:2.5 3:3.5 4:4.5 5:5.5 6:6.5 7:7.5", "{noise}");
+    }
+    let with_process = [(71, 1), (71, 2), (71, 3), (71, 4), (95, 4), (95, 3), (95, 4)];
+    let log = with_process.map(|(process, step)| format!("[{process}] [{step}/9] loss {step}.5\n")).concat();
+    assert_eq!(results(&log), "loss 1:1.5 2:2.5 3:3.5 4:4.5");
+}
+
+#[test]
+fn settings_that_a_restart_prints_again_are_no_metrics() {
+    let settings = "max_grad_norm: 1.0\nmomentum: 0.9\n";
+    let leg = |first: u32| format!("{settings}step {first} loss 2.5\nstep {} loss 1.5\n", first + 1);
+    assert_eq!(results(&[1, 3, 5].map(leg).concat()), "loss 1:2.5 2:1.5 3:2.5 4:1.5 5:2.5 6:1.5");
+    // A result that never changes is still one.
+    assert!(results(&three("acc: 0.5\nsparsity: 0.25\nstep $S loss $L")).contains("acc 9:0.5 10:0.5 20:0.5"));
+    assert!(results(&format!("acc: 0.5\n{}acc: 0.5\n", three("step $S loss $L"))).contains("acc"));
+}
+
+#[test]
+fn a_generated_sentence_is_no_metric() {
+    let with = |line: &str| only(&format!("step 1 loss 2.5\n{line}\nstep 2 loss 1.5\n"));
+    let log = with("Sample: The firm said that it had a loss of 3.5 million in the year");
+    assert_eq!(compared(&log), "loss 1:2.5 2:1.5");
+    assert!(matches!(log.unread[..], [Unread::StrayNumbers(_)]));
+    for line in ["The accuracy of the model: 0.5", "The accuracy of the model on the test set is 0.5"] {
+        assert_eq!(with(line).series.len(), 2, "{line}");
+    }
+}
+
+#[test]
+fn a_run_that_dies_without_a_traceback_has_crashed_too() {
+    for notice in [
+        "run.sh: line 3:  4711 Killed                  python train.py",
+        "Segmentation fault (core dumped)",
+        "slurmstepd: error: *** JOB 12 ON n1 CANCELLED AT 2026-01-02T03:04:05 DUE TO TIME LIMIT ***",
+        "╭──── Traceback (most recent call last) ────╮",
+    ] {
+        assert!(only(&(three("step $S loss $L") + notice)).failure.is_some(), "{notice}");
+    }
+}

@@ -153,7 +153,5 @@ fn a_traceback_at_the_end_is_a_failure_and_one_before_a_resume_is_listed() {
     assert!(only(&format!("{steps}{crash}")).failure.is_some_and(|own| own.to_string().contains("line 3")));
     assert!(only(&format!("{steps}Exception ignored in: <function __del__>\n{crash}")).failure.is_none());
     let resumed = only(&format!("{steps}{crash}step 3 loss 2.125\n"));
-    assert!(
-        resumed.failure.is_none() && resumed.unread == [crate::log::import::Unread::Traceback { line: 3 }]
-    );
+    assert!(resumed.failure.is_none() && resumed.unread == [crate::log::import::Unread::Crash { line: 3 }]);
 }

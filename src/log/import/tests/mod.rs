@@ -3,6 +3,7 @@ mod console;
 mod events;
 mod formats;
 mod tables;
+mod trackers;
 
 use super::{Scalars, UNDATED};
 use crate::log::Log;

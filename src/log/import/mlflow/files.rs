@@ -2,15 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use walkdir::WalkDir;
 
-use super::cell::{self, Reading};
-use super::{Format, Scalars, json, lines};
+use crate::log::import::cell::{self, Reading};
+use crate::log::import::{Format, Scalars, json, lines};
 use crate::text;
 
 /// Times are in milliseconds, and MLflow is younger than this one.
 const EARLIEST: u64 = 1_000_000_000_000;
+/// `meta.yaml` has the status as a number, from 1.
+const STATUSES: [&str; 5] = ["RUNNING", "SCHEDULED", "FINISHED", "FAILED", "KILLED"];
 
 /// Whether this is the text of one metric's file.
 pub fn recognises(text: &str) -> bool {
@@ -29,7 +31,7 @@ pub fn read_file(text: &str, path: &Path) -> Result<Scalars> {
     let folder = path.ancestors().skip(1).find(|folder| folder.ends_with("metrics")).or(path.parent());
     let mut scalars = Scalars::new(Format::Mlflow);
     add_metric(text, &name_below(folder.unwrap_or(path), path), &mut scalars)?;
-    Ok(scalars.finish())
+    Ok(super::finish(scalars, folder.filter(|folder| folder.ends_with("metrics")).and_then(status)))
 }
 
 /// The folder of metrics, if `path` is that or the folder of its run.
@@ -51,14 +53,17 @@ pub fn read_folder(folder: &Path) -> Result<Scalars> {
     }
     let parameters = folder.with_file_name("params");
     for file in files(&parameters).flatten() {
-        // A parameter that is a text is often the path of this one run, which would keep it from any vote.
-        let number = text::read(&file).ok().filter(|text| Reading::parse(text).is_some());
-        scalars
-            .config
-            .extend(number.map(|text| (name_below(&parameters, &file), json::setting(text.trim()))));
+        let setting = text::read(&file).ok().map(|text| json::setting(text.trim()));
+        scalars.config.extend(setting.map(|setting| (name_below(&parameters, &file), setting)));
     }
-    ensure!(!scalars.series.is_empty(), "it holds no number; check that the run logged any");
-    Ok(scalars.finish())
+    Ok(super::finish(scalars, status(folder)))
+}
+
+fn status(metrics: &Path) -> Option<&'static str> {
+    let meta = text::read(&metrics.with_file_name("meta.yaml")).ok()?;
+    let status = meta.lines().find_map(|line| line.strip_prefix("status:"))?.trim();
+    let known = (1..).zip(STATUSES).find(|&(number, name)| status.parse() == Ok(number) || status == name);
+    Some(known.map_or("unknown", |(_, name): (u8, _)| name))
 }
 
 fn files(folder: &Path) -> impl Iterator<Item = Result<PathBuf, walkdir::Error>> {
@@ -77,7 +82,6 @@ fn name_below(folder: &Path, file: &Path) -> String {
 }
 
 fn add_metric(text: &str, name: &str, scalars: &mut Scalars) -> Result<()> {
-    let mut points = Vec::new();
     for (number, line) in lines(text) {
         let (value, step) = match line.split_whitespace().collect::<Vec<_>>()[..] {
             [_, value] => (value, 0),
@@ -86,12 +90,7 @@ fn add_metric(text: &str, name: &str, scalars: &mut Scalars) -> Result<()> {
             [_, value, step, ..] => (value, cell::require_step(step, number)?),
             _ => bail!("line {number} is not a time, a value and a step; mend or remove it"),
         };
-        points.push((step, Reading::require(value, number)?));
-    }
-    // A script that gives no step leaves 0 on every line.
-    let has_steps = points.len() == 1 || points.iter().any(|&(step, _)| step > 0);
-    for (position, (step, reading)) in (0..).zip(points) {
-        scalars.add(name, if has_steps { step } else { position }, reading)?;
+        scalars.add(name, step, Reading::require(value, number)?)?;
     }
     Ok(())
 }
