@@ -88,7 +88,7 @@ fn a_run_that_is_cut_or_changed_anywhere_is_not_whole() {
         changed[place] ^= 1;
         assert!(!is_whole(&file[..place]) && !is_whole(&changed), "byte {place}");
     }
-    assert!(brief([&file[..6], &[1], &file[7..]].concat()).contains("version 1"));
+    assert!(brief([&file[..6], &[2], &file[7..]].concat()).contains("version 2"));
 }
 
 fn with_store(change: &str) -> anyhow::Result<Vec<Scalars>> {

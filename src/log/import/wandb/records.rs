@@ -8,7 +8,8 @@ use crate::log::compression::Input;
 use crate::log::import::LARGEST_RECORD;
 
 pub const MAGIC: &[u8] = b":W&B\xe1\xbe";
-const VERSION: u8 = 0;
+/// A file with typed values has version 1, and any other has 0.
+const NEWEST_VERSION: u8 = 1;
 /// No fragment crosses the end of a block. The file's header is part of the first.
 const BLOCK: usize = 32 << 10;
 /// A checksum, a length and a kind.
@@ -42,10 +43,10 @@ impl Records {
             records.block.starts_with(MAGIC),
             "it has no header of Weights & Biases; copy the file again"
         );
-        let version = records.block.get(MAGIC.len()).copied().unwrap_or(VERSION);
+        let version = records.block.get(MAGIC.len()).copied().unwrap_or(0);
         ensure!(
-            version == VERSION,
-            "it has version {version} of the format of Weights & Biases, and samerun reads {VERSION}; update samerun, \
+            version <= NEWEST_VERSION,
+            "it has version {version} of the format of Weights & Biases, which is too new; update samerun, \
              or export the history as CSV"
         );
         records.position = records.block.len().min(MAGIC.len() + 1);
