@@ -195,7 +195,7 @@ fn the_trace_goes_on_past_the_divergence_and_keeps_its_step() {
     // Step 1, where rounding began, is a check step and would have sizes.
     assert!(matches!(
         trace.layers[5].content,
-        trace::Content::Tensor { state: TensorState::Differs(None), .. }
+        trace::Content::Tensor { state: TensorState::DiffersInNorm(_), .. }
     ));
     assert_eq!(findings.comparison.steps_compared, 4);
 }
