@@ -115,7 +115,7 @@ fn course(comparison: &Comparison) -> Option<String> {
     match (&comparison.drift, comparison.outcome.verdict()?) {
         (Some(drift), Verdict::Rounding | Verdict::WithinTolerance) => (drift.largest > 0.0).then(|| {
             format!(
-                "Over {compared}, all outputs, gradients or weights taken together drifted apart by up to a relative {:.2}{}.",
+                "Over {compared}, all outputs, gradients or weights taken together drifted apart by a relative L2 of {:.2}{}.",
                 Number(drift.largest),
                 if drift.too_large_from.is_some() { ", and then further" } else { "" }
             )
