@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import base64
+import contextlib
+import gzip
 import hashlib
 import json
 import os
 import re
+import sqlite3
 import statistics
 import subprocess
 import sys
@@ -17,6 +20,7 @@ from pathlib import Path
 
 SAMERUN = Path(__file__).resolve().parent.parent / "target/release/samerun"
 SCRIPT = Path(__file__).resolve().with_name("health_script.py")
+STORE = Path(__file__).resolve().parent.parent / "tests/data/trackers/mlflow.db.gz"
 REAL_STEPS = 100
 # A process inherits its parent's peak of memory, so a small one starts the command.
 LAUNCHER = """
@@ -110,6 +114,18 @@ def write_table(name: str, rows: int) -> None:
     Path(name).write_text("step,loss,acc\n" + "".join(f"{row},{1 / (row + 1)},0.5\n" for row in range(rows)))
 
 
+def write_store(name: str, steps: int) -> None:
+    """MLflow's database, with one run of three metrics."""
+    Path(name).write_bytes(gzip.decompress(STORE.read_bytes()))
+    with contextlib.closing(sqlite3.connect(name)) as store, store:
+        [run] = store.execute("SELECT run_uuid FROM runs WHERE status = 'FINISHED'").fetchone()
+        store.execute("DELETE FROM runs WHERE run_uuid != ?", [run])
+        store.execute("DELETE FROM metrics")
+        rows = ((key, 1 / (step + 1), run, step) for step in range(steps) for key in ("loss", "acc", "lr"))
+        columns = "key, value, run_uuid, step, timestamp, is_nan"
+        store.executemany(f"INSERT INTO metrics ({columns}) VALUES (?, ?, ?, ?, 0, 0)", rows)
+
+
 def write_fleet(name: str, nodes: int) -> None:
     Path(name).mkdir()
     for node in range(nodes):
@@ -145,6 +161,7 @@ def growth() -> None:
     cases: list[tuple[str, Callable[[str, int], None], int, list[str]]] = [
         ("steps", write_log, 5000, [*shared, "check {0} --range fp16"]),
         ("rows of CSV", write_table, 50_000, shared),
+        ("steps in MLflow's database", write_store, 100_000, shared),
         ("logs", write_fleet, 100, ["vote {0}"]),
         ("tensors", write_weights, 500, ["check {0}", "compare {0} {0}"]),
     ]

@@ -1,5 +1,7 @@
 //! `check` of another tool's log, which has only a few numbers for each step.
 
+use roaring::RoaringTreemap;
+
 use super::loss::LossWatch;
 use super::{Check, Guards};
 use crate::log::Number;
@@ -48,11 +50,8 @@ fn check_scalars(log: &Scalars, guards: Guards, is_traced: bool) -> Check {
 
     let fault = faults.into_iter().min_by_key(|fault| fault.location.step);
     let onset = fault.as_ref().map_or(UNDATED, |fault| fault.location.step);
-    let mut steps: Vec<_> =
-        results.iter().flat_map(|series| series.latest()).map(|point| point.step).collect();
-    steps.retain(|&step| step <= onset && step != UNDATED);
-    steps.sort_unstable();
-    steps.dedup();
+    let steps = results.iter().flat_map(|series| series.steps());
+    let steps: RoaringTreemap = steps.filter(|&step| step <= onset && step != UNDATED).collect();
 
     let mut gaps = Vec::from_iter(results.is_empty().then_some(Gap::NoMetricToCheck));
     gaps.extend(log.unread.iter().cloned().map(Gap::UnreadInLog));
@@ -67,8 +66,8 @@ fn check_scalars(log: &Scalars, guards: Guards, is_traced: bool) -> Check {
         failure: log.failure.clone(),
     });
     Check {
-        steps_checked: steps.iter().filter(|&&step| step > 0).count() as u64,
-        last_healthy_step: steps.into_iter().rfind(|&step| step < onset),
+        steps_checked: steps.iter().filter(|&step| step > 0).count() as u64,
+        last_healthy_step: steps.iter().rfind(|&step| step < onset),
         metrics: results.iter().map(|series| series.name.clone()).collect(),
         warnings,
         trace: is_traced.then(|| Box::new(trace(&results, loss, outcome.location()))),

@@ -175,7 +175,7 @@ impl Server {
                 && let Some(finding) = locked(&log).as_ref().and_then(|log| log.session.fault())
             {
                 tell_nodes(&|| nodes::Event::Fault {
-                    finding: finding.clone(),
+                    finding: finding.clone().into(),
                     has_majority: !matches!(finding.cause, Cause::Replicas { .. }),
                 });
             }

@@ -212,7 +212,8 @@ impl Batch {
         let rows = self.ids.len() / self.length;
         let is_padding = |id: u32, runs: &[usize]| {
             let longest = runs.iter().copied().max().unwrap_or(0);
-            longest > 2 || (id == self.padding.unwrap_or(0) && (longest > 1 || runs.len() % rows > 0))
+            longest > 2
+                || (id == self.padding.unwrap_or(0) && (longest > 1 || !runs.len().is_multiple_of(rows)))
         };
         let candidates = runs.into_iter().filter(|(id, runs)| is_padding(*id, runs));
         candidates.map(|(id, runs)| (id, runs.iter().sum::<usize>() as u64)).max_by_key(|&(_, votes)| votes)

@@ -1,6 +1,6 @@
 //! A log's metrics as CSV, one row per step.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::io::Write;
 use std::path::Path;
 
@@ -70,7 +70,7 @@ pub fn write(log: &Path, mut reader: Reader, only_step: Option<u64>, out: impl W
 /// Another tool's log. The columns of several nodes are named `NODE - METRIC`.
 pub fn write_scalars(nodes: &[Scalars], only_step: Option<u64>, out: impl Write) -> Result<()> {
     let mut columns = vec!["step".to_owned()];
-    let mut rows = BTreeMap::<u64, Vec<(usize, String)>>::new();
+    let mut cells = Vec::new();
     for node in nodes {
         let prefix = node
             .host
@@ -79,19 +79,20 @@ pub fn write_scalars(nodes: &[Scalars], only_step: Option<u64>, out: impl Write)
             .map(|host| format!("{host} - "))
             .unwrap_or_default();
         for series in &node.series {
-            for point in series.latest().filter(|point| only_step.is_none_or(|only| only == point.step)) {
-                let text = node.hash(point).map_or_else(|| Number(point.value).to_string(), escape::cell);
-                rows.entry(point.step).or_default().push((columns.len(), text));
-            }
+            let points = series.latest().filter(|point| only_step.is_none_or(|only| only == point.step));
+            cells.push((node, points.peekable()));
             columns.push(escape::cell(&format!("{prefix}{}", series.name)));
         }
     }
     let mut out = csv::Writer::from_writer(out);
     out.write_record(&columns)?;
-    for (step, values) in rows {
-        let mut row = vec![String::new(); columns.len()];
-        row[0].extend((step != UNDATED).then(|| step.to_string()));
-        values.into_iter().for_each(|(column, text)| row[column] = text);
+    while let Some(step) = cells.iter_mut().filter_map(|(_, points)| Some(points.peek()?.step)).min() {
+        let mut row = vec![if step == UNDATED { String::new() } else { step.to_string() }];
+        for (node, points) in &mut cells {
+            let point = std::iter::from_fn(|| points.next_if(|point| point.step == step)).last();
+            let text = |point| node.hash(point).map_or_else(|| Number(point.value).to_string(), escape::cell);
+            row.push(point.map(text).unwrap_or_default());
+        }
         out.write_record(&row)?;
     }
     Ok(out.flush()?)

@@ -83,7 +83,13 @@ fn headline(tally: &Tally, error: Option<&str>) -> String {
     match (count(Standing::Undecided), count(Standing::Outlier), error) {
         (0, 0, Some(error)) => format!(": {error}"),
         (0, 0, None) if tally.camps.len() == 1 => format!(": all {all} logs agree"),
-        (0, 0, None) => format!(": no outlier among {all} logs, in {} setups", tally.camps.len()),
+        (0, 0, None) => match count(Standing::Alone) {
+            0 => format!(": no outlier among {all} logs, in {} setups", tally.camps.len()),
+            alone => format!(
+                ": no outlier among {} logs; {alone} more could not be compared, since no other has that setup",
+                all - alone
+            ),
+        },
         (0, 1, _) => format!(": 1 of {all} logs disagrees with the majority"),
         (0, outliers, _) => format!(": {outliers} of {all} logs disagree with the majority"),
         (undecided, ..) => format!(": there is no majority among {undecided} logs"),

@@ -1,7 +1,7 @@
 //! Whether two printed numbers are the same one.
 
 use crate::compare::Tolerance;
-use crate::log::import::{Point, Precision, Series};
+use crate::log::import::{Point, Precision, Series, names};
 
 /// With fewer digits, a number such as 0.5 is more likely exact than rounded; with more, it is a whole float64.
 const ROUNDED_DIGITS: std::ops::Range<i32> = 3..15;
@@ -21,16 +21,19 @@ pub struct Resolution {
     rounded: Option<Precision>,
     /// The places that the format of only one side rounds to.
     fixed_decimals: Option<i32>,
+    tolerance: Option<Tolerance>,
 }
 
 impl Resolution {
-    pub fn new(reference: &Series, run: &Series) -> Self {
+    pub fn new([reference, run]: [&Series; 2], tolerance: Option<Tolerance>) -> Self {
+        let is_hash = names::is_hash(&reference.name) && reference.precision.decimals <= 0;
         let rounded =
             [(reference, run), (run, reference)].into_iter().find(|(coarse, fine)| is_rounded(coarse, fine));
         Self {
             sides: [reference.precision, run.precision],
             rounded: rounded.map(|(coarse, _)| coarse.precision),
             fixed_decimals: reference.fixed_decimals.xor(run.fixed_decimals),
+            tolerance: tolerance.filter(|_| !is_hash),
         }
     }
 
@@ -38,7 +41,7 @@ impl Resolution {
         self.rounded.is_some() || self.fixed_decimals.is_some()
     }
 
-    pub fn judge(&self, sides: [Point; 2], tolerance: Option<Tolerance>) -> Agreement {
+    pub fn judge(&self, sides: [Point; 2]) -> Agreement {
         let [reference, run] = sides.map(|point| point.value);
         if reference == run && sides[0].excess.zip(sides[1].excess).is_some_and(|(old, new)| old != new) {
             return Agreement::Different;
@@ -61,7 +64,7 @@ impl Resolution {
         let is_rounded =
             quanta.into_iter().flatten().any(|quantum| distance <= quantum / 2.0 + representation);
         let is_float32 = self.is_float32_of(0, reference, run) || self.is_float32_of(1, run, reference);
-        match tolerance {
+        match self.tolerance {
             _ if is_rounded || is_float32 => Agreement::Equal,
             Some(tolerance) if tolerance.allows(distance, reference.abs(), 1) => Agreement::WithinTolerance,
             _ => Agreement::Different,

@@ -7,9 +7,9 @@ mod steps;
 mod tracer;
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
 
 use anyhow::Result;
+use roaring::RoaringTreemap;
 
 pub use nodes::compare_nodes;
 
@@ -17,11 +17,10 @@ use super::setup::list_differences;
 use super::{Comparison, Options};
 use crate::log::Number;
 use crate::log::import::{Format, Point, Scalars, Series, StepSource, UNDATED, names};
-use crate::trace::relative_difference;
+use crate::trace::{Chart, Label, Subject, relative_difference};
 use crate::verdict::{Cause, Concern, Coverage, Detail, Finding, Gap, Location, Observed, Outcome, Warnings};
 use agreement::{Agreement, Resolution};
 use steps::StepPairing;
-use tracer::Course;
 
 pub fn compare_scalars(reference: &Scalars, run: &Scalars, options: &Options) -> Result<Comparison> {
     let mut remarks = Vec::new();
@@ -31,33 +30,37 @@ pub fn compare_scalars(reference: &Scalars, run: &Scalars, options: &Options) ->
     let pairing = pairing::pair(&reference, &run, options, &mut coverage)?;
     let mut steps = StepPairing::new(options.steps, reference.has_nulls || run.has_nulls);
     let (mut observed, mut differing, mut warnings) =
-        (Observed::Nothing, BTreeSet::new(), Warnings::default());
-    let (mut courses, mut rounded) = (Vec::new(), Vec::new());
-    for pair in pairing.pairs {
-        let [old, new] = pair.sides;
-        let resolution = Resolution::new(old, new);
+        (Observed::Nothing, RoaringTreemap::new(), Warnings::default());
+    let (mut heat, mut rounded) = (Chart::new(Subject::DifferenceOfMetrics), Vec::new());
+    for pair in &pairing.pairs {
+        let old = pair.sides[0];
+        let resolution = Resolution::new(pair.sides, options.tolerance);
         rounded.extend(resolution.is_rounded().then(|| old.name.clone()));
-        let is_hash = names::is_hash(&old.name) && old.precision.decimals <= 0;
-        let mut course = Course { sides: pair.sides, steps: Vec::new() };
-        for points in steps.pair(&pair) {
-            let (step, values) = (points[0].step, points.map(|point| point.value));
-            let agreement = resolution.judge(points, options.tolerance.filter(|_| !is_hash));
+        steps.pair(pair, |points| {
+            let (step, agreement) = (points[0].step, resolution.judge(points));
             if agreement == Agreement::Different {
-                if differing.first().is_none_or(|&first| step < first) {
+                if differing.min().is_none_or(|first| step < first) {
                     observed = Observed::Fault(finding(old, points, [&reference, &run]));
                 }
                 differing.insert(step);
             } else if agreement == Agreement::WithinTolerance && differing.is_empty() {
                 observed = Observed::WithinTolerance;
-            } else if !values[0].is_finite() {
+            } else if !points[0].value.is_finite() {
                 warnings.add(step, Concern::NonFiniteOnBothSides { metric: Some(old.name.clone()) });
             }
-            course.steps.extend(options.trace.then_some((step, values, agreement == Agreement::Equal)));
-        }
-        courses.push(course);
+            if options.trace && step != UNDATED {
+                let [old_value, new_value] = points.map(|point| point.value);
+                let difference = if agreement == Agreement::Equal {
+                    0.0
+                } else {
+                    relative_difference(old_value, new_value)
+                };
+                heat.push(Label::Name(old.name.clone()), step, difference);
+            }
+        });
     }
 
-    let onset = differing.first().copied();
+    let onset = differing.min();
     let last = onset.filter(|_| !options.keep_going).unwrap_or(UNDATED);
     let steps_compared = steps.compared().filter(|&step| step > 0 && step <= last && step != UNDATED).count();
     remarks.extend((!rounded.is_empty()).then_some(Gap::Digits(rounded)));
@@ -85,11 +88,11 @@ pub fn compare_scalars(reference: &Scalars, run: &Scalars, options: &Options) ->
     }
     Ok(Comparison {
         steps_compared: steps_compared as u64,
-        steps_differing: differing.range(..=last).count() as u64,
-        metrics: courses.iter().map(|course| course.sides[0].name.clone()).collect(),
+        steps_differing: differing.rank(last),
+        metrics: pairing.pairs.iter().map(|pair| pair.sides[0].name.clone()).collect(),
         differences,
         warnings,
-        trace: options.trace.then(|| Box::new(tracer::trace(&courses, onset))),
+        trace: options.trace.then(|| Box::new(tracer::trace(&pairing.pairs, heat, onset))),
         ..Comparison::new(outcome)
     })
 }
@@ -99,14 +102,12 @@ fn renumbered<'a>(log: &'a Scalars, other: &Scalars, gaps: &mut Vec<Gap>) -> Cow
     if let Some(log) = with_steps_of(log, other) {
         return Cow::Owned(log);
     }
-    let counts_from_zero = other.loss().is_some_and(|loss| other.series[loss].points[0].step == 0);
+    let counts_from_zero = other.loss().is_some_and(|loss| other.series[loss].steps().next() == Some(0));
     if log.format != Format::Samerun || !counts_from_zero {
         return Cow::Borrowed(log);
     }
     let mut log = log.clone();
-    for point in log.series.iter_mut().flat_map(|series| &mut series.points) {
-        point.step = point.step.saturating_sub(1);
-    }
+    log.series.iter_mut().for_each(|series| series.points.renumber(|step| step.saturating_sub(1)));
     gaps.push(Gap::Renumbered { log: log.name.clone(), other: other.name.clone() });
     Cow::Owned(log)
 }
@@ -116,12 +117,14 @@ fn with_steps_of(log: &Scalars, other: &Scalars) -> Option<Scalars> {
     let is_in_order =
         |log: &Scalars| log.numbering.as_ref().is_some_and(|own| own.source == StepSource::Order);
     let loss = &other.series[other.loss().filter(|_| is_in_order(log) && !is_in_order(other))?];
-    let steps: Vec<_> = loss.by_step().map(|points| points[0].step).filter(|&step| step != UNDATED).collect();
+    let steps: Vec<_> = loss.steps().filter(|&step| step != UNDATED).collect();
     let (&last, mut log) = (steps.last()?, log.clone());
-    for point in log.series.iter_mut().flat_map(|series| &mut series.points).filter(|point| point.step > 0) {
-        let beyond = point.step.saturating_sub(steps.len() as u64);
-        point.step = steps.get(point.step as usize - 1).copied().unwrap_or(last.saturating_add(beyond));
-    }
+    let step_of = |position: u64| match position.checked_sub(1).map(|index| steps.get(index as usize)) {
+        None => 0,
+        Some(Some(&step)) => step,
+        Some(None) => last.saturating_add(position - steps.len() as u64),
+    };
+    log.series.iter_mut().for_each(|series| series.points.renumber(step_of));
     Some(log)
 }
 

@@ -1,37 +1,29 @@
 //! Follows a comparison of scalars for the HTML page.
 
-use crate::log::import::{Series, UNDATED};
-use crate::trace::{Chart, Content, Label, Layer, Subject, Trace, relative_difference};
-use crate::verdict::Side;
+use super::agreement::{Agreement, Resolution};
+use super::pairing::Pair;
+use super::steps::StepPairing;
+use crate::log::import::UNDATED;
+use crate::trace::{Chart, Content, Label, Layer, Subject, Trace};
+use crate::verdict::{Side, StepRange};
 
-/// One metric on both sides. Each step has both values, and whether they agree.
-pub struct Course<'a> {
-    pub sides: [&'a Series; 2],
-    pub steps: Vec<(u64, [f64; 2], bool)>,
-}
-
-/// The first course is the loss, if there is one.
-pub fn trace(courses: &[Course], onset: Option<u64>) -> Trace {
-    let (mut heat, mut layers) = (Chart::new(Subject::DifferenceOfMetrics), Vec::new());
-    for Course { sides: [series, _], steps } in courses {
-        for &(step, [old, new], agree) in steps {
-            if step != UNDATED {
-                let difference = if agree { 0.0 } else { relative_difference(old, new) };
-                heat.push(Label::Name(series.name.clone()), step, difference);
-            }
-            if Some(step) == onset {
-                layers.push(Layer {
-                    phase: series.phase,
-                    microbatch: None,
-                    name: series.name.clone(),
-                    content: Content::Metric([old, new]),
-                    stands_out: !agree,
-                });
-            }
-        }
+/// The first pair is the loss, if there is one. `heat` has the differences of all.
+pub fn trace(pairs: &[Pair], heat: Chart, onset: Option<u64>) -> Trace {
+    let mut layers = Vec::new();
+    for pair in pairs.iter().filter(|_| onset.is_some()) {
+        let (series, resolution) = (pair.sides[0], Resolution::new(pair.sides, None));
+        StepPairing::new(StepRange::default(), true).pair(pair, |points| {
+            layers.extend((Some(points[0].step) == onset).then(|| Layer {
+                phase: series.phase,
+                microbatch: None,
+                name: series.name.clone(),
+                content: Content::Metric(points.map(|point| point.value)),
+                stands_out: resolution.judge(points) != Agreement::Equal,
+            }));
+        });
     }
     let mut charts = Vec::new();
-    if let Some(Course { sides, .. }) = courses.first() {
+    if let Some(&Pair { sides, .. }) = pairs.first() {
         let name = &sides[0].name;
         let mut values = Chart::new(Subject::Metric(name.clone()));
         for (side, series) in Side::BOTH.into_iter().zip(sides) {

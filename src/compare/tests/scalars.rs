@@ -76,7 +76,9 @@ fn numbers_agree_only_as_far_as_both_were_printed() {
 fn a_float32_may_lie_just_beyond_what_was_printed_of_it() {
     let passes = |value: f32| {
         let mut events = read(&losses("1"));
-        events[0].series[0].points[0].value = value.into();
+        let points = &mut events[0].series[0].points;
+        *points =
+            points.iter().map(|point| crate::log::import::Point { value: value.into(), ..point }).collect();
         events[0].series[0].precision =
             crate::log::import::Precision { decimals: 400, digits: 17, is_float32: true };
         compare_nodes(&read(&losses("1.5002")), &events, &Options::default()).unwrap().outcome.passed()

@@ -106,9 +106,9 @@ impl<'a> Pairing<'a> {
             let may_lack = is_last(0, old)
                 || is_last(1, new)
                 || (last_key.is_some() && (is_padding(0, old) || is_padding(1, new)));
-            let is_free =
-                !is_paired[0][at[0]] && !is_paired[1][at[1]] && !(is_padding(0, old) && is_padding(1, new));
-            if is_free && (!may_lack || self.is_near(self.distances(pair))) {
+            let is_taken = is_paired[0][at[0]] || is_paired[1][at[1]];
+            let are_padding = is_padding(0, old) && is_padding(1, new);
+            if !is_taken && !are_padding && (!may_lack || self.is_near(self.distances(pair))) {
                 (is_paired[0][at[0]], is_paired[1][at[1]]) = (true, true);
                 let place_in_crowd = last_key.map(|_| pairs.len());
                 pairs.push(Pair { rows: pair, distances: self.distances(pair).collect(), place_in_crowd });

@@ -50,7 +50,7 @@ pub enum Event {
     Took(u32, Box<Step>),
     Unseen(u32, Unseen),
     Fault {
-        finding: Finding,
+        finding: Box<Finding>,
         has_majority: bool,
     },
     Stop(Stop),
@@ -265,7 +265,7 @@ impl Exchange {
                 self.writer_to_first_node(rank).map(|writer| writer.gap(&unseen)).transpose()?;
                 self.unseen.push(unseen);
             }
-            Event::Fault { finding, has_majority } => self.keep_fault(finding, has_majority),
+            Event::Fault { finding, has_majority } => self.keep_fault(*finding, has_majority),
             Event::Stop(stop) => self.stop_at(now, stop)?,
             Event::Left(rank, state) => {
                 (self.left, self.has_failed) = (self.left + 1, self.has_failed || state.is_err());
@@ -323,15 +323,11 @@ impl Exchange {
                 writer.step(step, is_gathered || step.number == 0)?;
             }
         }
-        let sent = self
-            .to_readers
-            .get(&rank)
-            .filter(|_| !step.is_closing())
-            .map(|reader| reader.try_send(step.clone()));
-        ensure!(
-            !matches!(sent, Some(Err(std::sync::mpsc::TrySendError::Full(_)))),
-            "another node has ceased to send its steps"
-        );
+        let reader = self.to_readers.get(&rank).filter(|_| !step.is_closing());
+        let is_full = reader.is_some_and(|reader| {
+            matches!(reader.try_send(step.clone()), Err(std::sync::mpsc::TrySendError::Full(_)))
+        });
+        ensure!(!is_full, "another node has ceased to send its steps");
         Ok(())
     }
 

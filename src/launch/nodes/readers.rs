@@ -57,7 +57,7 @@ pub fn hold_to_replicas(
         let fault = replicas.push(&sorted, &steps);
         _ = events.send(Event::ReplicaSteps(replicas.steps_compared));
         if let Some(finding) = fault {
-            _ = events.send(Event::Fault { finding, has_majority: steps.len() > 2 });
+            _ = events.send(Event::Fault { finding: finding.into(), has_majority: steps.len() > 2 });
             break;
         }
     }

@@ -13,10 +13,13 @@ use crate::verdict::{
 
 const KEY: &str = "verdict";
 
+/// A step, a microbatch and a phase.
+type Moment = (u64, u32, Option<Phase>);
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Verdict {
     /// Of the nodes' verdicts, the least stands: the gravest, the earliest, the surest, and that of the first node.
-    order: (u8, Option<(u64, u32, Option<Phase>)>, bool, u32),
+    order: (u8, Option<Moment>, bool, u32),
     report: Report,
     /// It is there if the ranks of all nodes were compared together.
     whole: Option<(u64, Option<[u64; 2]>, Option<Agreement>)>,

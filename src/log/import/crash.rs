@@ -7,9 +7,13 @@ use regex::Regex;
 use super::regex;
 
 static NOTICE: LazyLock<Regex> = LazyLock::new(|| {
-    regex(
-        r"Traceback \(most recent call last\)|Fatal Python error: |terminate called (after|without) |Segmentation fault|\(core dumped\)|^Killed\s*$|: +[0-9]+ Killed |task [0-9]+: (Killed|Out Of Memory)|\*\*\* (JOB|STEP) .* CANCELLED AT |Detected [0-9]+ oom.kill event|' panicked at ",
-    )
+    let python = r"Traceback \(most recent call last\)|Fatal Python error: |OutOfMemoryError: |Detected KeyboardInterrupt";
+    let native =
+        r"terminate called (after|without) | panicked at |Watchdog caught collective|Caught signal [0-9]+ \(";
+    // A shell names the signal by itself, or after a time or a process, and never inside a sentence.
+    let shell = r"(^|[0-9Z\]:] +)(?i:killed|terminated|aborted|bus error|segmentation fault|illegal instruction)(: [0-9]+)?(\s*$|  )|[0-9] Killed |\(core dumped\)";
+    let launcher = r"task [0-9]+: Out Of Memory|Exited with exit code [1-9]|\*\*\* (JOB|STEP) .* CANCELLED AT |Detected [0-9]+ oom.kill event|exited on signal [0-9]|exits with return code = -?[1-9]";
+    regex(&[python, native, shell, launcher].join("|"))
 });
 
 #[derive(Default)]

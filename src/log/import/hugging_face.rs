@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::rows::Rows;
-use super::{Format, ImportFailure, Scalars, Series, json, names};
+use super::{Format, ImportFailure, Point, Scalars, Series, json, names};
 use crate::log::Settings;
 
 const SETTINGS: [&str; 3] = ["max_steps", "num_train_epochs", "train_batch_size"];
@@ -30,22 +30,31 @@ pub fn unmask_nan(log: &mut Scalars) {
         find(format!("{prefix}loss")).filter(|_| is_of_trainer)
     });
     let Some(loss) = loss else { return };
+    // A policy's loss can really be 0, and then its gradient is neither 0 nor NaN.
+    let mut norms = log.series.iter().filter(|series| names::is_gradient_norm(&series.name)).peekable();
     let is_zero = |series: &Series| series.points.iter().all(|point| point.value == 0.0);
-    // A policy's loss can be 0 throughout, and then its gradient tells how the run is doing.
-    let has_gradient =
-        log.series.iter().any(|series| names::is_gradient_norm(&series.name) && !is_zero(series));
+    let ends_with_gradient =
+        norms.peek().and_then(|norm| norm.points.last()).is_some_and(|last| last.value.is_normal());
+    let has_gradient = norms.any(|norm| !is_zero(norm));
     let loss = &mut log.series[loss];
     if is_zero(loss) && !has_gradient {
         log.failure.get_or_insert_with(|| ImportFailure::OnlyZeros(loss.name.clone()).into());
     }
-    unmask_last_zeros(loss);
+    if !ends_with_gradient {
+        unmask_last_zeros(loss);
+    }
 }
 
 /// A real loss nears 0 first, or has both signs.
 fn unmask_last_zeros(loss: &mut Series) {
-    let first_zero = loss.points.iter().rposition(|point| point.value != 0.0).map_or(0, |last| last + 1);
-    let (before, zeros) = loss.points.split_at_mut(first_zero);
-    if !before.is_empty() && before.iter().all(|point| point.value > FAR_FROM_ZERO) {
-        zeros.iter_mut().for_each(|point| point.value = f64::NAN);
+    let last_number = loss.points.iter().filter(|point| point.value != 0.0).last();
+    if let Some(last) = last_number.filter(|last| last.value > FAR_FROM_ZERO)
+        && loss.points.iter().all(|point| point.value >= 0.0)
+    {
+        let unmasked = |point: Point| match point.step > last.step {
+            true => Point { value: f64::NAN, ..point },
+            false => point,
+        };
+        loss.points = loss.points.iter().map(unmasked).collect();
     }
 }

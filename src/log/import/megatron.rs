@@ -49,7 +49,7 @@ pub fn read(metrics: &Settings) -> Result<Vec<Scalars>> {
 /// A resumed leg has "nan" in every metric up to its first step. A run that went NaN does not come back.
 fn drop_steps_not_run(scalars: &mut Scalars) {
     let numbers =
-        scalars.series.iter().flat_map(|series| &series.points).filter(|point| !point.value.is_nan());
+        scalars.series.iter().flat_map(|series| series.points.iter()).filter(|point| !point.value.is_nan());
     let Some(first) = numbers.map(|point| point.step).min() else { return };
     let count = |scalars: &Scalars| scalars.series.iter().map(|series| series.points.len()).sum::<usize>();
     let before = count(scalars);

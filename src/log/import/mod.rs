@@ -11,6 +11,7 @@ mod megatron;
 pub mod mlflow;
 pub mod names;
 mod piranha;
+mod points;
 mod rows;
 mod scalars;
 mod steps;
@@ -28,7 +29,8 @@ use anyhow::{Result, ensure};
 use regex::Regex;
 
 pub use cell::Precision;
-pub use scalars::{Format, Kind, Point, Scalars, Series, UNDATED, Unread};
+pub use points::{Point, Points};
+pub use scalars::{Format, Kind, Scalars, Series, UNDATED, Unread, Values};
 pub use steps::{Hints, Numbering, StepFrom, StepSource};
 
 use super::compression::{self, Input};
@@ -63,6 +65,10 @@ enum ImportFailure {
         "its run has not finished: it was killed or is still going; to compare a part, end --steps at a step that both have"
     )]
     NoExit,
+    #[error(
+        "its run was set back, and then ends at step {last}, short of the {end} that it had reached; let it finish"
+    )]
+    UnfinishedRestart { last: u64, end: u64 },
     #[error("its run has ended with exit code {0}; run it again")]
     ExitCode(i32),
     #[error(
@@ -91,7 +97,7 @@ pub fn read(start: &[u8], input: Input, name: &str, hints: &Hints) -> Result<Vec
     let nodes = match () {
         _ if tensorboard::recognises(start) => vec![tensorboard::read_file(input)?],
         _ if wandb::recognises(start) => vec![wandb::read_file(input, hints)?],
-        _ if mlflow::database::recognises(start) => mlflow::database::read_copy(input, None, hints)?,
+        _ if mlflow::database::recognises(start) => mlflow::database::read_copy(input, None)?,
         _ => read_file(input, Path::new(name), hints)?,
     };
     named(nodes, name)
@@ -104,14 +110,14 @@ pub fn read_in_place(path: &Path, hints: &Hints) -> Result<Option<Vec<Scalars>>>
     let nodes = if path.is_dir() {
         vec![read_folder(path, hints)?]
     } else if mlflow::database::is_in_place(file) {
-        mlflow::database::read(file, choice, hints)?
+        mlflow::database::read(file, choice)?
     } else if choice.is_some() {
         let (start, input) = compression::peek(compression::open(file)?, 16)?;
         ensure!(
             mlflow::database::recognises(&start),
             "only a database of MLflow takes a run after #; leave that out"
         );
-        mlflow::database::read_copy(input, choice, hints)?
+        mlflow::database::read_copy(input, choice)?
     } else {
         return Ok(None);
     };

@@ -33,10 +33,11 @@ const LOSSES: [&str; 9] = [
     "totalloss",
 ];
 /// Any of these in a name makes it that of a cost, unless a score is in it too.
-const COSTS: &str = "timing timings timer timers timestamp runtime walltime datetime elapsed latency sec secs seconds \
+const COSTS: &str = "timing timings timer timers timestamp runtime walltime datetime elapsed latency \
     throughput tps wps fps tflops tflop mfu hfu vram mib gb gib took watt watts tgs qps gflops pflops";
 /// These have other meanings too, as in `time_decay`. They count only as what a name, or a part of it, is about.
-const SUBJECTS: &str = "time times duration dur eta ms ups ips sps flops ram rss bytes mb spent gpu cpu wall";
+const SUBJECTS: &str =
+    "time times duration dur eta sec secs seconds ms ups ips sps flops ram rss bytes mb spent gpu cpu wall";
 /// A model has these too, as in `codebook_utilization`. They count only if all other words are of a machine.
 const RESOURCES: &str = "util utilization utilisation mem memory allocated alloc reserved ts created clock date dt second \
     speed system power hours minutes remaining wait";
@@ -47,10 +48,13 @@ const QUALIFIERS: &str =
     "avg average mean median max min peak total draw usage used temp temperature percent percentage rank w s";
 /// A name is about what stands before one of these, as in `time to first token`.
 const PREPOSITIONS: &str = "per for to of in on at since taken";
-/// A name of nothing but these, with one of the first six, times a part of the step.
-const PARTS_OF_A_STEP: &str = "data forward backward fwd bwd reader avg cost compute load loading pass";
+/// A name such as `data` or `avg_reader_cost` times a part of the step.
+const PARTS_OF_A_STEP: &str = "data forward backward fwd bwd reader";
+const BESIDE_PARTS: &str = "avg cost compute load loading pass";
 /// All under these is a cost, as in `timing/reward`.
-const COST_FOLDERS: &str = "timing timings timer timers perf system";
+const TIMING_FOLDERS: &str = "timing timings timer timers";
+/// All under these is a cost but a score, as in `perf/accuracy`.
+const COST_FOLDERS: &str = "perf system";
 /// After a score, these still make a cost, as in `loss_time`.
 const TIMES: &str = "time runtime elapsed sec secs seconds ms";
 /// These make a result of a name such as `time_loss` or `ms_ssim`.
@@ -119,7 +123,8 @@ fn is_cost(name: &str, all: &[&str]) -> bool {
     let is_rate = matches!(all, [.., counted, "s"] if *counted == "per" || is_among(COUNTED, counted))
         || matches!(all, ["rate"] | ["global", "rate"])
         || name.trim_end_matches([')', ']']).ends_with("/s");
-    if is_rate || folder.split_whitespace().next().is_some_and(|first| is_among(COST_FOLDERS, first)) {
+    let is_under = |folders| folder.split_whitespace().next().is_some_and(|first| is_among(folders, first));
+    if is_rate || is_under(TIMING_FOLDERS) {
         return true;
     }
     // The last word says what a name is about.
@@ -127,7 +132,8 @@ fn is_cost(name: &str, all: &[&str]) -> bool {
         return all.last().is_some_and(|last| is_among(TIMES, last));
     }
     let is_neutral = |word: &&str| {
-        let lists = [RESOURCES, OF_MACHINES, QUALIFIERS, PREPOSITIONS, PARTS_OF_A_STEP, UNITS, COUNTED];
+        let lists =
+            [RESOURCES, OF_MACHINES, QUALIFIERS, PREPOSITIONS, PARTS_OF_A_STEP, BESIDE_PARTS, UNITS, COUNTED];
         lists.iter().any(|list| is_among(list, word))
     };
     let is_about_cost = |part: &str| {
@@ -136,12 +142,14 @@ fn is_cost(name: &str, all: &[&str]) -> bool {
         let subject = head.filter(|word| is_among(SUBJECTS, word) || !is_neutral(word)).last();
         subject.is_some_and(|subject| is_among(SUBJECTS, subject))
     };
-    let is_part_of_step = all.iter().all(|word| is_among(PARTS_OF_A_STEP, word))
-        && PARTS_OF_A_STEP.split(' ').take(6).any(|part| all.contains(&part));
+    let is_part = |word: &&str| is_among(PARTS_OF_A_STEP, word);
+    let is_part_of_step =
+        all.iter().any(is_part) && all.iter().all(|word| is_part(word) || is_among(BESIDE_PARTS, word));
     let unit = name.strip_suffix([')', ']']).and_then(|name| name.rsplit(['(', '[']).next());
-    all.iter().any(|word| is_among(COSTS, word))
+    is_under(COST_FOLDERS)
+        || all.iter().any(|word| is_among(COSTS, word))
         || (all.iter().any(|word| is_among(RESOURCES, word)) && all.iter().all(is_neutral))
-        || all.windows(2).any(|pair| pair == ["per", "second"])
+        || all.windows(2).any(|pair| matches!(pair, ["per", "second" | "sec"]))
         || name.split('/').any(is_about_cost)
         || is_part_of_step
         || all.ends_with(&["batch", "cost"])

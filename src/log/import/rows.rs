@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use super::blanks::Blanks;
 use super::cell::{self, Reading};
 use super::scalars::Nodes;
-use super::{Format, ImportFailure, Kind, Scalars, Series, Unread, names};
+use super::{Format, ImportFailure, Kind, Scalars, Unread, names};
 use crate::failure::Failure;
 
 /// In a long table, one of these columns names the metric whose number is under `value`.
@@ -189,8 +189,8 @@ impl Rows {
         let last_empty_step = self.last_empty_step.filter(|_| nodes.len() == 1);
         for node in &mut nodes {
             node.unread.extend(unread.iter().flatten().cloned());
-            (node.has_nulls, node.failure) =
-                (self.has_nulls, loss_that_stops(node, last_empty_step).or(blank.clone()));
+            node.has_nulls = self.has_nulls;
+            node.failure = node.failure.take().or(node.loss_that_stops(last_empty_step)).or(blank.clone());
         }
         // Plain columns beside those of named runs, such as the epoch, are no run of their own.
         if nodes.len() > 1 {
@@ -200,16 +200,6 @@ impl Rows {
         }
         Ok(nodes)
     }
-}
-
-/// pandas writes NaN as a blank, which would pass for a loss that was not logged.
-fn loss_that_stops(node: &Scalars, last_empty_step: Option<u64>) -> Option<Failure> {
-    let last = |series: &Series| series.points.last().map(|point| point.step);
-    let loss = &node.series[node.loss()?];
-    let (own, end) = (last(loss)?, node.series.iter().filter_map(last).chain(last_empty_step).max()?);
-    let interval = Some(loss.interval()).filter(|&interval| interval > 0).unwrap_or(own.max(1));
-    (end - own >= 2 * interval)
-        .then(|| ImportFailure::LossStops { name: loss.name.clone(), last: own, end }.into())
 }
 
 /// Weights & Biases names the columns of a chart `RUN - METRIC`.

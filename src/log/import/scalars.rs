@@ -1,17 +1,16 @@
 //! What every importer makes of its file: named series of numbers.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Result, ensure};
+use smallvec::SmallVec;
 
 use super::cell::{Precision, Reading};
-use super::{Hints, Numbering, names};
+use super::{ImportFailure, Numbering, Point, Points, names};
 use crate::failure::Failure;
 use crate::log::{Phase, Reader, Settings};
 
 pub(super) const MOST_SERIES: usize = 1 << 16;
-/// Timings are most of a long log's numbers, and are not compared.
-pub(super) const MOST_COSTS: usize = 100_000;
 const LONGEST_NAME: usize = 4096;
 
 /// The step of a value that sums up a whole run.
@@ -121,7 +120,7 @@ pub struct Series {
     /// The places that its format rounds to, however few digits that leaves.
     pub fixed_decimals: Option<i32>,
     /// By step, and within a step in the file's order.
-    pub points: Vec<Point>,
+    pub points: Points,
     /// Most steps have several values in a row, as of ranks or batches, so none replaces another.
     pub is_interleaved: bool,
     /// It comes from a progress bar, which shows the steps that it happens to be drawn in.
@@ -130,45 +129,50 @@ pub struct Series {
     pub damaged_on_line: Option<usize>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Point {
-    pub step: u64,
-    pub value: f64,
-    pub excess: Option<i32>,
-}
-
-impl std::fmt::Display for Point {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self.excess {
-            Some(excess) => (self.value as i128 + i128::from(excess)).fmt(formatter),
-            None => crate::log::Number(self.value).fmt(formatter),
-        }
-    }
-}
+/// The values of one step. A restart repeats steps.
+pub type Values = SmallVec<[Point; 1]>;
 
 impl Series {
-    /// The values of each step. A restart repeats steps.
-    pub fn by_step(&self) -> impl Iterator<Item = &[Point]> + Clone {
-        self.points.chunk_by(|a, b| a.step == b.step)
+    pub fn by_step(&self) -> impl Iterator<Item = Values> + Clone {
+        let mut points = self.points.iter().peekable();
+        std::iter::from_fn(move || {
+            let mut values = Values::from([points.next()?]);
+            while let Some(point) = points.next_if(|point| point.step == values[0].step) {
+                values.push(point);
+            }
+            Some(values)
+        })
     }
 
-    /// The usual distance between two logged steps, or 0 if there are too few to tell.
+    pub fn steps(&self) -> impl Iterator<Item = u64> + Clone {
+        self.by_step().map(|values| values[0].step)
+    }
+
+    /// The median distance between two logged steps, or 0 if there are too few to tell.
     pub fn interval(&self) -> u64 {
-        let mut gaps: Vec<_> =
-            self.points.windows(2).map(|pair| pair[1].step - pair[0].step).filter(|&gap| gap > 0).collect();
-        gaps.sort_unstable();
-        if gaps.len() < 2 { 0 } else { gaps[(gaps.len() - 1) / 2] }
+        let mut gaps = BTreeMap::<u64, usize>::new();
+        for (step, next) in self.steps().zip(self.steps().skip(1)) {
+            *gaps.entry(next - step).or_default() += 1;
+        }
+        let count: usize = gaps.values().sum();
+        let mut sorted = gaps.into_iter().flat_map(|(gap, times)| std::iter::repeat_n(gap, times));
+        if count < 2 { 0 } else { sorted.nth((count - 1) / 2).unwrap_or(0) }
     }
 
     pub(super) fn sort_within_steps(&mut self) {
-        self.points.sort_by(|a, b| a.step.cmp(&b.step).then(a.value.total_cmp(&b.value)));
+        let sorted = |mut values: Values| {
+            values.sort_by(|a, b| a.value.total_cmp(&b.value));
+            values
+        };
+        self.points = self.by_step().flat_map(sorted).collect();
     }
 
     /// Without the values that a restart has replaced.
     pub fn latest(&self) -> impl Iterator<Item = Point> + Clone {
-        self.by_step()
-            .flat_map(|points| &points[if self.is_interleaved { 0 } else { points.len() - 1 }..])
-            .copied()
+        self.by_step().flat_map(|values| {
+            let replaced = if self.is_interleaved { 0 } else { values.len() - 1 };
+            values.into_iter().skip(replaced)
+        })
     }
 }
 
@@ -211,22 +215,6 @@ impl Scalars {
         Ok(series)
     }
 
-    /// For a log of any size, of which only the first costs are kept.
-    pub(super) fn add_streamed(
-        &mut self,
-        name: &str,
-        step: u64,
-        reading: Reading,
-        hints: &Hints,
-    ) -> Result<()> {
-        let series = self.add(name, step, reading)?;
-        if series.kind == Kind::Cost && series.points.len() > MOST_COSTS && !hints.wants_costs {
-            series.points.pop();
-            self.leave_out(Unread::LaterCosts);
-        }
-        Ok(())
-    }
-
     /// The number that stands for `text`, if that is a hash and no plain number.
     pub(super) fn note_hash(&mut self, name: &str, text: &str) -> Option<Reading> {
         let is_number = text.contains('.') || text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
@@ -240,14 +228,10 @@ impl Scalars {
         &mut self,
         name: &str,
         precision: Precision,
-        mut points: Vec<Point>,
+        points: Vec<Point>,
     ) -> Result<&mut Series> {
         let series = self.series_named(name, precision)?;
-        // The points of a long log are moved, and not copied.
-        if series.points.is_empty() {
-            std::mem::swap(&mut series.points, &mut points);
-        }
-        series.points.append(&mut points);
+        points.into_iter().for_each(|point| series.points.push(point));
         Ok(series)
     }
 
@@ -277,7 +261,7 @@ impl Scalars {
             phase: None,
             precision,
             fixed_decimals: None,
-            points: Vec::new(),
+            points: Points::default(),
             is_interleaved: false,
             is_sampled: false,
             damaged_on_line: None,
@@ -307,13 +291,33 @@ impl Scalars {
     }
 
     pub(super) fn finish(mut self) -> Self {
+        self.failure = self.failure.take().or_else(|| self.unfinished_restart());
         for series in &mut self.series {
             let repeated = series.by_step().filter(|points| points.len() > 1).count();
             series.is_interleaved |= 2 * repeated > series.by_step().count();
-            series.points.sort_by_key(|point| point.step);
+            series.points.sort_by_step();
         }
         self.series.retain(|series| !series.points.is_empty());
         Self { index: HashMap::new(), ..self }
+    }
+
+    /// The steps that the last restart has not reached again are those of a run that was given up.
+    fn unfinished_restart(&self) -> Option<Failure> {
+        let first_result = || self.series.iter().position(|series| series.kind == Kind::Result);
+        let series = &self.series[self.loss().or_else(first_result)?];
+        let (last, end) = (series.points.last()?.step, series.steps().max()?);
+        let is_repeated = series.steps().filter(|&step| step == last).count() > 1;
+        (is_repeated && last < end).then(|| ImportFailure::UnfinishedRestart { last, end }.into())
+    }
+
+    /// pandas and some writers of JSON leave a blank for NaN, which would pass for a loss that was not logged.
+    pub(super) fn loss_that_stops(&self, last_empty_step: Option<u64>) -> Option<Failure> {
+        let last = |series: &Series| series.points.last().map(|point| point.step);
+        let loss = &self.series[self.loss()?];
+        let (own, end) = (last(loss)?, self.series.iter().filter_map(last).chain(last_empty_step).max()?);
+        let interval = Some(loss.interval()).filter(|&interval| interval > 0).unwrap_or(own.max(1));
+        ((end - own) / 2 >= interval)
+            .then(|| ImportFailure::LossStops { name: loss.name.clone(), last: own, end }.into())
     }
 
     /// What a file of several nodes calls this one.

@@ -11,16 +11,18 @@ use regex::Regex;
 
 use super::ImportFailure;
 use super::cell::Reading;
-use super::{Format, LARGEST_RECORD, Scalars, regex};
+use super::{Format, LARGEST_RECORD, Scalars, Series, regex};
 use crate::log::compression::{self, Input};
 
 const DEEPEST_FOLDER: usize = 8;
 /// A writer with a `purge_step` begins with a session of this status, which voids that step and the later ones.
 const START: i32 = 1;
 
-/// Writers name a folder by the time, as `1798613902.28`, `Dec30_10-03-47_host` or `2026-12-30_10-03`.
-static DATED: LazyLock<Regex> = LazyLock::new(|| {
-    regex(r"^(\d{10}(\.\d+)?$|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d|20\d\d-?[01]\d-?[0-3]\d(\D|$))")
+/// Writers name a folder by the time, as `1798613902.28`, `Dec30_10-03-47_host`, `run_20261230-1003` or `10-03-47`.
+static DATE: LazyLock<Regex> = LazyLock::new(|| {
+    regex(
+        r"^\d{10}(\.\d+)?$|^[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d.*|^\d\d-\d\d-\d\d$|20\d\d-?[01]\d-?[0-3]\d([-_T ]?\d\d([-_:]?\d\d){1,2})?",
+    )
 });
 
 // The fields of `event.proto`, `summary.proto` and `tensor.proto` that hold scalars.
@@ -114,24 +116,34 @@ pub(super) fn read_folder(folder: &Path) -> Result<Scalars> {
         "it is a folder without TensorBoard events, and no run of Weights & Biases or MLflow; name a log or a run inside it"
     );
     files.sort_by(|one, other| one.file_name().cmp(&other.file_name()));
-    // No other run shares the date, or the name of a lone subfolder.
+    // Names are paired with those of another run, whose folders have other dates.
     let prefix = |file: &Path| -> String {
         let inner = file.parent().and_then(|parent| parent.strip_prefix(folder).ok()).into_iter().flatten();
-        inner
-            .map(|name| name.to_string_lossy())
-            .filter(|name| !DATED.is_match(name))
-            .map(|name| name + "/")
-            .collect()
+        let undated = inner.map(|name| DATE.replace_all(&name.to_string_lossy(), "").into_owned());
+        undated.filter(|name| !name.is_empty()).map(|name| name + "/").collect()
     };
     let is_flat = files.iter().all(|file| prefix(file) == prefix(&files[0]));
     let (mut scalars, mut names) = (Scalars::new(Format::Tensorboard), HashMap::<_, HashSet<_>>::new());
+    let mut folders = HashSet::new();
     for file in &files {
         let prefix = if is_flat { String::new() } else { prefix(file) };
+        let counts: Vec<_> = scalars.series.iter().map(|series| series.points.len()).collect();
         add_events(compression::open(file)?, &prefix, names.entry(prefix.clone()).or_default(), &mut scalars)
             .with_context(|| format!("in {}", file.display()))?;
+        ensure!(
+            !folders.insert(file.parent()) || !scalars.series.iter().zip(counts).any(begins_anew),
+            "{} begins at the first step again, so it holds another run; name the folder of one run",
+            file.parent().unwrap_or(file).display()
+        );
     }
     ensure!(!scalars.series.is_empty(), "its events hold no scalar; check that the run logged any");
     Ok(scalars.finish())
+}
+
+/// Whether the points after the first `count` run from the first step again. One alone may come from `add_hparams`.
+fn begins_anew((series, count): (&Series, usize)) -> bool {
+    let mut later = series.points.iter().skip(count).map(|point| point.step);
+    count > 0 && later.next() <= series.steps().next() && later.next().is_some()
 }
 
 fn find_event_files(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {

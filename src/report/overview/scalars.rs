@@ -45,21 +45,20 @@ struct Metric {
 
 impl Metric {
     fn new(log: &Scalars, series: &Series, only: Option<u64>) -> Option<Self> {
-        let points: Vec<_> =
-            series.latest().filter(|point| only.is_none_or(|only| only == point.step)).collect();
-        let (first, last) = points.first().zip(points.last())?;
-        let step = |point: &Point| Some(point.step).filter(|&step| step != UNDATED);
+        let points = series.latest().filter(|point| only.is_none_or(|only| only == point.step));
+        let (first, last) = points.clone().next().zip(points.clone().last())?;
+        let step = |point: Point| Some(point.step).filter(|&step| step != UNDATED);
         Some(Self {
             name: series.name.clone(),
             kind: series.kind,
             phase: series.phase,
-            count: points.len(),
+            count: points.clone().count(),
             first_step: step(first),
             last_step: step(last),
             first: Number(first.value),
             last: Number(last.value),
-            first_non_finite_step: points.iter().find(|point| !point.value.is_finite()).and_then(step),
-            hashes: log.hash(*first).zip(log.hash(*last)).map(|(first, last)| [first.into(), last.into()]),
+            first_non_finite_step: points.clone().find(|point| !point.value.is_finite()).and_then(step),
+            hashes: log.hash(first).zip(log.hash(last)).map(|(first, last)| [first.into(), last.into()]),
         })
     }
 }

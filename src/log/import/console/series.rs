@@ -79,7 +79,9 @@ pub fn assemble(mut sheet: Sheet, wanted: Option<&StepFrom>) -> Result<Option<Sc
     scalars.unread.extend((!stray.is_empty()).then_some(Unread::StrayNumbers(stray)));
     scalars.unread.extend(sheet.has_dropped_costs.then_some(Unread::LaterCosts));
     scalars.unread.extend(sheet.has_nulls.then_some(Unread::NullLosses));
-    let [start, end] = [training.start(), training.end()].map(|&row| sheet.rows[row].line);
+    // A bar, another rank or the error itself may show the last step after a crash, and that is no resume.
+    let before_last_step = numbered.steps.iter().rposition(|step| Some(step) != numbered.steps.last());
+    let [start, end] = [0, before_last_step.unwrap_or(0)].map(|index| sheet.rows[main_rows[index]].line);
     let mut crashes = sheet.crashes.iter().copied();
     let resumed = crashes.clone().find(|line| (start..end).contains(line));
     scalars.unread.extend(resumed.map(|line| Unread::Crash { line }));

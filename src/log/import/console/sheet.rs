@@ -7,8 +7,11 @@ use anyhow::{Result, ensure};
 
 use super::record::{Cell, Content, Record, Shape};
 use super::vocabulary::Role;
-use crate::log::import::scalars::{MOST_COSTS, MOST_SERIES};
+use crate::log::import::scalars::MOST_SERIES;
 use crate::log::import::{Kind, Point, Precision};
+
+/// Timings are most of a long log's numbers, and are not compared.
+const MOST_COSTS: usize = 100_000;
 
 #[derive(Default)]
 pub struct Sheet {

@@ -12,7 +12,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use crate::log::compression::Input;
 use crate::log::import::cell::Reading;
-use crate::log::import::{Format, Hints, Scalars, Unrecognised, json};
+use crate::log::import::{Format, Scalars, Unrecognised, json};
 use crate::spelling::Suggestion;
 
 const MAGIC: &[u8] = b"SQLite format 3\0";
@@ -22,7 +22,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_VALUE: i32 = 1 << 20;
 const LARGEST_COPY: u64 = 4 << 30;
 
-/// A parent that only groups other runs is none itself.
+/// A parent run without metrics only groups its children, and is left out.
 const RUNS: &str =
     "SELECT run_uuid, coalesce(runs.name, ''), coalesce(experiments.name, ''), coalesce(status, 'unknown')
     FROM runs LEFT JOIN experiments USING (experiment_id)
@@ -61,7 +61,7 @@ pub fn is_in_place(path: &Path) -> bool {
 }
 
 /// Reads a store that is compressed, or comes through a pipe.
-pub fn read_copy(input: Input, choice: Option<&str>, hints: &Hints) -> Result<Vec<Scalars>> {
+pub fn read_copy(input: Input, choice: Option<&str>) -> Result<Vec<Scalars>> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("store");
     let size = std::io::copy(&mut input.take(LARGEST_COPY + 1), &mut std::fs::File::create(&path)?)?;
@@ -70,12 +70,12 @@ pub fn read_copy(input: Input, choice: Option<&str>, hints: &Hints) -> Result<Ve
         "it is larger than the limit of {} GiB for a copy; name the plain file",
         LARGEST_COPY >> 30
     );
-    read(&path, choice, hints)
+    read(&path, choice)
 }
 
 /// The runs that have `choice` for their name, their ID or their experiment, or else all.
-pub fn read(path: &Path, choice: Option<&str>, hints: &Hints) -> Result<Vec<Scalars>> {
-    read_runs(path, choice, hints).map_err(|error| {
+pub fn read(path: &Path, choice: Option<&str>) -> Result<Vec<Scalars>> {
+    read_runs(path, choice).map_err(|error| {
         let Some(cause) = error.downcast_ref::<rusqlite::Error>() else { return error };
         let remedy = match cause.sqlite_error_code() {
             Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => "try again when its job writes less",
@@ -88,7 +88,7 @@ pub fn read(path: &Path, choice: Option<&str>, hints: &Hints) -> Result<Vec<Scal
     })
 }
 
-fn read_runs(path: &Path, choice: Option<&str>, hints: &Hints) -> Result<Vec<Scalars>> {
+fn read_runs(path: &Path, choice: Option<&str>) -> Result<Vec<Scalars>> {
     let store = open(path)?;
     // The status is read first, so a run that has finished by then has all its metrics.
     let run = |row: &rusqlite::Row| {
@@ -106,7 +106,7 @@ fn read_runs(path: &Path, choice: Option<&str>, hints: &Hints) -> Result<Vec<Sca
     let mut namesakes = HashMap::<_, usize>::new();
     runs.iter().for_each(|run| *namesakes.entry(&run.name).or_default() += 1);
     let read = |run: &&Run| {
-        let mut scalars = read_run(&store, run, hints).with_context(|| format!("in run {}", run.id))?;
+        let mut scalars = read_run(&store, run).with_context(|| format!("in run {}", run.id))?;
         let is_named = namesakes[&run.name] == 1 && !run.name.is_empty();
         scalars.host = Some(if is_named { &run.name } else { &run.id }.clone());
         Ok(scalars)
@@ -128,7 +128,7 @@ fn open(path: &Path) -> Result<Connection> {
     Ok(store)
 }
 
-fn read_run(store: &Connection, run: &Run, hints: &Hints) -> Result<Scalars> {
+fn read_run(store: &Connection, run: &Run) -> Result<Scalars> {
     let mut scalars = Scalars::new(Format::Mlflow);
     let (mut metrics, mut last) = (store.prepare(METRICS)?, i64::MIN);
     loop {
@@ -143,7 +143,7 @@ fn read_run(store: &Connection, run: &Run, hints: &Hints) -> Result<Scalars> {
                 value if value.abs() == f64::MAX => value * f64::INFINITY,
                 value => value,
             };
-            scalars.add_streamed(&name, step.max(0) as u64, Reading::float64(value), hints)?;
+            scalars.add(&name, step.max(0) as u64, Reading::float64(value))?;
         }
         if count < ROWS_AT_ONCE {
             break;

@@ -126,7 +126,7 @@ fn every_result_of_a_line_is_kept() {
     }
     assert_eq!(only("step 1 loss 2.5 | 0.75").unread, [Unread::NumbersWithoutName { line: 1 }]);
     let hashed = only("step 1 loss 2.5 weights_hash 0e12ab");
-    assert_eq!(hashed.hash(hashed.series[1].points[0]), Some("0e12ab"));
+    assert_eq!(hashed.hash(hashed.series[1].points.first().unwrap()), Some("0e12ab"));
 }
 
 #[test]
@@ -315,9 +315,17 @@ fn a_run_that_dies_without_a_traceback_has_crashed_too() {
     for notice in [
         "run.sh: line 3:  4711 Killed                  python train.py",
         "Segmentation fault (core dumped)",
+        "2026-01-02T03:04:05Z Terminated",
+        "zsh: killed     python train.py",
+        "srun: error: n1: tasks 0-7: Killed",
+        "srun: error: n1: task 0: Exited with exit code 1",
+        "[launch.py:325] ['python', 'train.py'] exits with return code = -9",
         "slurmstepd: error: *** JOB 12 ON n1 CANCELLED AT 2026-01-02T03:04:05 DUE TO TIME LIMIT ***",
         "╭──── Traceback (most recent call last) ────╮",
     ] {
         assert!(only(&(three("step $S loss $L") + notice)).failure.is_some(), "{notice}");
     }
+    assert!(
+        only(&(three("step $S loss $L") + "Sample: On a Segmentation fault, run gdb.")).failure.is_none()
+    );
 }

@@ -84,3 +84,19 @@ fn a_purge_voids_its_step_and_the_later_ones() {
     let events = [1, 2, 3].map(|step| record(step, SIMPLE)).concat();
     assert_eq!(brief([events, purge, record(2, SIMPLE)].concat()), "loss 1:2.5 2:2.5");
 }
+
+#[test]
+fn dated_folders_are_legs_of_one_run_unless_each_begins_at_the_start() {
+    let read = |second: [u8; 2]| {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, steps) in [("run_20261230-1003", [1, 2]), ("run_20261230-1103", second)] {
+            std::fs::create_dir(folder.path().join(name)).unwrap();
+            let events = steps.map(|step| record(step, SIMPLE)).concat();
+            std::fs::write(folder.path().join(name).join("tfevents"), events).unwrap();
+        }
+        read_folder(folder.path())
+    };
+    let legs = read([2, 3]).unwrap();
+    assert!(legs.series[0].name == "loss" && legs.series[0].steps().eq(1..=3));
+    assert!(read([1, 2]).unwrap_err().to_string().contains("holds another run"));
+}

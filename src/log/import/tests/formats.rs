@@ -144,6 +144,21 @@ fn a_loss_that_the_trainer_logs_as_zero_is_nan_unless_it_has_neared_zero() {
     };
     assert_eq!(state([2.5, 0.0, 0.0]), "loss 1:2.5 2:NaN 3:NaN");
     assert_eq!(state([2.5, 0.001, 0.0]), "loss 1:2.5 2:0.001 3:0");
+    assert_eq!(state([0.001, 2.5, 0.0]), "loss 1:0.001 2:2.5 3:NaN");
+    let with_gradient =
+        |norm: &str| brief(format!("step,loss,grad_norm,learning_rate\n1,0.04,1,1\n2,0,{norm},1"));
+    assert!(with_gradient("0.5").starts_with("loss 1:0.04 2:0;"));
+    assert!(["0", "nan"].iter().all(|norm| with_gradient(norm).starts_with("loss 1:0.04 2:NaN;")));
+}
+
+#[test]
+fn a_restart_that_ends_before_the_leg_that_it_replaces_is_not_whole() {
+    let failure = |steps: &[u64]| {
+        let rows: String = steps.iter().map(|step| format!("{step},2.5\n")).collect();
+        only(&format!("step,loss\n{rows}")).failure.map(|failure| failure.to_string())
+    };
+    assert!(failure(&[1, 2, 3, 4, 2, 3]).is_some_and(|text| text.contains("ends at step 3")));
+    assert_eq!([failure(&[1, 2, 3, 4, 2, 3, 4]), failure(&[4, 3, 2, 1])], [None, None]);
 }
 
 #[test]
@@ -152,6 +167,7 @@ fn a_traceback_at_the_end_is_a_failure_and_one_before_a_resume_is_listed() {
         ("step 1 loss 2.5\nstep 2 loss 2.25\n", "[rank0]: Traceback (most recent call last):\nValueError\n");
     assert!(only(&format!("{steps}{crash}")).failure.is_some_and(|own| own.to_string().contains("line 3")));
     assert!(only(&format!("{steps}Exception ignored in: <function __del__>\n{crash}")).failure.is_none());
-    let resumed = only(&format!("{steps}{crash}step 3 loss 2.125\n"));
+    assert!(only(&format!("{steps}{crash}step 2 loss 2.25\n")).failure.is_some());
+    let resumed = only(&format!("{steps}{crash}step 3 loss 2.125\nstep 4 loss 2.0625\n"));
     assert!(resumed.failure.is_none() && resumed.unread == [crate::log::import::Unread::Crash { line: 3 }]);
 }

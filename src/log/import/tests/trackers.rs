@@ -9,6 +9,8 @@ use super::{brief, read};
 use crate::log::import::{Hints, Scalars, Unread, read_in_place};
 
 const BLOCK: usize = 32 << 10;
+const HISTORY: u8 = 2 << 3 | 2;
+const SUMMARY: u8 = 3 << 3 | 2;
 
 fn sample(name: &str) -> Vec<u8> {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/data/trackers/{name}.gz"));
@@ -23,19 +25,18 @@ fn field(tag: &[u8], bytes: &[u8]) -> Vec<u8> {
     [&field, bytes].concat()
 }
 
-/// A file with one record for each row, whose items have JSON text as older versions write it.
-fn run_with(rows: &[&[(&str, &str)]]) -> Vec<u8> {
+/// Its items have JSON text, as older versions write it.
+fn record(tag: u8, items: &[(&str, &str)]) -> Vec<u8> {
     let item = |(key, json): &(&str, &str)| {
         field(&[0x0a], &[field(&[0x0a], key.as_bytes()), field(&[0x82, 1], json.as_bytes())].concat())
     };
-    let mut file = b":W&B\xe1\xbe\0".to_vec();
-    for row in rows {
-        let fragment = [vec![1], field(&[0x12], &row.iter().flat_map(item).collect::<Vec<_>>())].concat();
-        file.extend(crc32fast::hash(&fragment).to_le_bytes());
-        file.extend((fragment.len() as u16 - 1).to_le_bytes());
-        file.extend(fragment);
-    }
-    file
+    let fragment = [vec![1], field(&[tag], &items.iter().flat_map(item).collect::<Vec<_>>())].concat();
+    [&crc32fast::hash(&fragment).to_le_bytes()[..], &(fragment.len() as u16 - 1).to_le_bytes(), &fragment]
+        .concat()
+}
+
+fn run_with(rows: &[&[(&str, &str)]]) -> Vec<u8> {
+    b":W&B\xe1\xbe\0".iter().copied().chain(rows.iter().flat_map(|row| record(HISTORY, row))).collect()
 }
 
 #[test]
@@ -62,6 +63,17 @@ fn a_counter_that_goes_back_or_is_missing_is_no_step() {
     assert_eq!(with(["5", "5", "6"]), "loss 5:2 5:2 6:2");
     assert_eq!(with(["5", "6", "5"]), "loss 0:2 1:2 2:2; step 0:5 1:6 2:5");
     assert_eq!(with(["5", "null", "7"]), "loss 0:2 1:2 2:2; step 0:5 2:7");
+    let rolled_back = [("1", "5"), ("2", "9"), ("3", "9"), ("2", "4"), ("3", "3")];
+    let rows = rolled_back.map(|(step, loss)| [("loss", loss), ("global_step", step)]);
+    assert_eq!(brief(run_with(&rows.each_ref().map(|row| &row[..]))), "loss 1:5 2:4 3:3");
+}
+
+#[test]
+fn what_only_the_summary_has_is_read_at_the_last_step() {
+    let mut file =
+        run_with(&[&[("loss", "3"), ("answer", "\"42\"")], &[("loss", "2"), ("answer", "\"Paris\"")]]);
+    file.extend(record(SUMMARY, &[("loss", "2"), ("test_acc", "0.9"), ("_wandb", r#"{"runtime": 3}"#)]));
+    assert_eq!(brief(file), "loss 0:3 1:2; test_acc 1:0.9");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The fields of `wandb_internal.proto` that hold a run's history, its config and its end.
+//! The fields of `wandb_internal.proto` that hold a run's history, its summary, its config and its end.
 
 use anyhow::Result;
 use prost::{Message, Oneof};
@@ -9,6 +9,9 @@ use crate::log::import::json;
 pub struct Record {
     #[prost(message, tag = "2")]
     pub history: Option<Row>,
+    /// A change of the summary has the same fields as one of the config.
+    #[prost(message, tag = "3")]
+    pub summary: Option<Config>,
     #[prost(message, tag = "5")]
     pub config: Option<Config>,
     #[prost(message, tag = "17")]

@@ -20,7 +20,7 @@ pub fn recognises(start: &[u8]) -> bool {
     start.starts_with(records::MAGIC)
 }
 
-/// The `.wandb` files directly in `folder`. That of a run has one.
+/// The `.wandb` files directly in `folder`. A run's folder has exactly one.
 pub fn run_files(folder: &Path) -> Vec<PathBuf> {
     let is_run = |path: &PathBuf| {
         let name = path.to_string_lossy();
@@ -41,7 +41,7 @@ pub(super) fn read_folder(folder: &Path, hints: &Hints) -> Result<Option<Scalars
 
 pub(super) fn read_file(input: Input, hints: &Hints) -> Result<Scalars> {
     let (mut records, mut history) = (Records::new(input)?, History::new(hints));
-    let (mut config, mut exit) = (BTreeMap::new(), None);
+    let (mut config, mut summary, mut exit) = (BTreeMap::new(), BTreeMap::new(), None);
     while let Some(bytes) = records.read()? {
         let record = Record::decode(bytes).with_context(|| records::damaged(records.number))?;
         let place = || format!("in record {}", records.number);
@@ -56,8 +56,12 @@ pub(super) fn read_file(input: Input, hints: &Hints) -> Result<Scalars> {
                 config.remove(&item.name());
             }
         }
+        summary.extend(
+            record.summary.into_iter().flat_map(|change| change.updated).map(|item| (item.name(), item)),
+        );
         exit = record.exit.or(exit);
     }
+    history.add_summary(summary.into_values()).context("in its summary")?;
     let mut scalars = history.finish()?;
     let settings = config.into_values().flatten().filter(|(name, _)| !name.starts_with("_wandb"));
     scalars.config = settings.map(|(name, text)| (name, json::setting(&text))).collect();
@@ -66,6 +70,6 @@ pub(super) fn read_file(input: Input, hints: &Hints) -> Result<Scalars> {
         Some(exit) if !exit.is_incomplete && !records.is_cut_off => None,
         _ => Some(ImportFailure::NoExit),
     };
-    scalars.failure = failure.map(Into::into);
+    scalars.failure = failure.map(Into::into).or(scalars.failure);
     Ok(scalars)
 }
