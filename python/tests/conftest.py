@@ -17,6 +17,8 @@ BINARY = Path(__file__).parents[2] / "target/release/samerun"
 SAMERUN = [sys.executable, "-m", "samerun"]
 # Each process takes seconds to import torch, so some tests that start many are left to `make test-long`.
 long = pytest.mark.long
+# With the second variable, Ray stays on the loopback address.
+RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TRAIN_V2_ENABLED": "1"}
 
 
 class Shell:
@@ -24,7 +26,7 @@ class Shell:
 
     def __init__(self, folder):
         self.folder = folder
-        self.environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        self.environment = os.environ | RAY | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
     def run(self, arguments, *command, **variables):
         words = [*SAMERUN, "--format", "json", *arguments.split(), *(("--", *command) if command else ())]

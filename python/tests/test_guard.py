@@ -76,7 +76,7 @@ def wander(x: torch.Tensor) -> torch.Tensor:
 
 def test_an_operator_that_never_repeats_is_listed():
     report = guarded(lambda: train(2, after_backward=lambda *_: wander(torch.ones(2))), audit_every=1)
-    assert report.verdict == "healthy" and "guarded.wander: other bits" in report.text
+    assert report.verdict == "healthy" and "guarded.wander: other bits" in report.details
 
 
 def test_memory_that_an_operator_leaves_unwritten_is_no_fault():

@@ -14,17 +14,30 @@ JOB = """
     torch.manual_seed(0)
     model = plain = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
     rank, ranks = int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
-    if ranks > 1:
+    attempt = os.getenv("TORCHELASTIC_RESTART_COUNT")
+    if "restarts" in sys.argv:
+        store = torch.distributed.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        own = torch.distributed.PrefixStore(attempt, store)
+        torch.distributed.init_process_group("gloo", store=own, rank=rank, world_size=ranks)
+    elif ranks > 1:
         torch.distributed.init_process_group("gloo")
+    if ranks > 1:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for step, batch in enumerate(torch.randn(int(os.getenv("STEPS", 6)), 8, 8), start=1):
-        is_odd = rank == ranks - 1 and step == 3
+    for step, batch in enumerate(torch.randn(int(os.getenv("STEPS", 6)), 12, 8), start=1):
+        is_odd = rank == ranks - 1 and step == 3 and attempt != "1"
+        if "restarts" in sys.argv and (attempt, step) == ("0", 6):
+            time.sleep(3)
+            os._exit(1)
         (model(batch[rank::ranks]).square().mean() * (3 if is_odd and "loss" in sys.argv else 1)).backward()
+        if "slow" in sys.argv and rank == 1 and step in (1, 3):
+            time.sleep(2 * step)
         if is_odd and "weight" in sys.argv:
             plain[0].weight.data[1, 2] += 1
         optimizer.step()
         optimizer.zero_grad()
+    if rank == 1 and "afterwards" in sys.argv:
+        plain[0].weight.data[1, 2] += 1
     if rank == 1 and "dies" in sys.argv:
         os.kill(os.getpid(), 9)
     print("trained to the end")
@@ -42,8 +55,30 @@ def on_nodes(shell, count, flags, *arguments, **variables):
             "MASTER_PORT": str(probe.getsockname()[1]),
             "WORLD_SIZE": str(count),
         }
-    words = [*SAMERUN, "--format", "json", "record", *flags.split(), "--", *shell.script(JOB), *arguments]
-    return finished(shell, [(words, variables | {"RANK": str(rank)}) for rank in range(count)])
+    of_nodes = flags if isinstance(flags, list) else [flags] * count
+    commands = [record(own, *shell.script(JOB), *arguments) for own in of_nodes]
+    return finished(shell, [(words, variables | {"RANK": str(rank)}) for rank, words in enumerate(commands)])
+
+
+def under_torchrun(shell, sizes, flags, *arguments):
+    """Each launcher runs a torchrun with that many ranks."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        common = f"--nnodes {len(sizes)} --master-addr 127.0.0.1 --master-port {probe.getsockname()[1]}"
+    nodes = [f"{common} --nproc-per-node {size} --node-rank {node}" for node, size in enumerate(sizes)]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--max-restarts",
+        str(int("restarts" in arguments)),
+    ]
+    commands = [record(flags, *torchrun, *node.split(), shell.script(JOB)[1], *arguments) for node in nodes]
+    return finished(shell, [(words, {}) for words in commands])
+
+
+def record(flags, *command):
+    return [*SAMERUN, "--format", "json", "record", *flags.split(), "--", *command]
 
 
 def finished(shell, launches):
@@ -88,36 +123,38 @@ def test_another_layout_is_compared_live(shell, flags, fault, expected):
 
 
 @long
-def test_nodes_of_two_ranks_under_torchrun(shell):
+@pytest.mark.parametrize("sizes", [(2, 2), (1, 2)])
+def test_nodes_of_several_ranks_under_torchrun(shell, sizes):
     shell.passes("record --generate-log one", *shell.script(JOB))
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
-    record = [
-        *SAMERUN,
-        "--format",
-        "json",
-        "record",
-        "--compare-log",
-        "one",
-        "--allow",
-        "rounding",
-        "--check-health",
-    ]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes",
-        "2",
-        "--nproc-per-node",
-        "2",
-        *address,
-    ]
-    reports = finished(
-        shell, [([*record, "--", *torchrun, "--node-rank", node, "script.py"], {}) for node in "01"]
-    )
+    reports = under_torchrun(shell, sizes, "--compare-log one --allow rounding --check-health")
     assert [(each["exit"], each["steps_compared"]) for each in reports] == [(0, 6)] * 2, reports
+
+
+@long
+@pytest.mark.parametrize(("fault", "expected"), [("", (0, "healthy", None)), ("weight", (1, "faulty", 3))])
+def test_a_restart_is_guarded_and_keeps_what_was_found(shell, fault, expected):
+    (found,) = findings(under_torchrun(shell, (1, 1), "--guard --keep-going", "restarts", fault))
+    assert found[:3] == expected
+
+
+@long
+def test_a_node_that_is_late_to_the_last_step_is_waited_for(shell):
+    (found,) = findings(on_nodes(shell, 2, "--guard --num-steps 3", "slow", "weight"))
+    assert found[:3] == (1, "faulty", 3)
+
+
+@long
+def test_what_one_node_finds_after_the_last_step_is_told_to_the_other(shell):
+    on_nodes(shell, 2, "--generate-log two")
+    assert [each["verdict"] for each in on_nodes(shell, 2, "--compare-log two")] == ["identical"] * 2
+    (found,) = findings(on_nodes(shell, 2, "--compare-log two", "afterwards"))
+    assert (found[0], *found[-2:]) == (1, "0.weight", 1)
+
+
+@long
+def test_nodes_with_other_flags_give_no_verdict(shell):
+    reports = on_nodes(shell, 2, ["--guard", "--guard --local-updates"], "weight")
+    assert [each["exit"] for each in reports] == [2, 2]
 
 
 @long
@@ -129,8 +166,6 @@ def test_a_lost_node_gives_no_verdict(shell):
     )
 
 
-# With the second variable, Ray stays on the loopback address.
-RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TRAIN_V2_ENABLED": "1"}
 CLUSTER = """
     import sys, ray
     print(ray.init("local", num_cpus=2, include_dashboard=False).address_info["address"], flush=True)
@@ -141,12 +176,12 @@ CLUSTER = """
 @pytest.mark.frameworks
 def test_ray_train_on_its_own_cluster_and_on_one_that_is_running(shell):
     job = [sys.executable, SCRIPTS / "with_ray.py"]
-    made = shell.passes("record --num-steps 5 --generate-log ref", *job, "local", **RAY)
+    made = shell.passes("record --num-steps 5 --generate-log ref", *job, "local")
     assert (made["run"]["steps"], "Traceback" in made["stderr"]) == (5, False)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": shell.folder}
-    with subprocess.Popen(shell.script(CLUSTER), env=shell.environment | RAY, **pipes) as cluster:
+    with subprocess.Popen(shell.script(CLUSTER), env=shell.environment, **pipes) as cluster:
         address = cluster.stdout.readline().strip()
-        again = shell.passes("record --compare-log ref", *job, address, **RAY)
+        again = shell.passes("record --compare-log ref", *job, address)
         assert (again["verdict"], again["ranks"], "Traceback" in again["stderr"]) == ("identical", 2, False)
-        faulty = shell.run("record --compare-log ref", *job, address, "fault", **RAY)
+        faulty = shell.run("record --compare-log ref", *job, address, "fault")
         assert findings([faulty]) == {(1, "diverged", 3, "loss", "loss", 1)}

@@ -31,7 +31,7 @@ def test_gpt2_against_a_plain_one(twice, old, new):
     assert report.passed, report
     assert not any("all but the norms" in item for item in report.data["not_compared"]), report
     if new == "plain":
-        assert "transformer.h.*.attn.c_attn = layers.*.q[T], layers.*.k[T], layers.*.v[T]" in str(report)
+        assert "transformer.h.*.attn.c_attn = layers.*.q[T], layers.*.k[T], layers.*.v[T]" in report.details
         faulty = live(twice, lambda: train(new, "1e-6"), allow_rounding=True)
         assert where(faulty) == ("diverged", 1, "forward", "transformer.h.0.ln_1")
         assert faulty.first["tensor_in_run"] == "layers.0.before_attention"

@@ -41,8 +41,8 @@ def test_a_pass_takes_five_lines_at_most_and_verbose_has_the_rest(twice):
 def test_a_report_is_a_page_and_a_table(twice):
     report = twice.compare(lambda: train(steps=6), lambda: train(spoilt_at=4, steps=6))
     differing = [row for row in report.rows if row["differs"]]
-    assert "stack.1.shrink" in differing[0]["name"] and differing[0]["size"] > 0.01
-    assert "in its norm by" in report.html and "stack.*.grow" in report.html
+    assert differing[0]["name"] == "1.shrink" and differing[0]["size"] > 0.01
+    assert "in its norm by" in report.html and "*.grow" in report.html
     report.save_html(twice.folder / "page.html")
     assert (twice.folder / "page.html").read_text() == report.html
     assert report._repr_html_().startswith("<iframe") and "<html" not in report._repr_html_()

@@ -104,7 +104,7 @@ def test_a_kernel_without_attention_maps_passes_only_as_rounding(twice):
 
     runs = [functools.partial(train, need_weights) for need_weights in (True, False)]
     allowed = twice.compare(*runs, allow_rounding=True)
-    assert allowed.passed and "attention[1]: only in the reference" in allowed.text
+    assert allowed.passed and "attention[1]: only in the reference" in allowed.details
     assert not twice.compare(*runs, rtol=1e-3).passed
 
 

@@ -25,6 +25,8 @@ FLAT = """
     optimizer = torch.optim.AdamW(model.parameters())
     for batch in torch.randn(3, 4, 5):
         model(batch).square().mean().backward()
+        if "drifts" in sys.argv:
+            next(model.parameters()).data[0] += torch.distributed.get_rank()
         optimizer.step()
         optimizer.zero_grad()
 """
@@ -39,6 +41,12 @@ def test_fsdp1_is_one_process(shell, kind):
     tensors = shell.passes("show two --step 1")["tensors"]
     assert any(each["role"] == "gradient" for each in tensors)
     assert shell.passes("check two")["verdict"] == "healthy"
+
+
+@long
+def test_the_replicas_of_fsdp1_are_held_to_each_other(shell):
+    report = shell.run("record --guard", *torchrun(shell.script(FLAT)[1], "whole", "drifts"))
+    assert where(report)[:2] == ("faulty", 1)
 
 
 def test_an_offloaded_shard_gets_no_hook_and_is_read_when_backward_has_ended():

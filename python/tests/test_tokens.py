@@ -257,7 +257,7 @@ def test_a_model_without_ids_gets_an_error(twice):
         twice.record("run", lambda: nn.Linear(2, 2)(torch.ones(2)), by_token=True, step_on="forward")
     twice.record("plain", lambda: infer(tiny(), "right", TEXTS), step_on="forward")
     with (
-        pytest.raises(samerun.Error, match="without --by-token"),
+        pytest.raises(samerun.Error, match="without by_token=True"),
         samerun.record(compare_log=twice.folder / "plain", by_token=True),
     ):
         pass

@@ -281,7 +281,7 @@ def test_runs_that_are_widened_otherwise_are_not_compared(twice):
     for reference, options in (("real", {"widen": True}), ("wide", {"fixed_dropout": True})):
         with pytest.raises(samerun.Error, match="in the same way"):
             samerun.record(compare_log=twice.folder / reference, **options).__enter__()
-    with pytest.raises(samerun.Error, match="needs --widen"):
+    with pytest.raises(samerun.Error, match="needs widen=True"):
         twice.record("other", train, fixed_dropout=True)
 
 

@@ -6,7 +6,7 @@ import pytest
 from conftest import SCRIPTS, long, torchrun
 
 heavy = pytest.mark.frameworks
-SHARED_MODULES = {"fault.py", "small.py"}
+SHARED_MODULES = {"arranged.py", "fault.py", "small.py"}
 # Each script with its arguments, its number of ranks, and when it is tested.
 COMMANDS = [
     ("plain.py --workers 1", 1, ()),
@@ -16,6 +16,7 @@ COMMANDS = [
     ("compiled.py", 1, long),
     ("distributed.py ddp", 2, long),
     ("distributed.py fsdp", 2, long),
+    ("engine.py healthy", 1, long),
     ("gpt2_port.py plain", 1, long),
     ("guarded.py 2", 1, long),
     ("layouts.py tensor", 2, long),
@@ -28,6 +29,8 @@ COMMANDS = [
     ("with_torch.py Schedule1F1B", 2, long),
     ("with_lightning_ranks.py", 1, heavy),
     ("with_peft.py", 1, heavy),
+    ("with_ray.py local", 1, heavy),
+    ("with_trl.py distilbert/distilgpt2", 1, heavy),
     *((f"with_deepspeed.py {options}", 2, heavy) for options in ("0 bf16", "1 fp32", "2 bf16", "3 bf16")),
     ("with_megatron.py sharded", 2, heavy),
     ("with_torchtitan.py", 2, heavy),

@@ -140,12 +140,9 @@ impl Server {
             topology::local_ranks(world_size, hello.local_world_size, |name| std::env::var(name).ok());
         let relay = hello.relay.as_ref().and_then(|name| UnixStream::connect(self.folder.join(name)).ok());
         let relay = relay.filter(|_| local_ranks < world_size);
+        let first_rank = topology::first_local_rank(rank, local_ranks, hello.local_rank);
         // The first node compares the ranks of all.
-        self.plan.gathering.expect(if relay.is_some() && rank < local_ranks {
-            world_size
-        } else {
-            local_ranks
-        });
+        self.plan.gathering.expect(if relay.is_some() && first_rank == 0 { world_size } else { local_ranks });
         self.plan.replicas.expect(local_ranks.min(world_size));
         self.tell(Message::Joined { process, rank, world_size, local_ranks });
         let Ok(Answer::Admitted(log)) = answers.recv() else { return Ok(Departure::Died) };
@@ -155,7 +152,9 @@ impl Server {
         let hub = self.events.clone();
         let stop = move |stop| _ = hub.send(Event::Message(Message::Stop(stop)));
         let nodes = relay
-            .map(|relay| self.nodes.join(&self.plan, (&header, local_ranks), relay, stop))
+            .map(|relay| {
+                self.nodes.join(&self.plan, (&header, first_rank..first_rank + local_ranks), relay, stop)
+            })
             .transpose()?;
         let tell_nodes =
             |event: &dyn Fn() -> nodes::Event| nodes.iter().for_each(|own| _ = own.send(event()));
@@ -210,6 +209,11 @@ impl Server {
             if departure == Departure::Finished {
                 reader.final_state().map(|state| log.take(state)).transpose()?;
                 log.mark_finished();
+                if let Some(nodes) = &nodes
+                    && let Some(outcome) = log.settle()?
+                {
+                    _ = nodes.send(nodes::Event::Settled(outcome.into()));
+                }
             }
             break departure;
         };

@@ -109,6 +109,8 @@ pub struct Hello {
     pub pid: u32,
     /// How many ranks its launcher has started on this node, if it says so.
     pub local_world_size: Option<u32>,
+    /// Its place among those.
+    pub local_rank: Option<u32>,
     /// How many steps its optimizer had taken, if that counts them.
     pub optimizer_steps: Option<u64>,
     /// The socket in the scratch folder through which it lends its job's store.

@@ -11,6 +11,7 @@ use super::{Config, requeue};
 use crate::log::{Header, Reader, Step, Unseen, UnseenKind, ranks};
 use crate::record::with_added_values;
 use crate::session::{Length, Plan, Session};
+use crate::verdict::Outcome;
 
 /// A process, as it comes with its first step.
 pub struct Arrival<'a> {
@@ -245,6 +246,15 @@ impl RankLog {
         (self.closing, self.final_state) = (None, None);
         self.session.go_back_to(last)?;
         self.session.gap(&UnseenKind::WorldSizeChanged.into())
+    }
+
+    /// The verdict of a rank that has come to its reference's end. Other nodes can only be told while the job lives.
+    pub fn settle(&mut self) -> Result<Option<Outcome>> {
+        if !self.session.has_met_reference() {
+            return Ok(None);
+        }
+        self.close()?;
+        Ok(self.session.settle().map(|comparison| comparison.outcome.clone()))
     }
 
     /// No process follows.

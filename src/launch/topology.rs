@@ -37,6 +37,11 @@ pub fn local_ranks(
     }
 }
 
+/// The first of this launcher's ranks. Nodes may differ in size, so the process's own `local_rank` counts if it fits.
+pub fn first_local_rank(rank: u32, local_ranks: u32, local_rank: Option<u32>) -> u32 {
+    rank - local_rank.filter(|&own| own < local_ranks && own <= rank).unwrap_or(rank % local_ranks.max(1))
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

@@ -132,10 +132,7 @@ fn reasons(Verification { bits, mathematics, accuracy, .. }: &Verification) -> [
             )
         }
         Ok(Measured { ratio: Some(ratio), .. }) => {
-            format!(
-                "at most {:.2} times the old error against float64, in the first step",
-                Number(ratio.max(1.0))
-            )
+            format!("at most {:.1} times the old error against float64, in the first step", ratio.max(1.0))
         }
         Ok(Measured { typical: [old, new], .. }) => {
             let before = old.map(|old| format!(", and was {:.2}", Number(old))).unwrap_or_default();

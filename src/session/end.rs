@@ -130,7 +130,11 @@ impl Session {
         let comparison = self.comparison.map(|comparison| comparison.finish(failure.clone(), &facts.unseen));
         let gathered =
             self.is_gathered.then(|| self.plan.gathering.finish(&self.plan, failure.clone(), &facts.unseen));
-        let comparison = comparison.or(gathered);
+        let settled = self.settled.map(|mut settled| {
+            settled.outcome.revise(|evidence| evidence.failure = evidence.failure.take().or(failure.clone()));
+            settled
+        });
+        let comparison = settled.or(comparison).or(gathered);
         let health = self.monitor.map(|mut monitor| {
             if let Some(tally) = &mut monitor.tally {
                 tally.replica_steps = self.plan.replicas.steps_compared();

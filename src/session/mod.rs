@@ -25,7 +25,7 @@ pub use result::{Judgement, Run, RunFacts, Timing};
 
 use golden::Finiteness;
 
-use crate::compare::{Calibrator, LiveComparison, Progress};
+use crate::compare::{Calibrator, Comparison, LiveComparison, Progress};
 use crate::failure::Failure;
 use crate::health::Monitor;
 use crate::log::{
@@ -40,6 +40,8 @@ pub struct Session {
     header: Header,
     writer: Option<Writer>,
     comparison: Option<LiveComparison>,
+    /// What the comparison has come to, if other nodes had to know that before the command ended.
+    settled: Option<Comparison>,
     /// Whether the plan's gathering compares it instead, together with the other ranks.
     is_gathered: bool,
     monitor: Option<Monitor>,
@@ -94,6 +96,7 @@ impl Session {
             sampling: header.sampling(),
             calibrator: plan.twins.as_ref().map(|twins| Calibrator::open(twins, header.rank)).transpose()?,
             writer: None,
+            settled: None,
             is_gathered,
             comparison: reference
                 .map(|reference| LiveComparison::new(reference, header, plan.options.clone())),
@@ -221,6 +224,11 @@ impl Session {
             };
             self.writer.iter_mut().try_for_each(|writer| writer.start_over(&self.header))?;
         }
+        if let Some(set) = self.plan.compare.as_ref().filter(|_| self.settled.is_some()) {
+            let reference = ranks::open(set, header.rank, header.world_size)?;
+            self.comparison = Some(LiveComparison::new(reference, header, self.plan.options.clone()));
+            self.settled.take_if(|settled| !settled.outcome.failed());
+        }
         self.plan.replicas.join(header);
         self.go_back_to(resumed_from)?;
         if let Some(twins) = &self.plan.twins {
@@ -263,6 +271,17 @@ impl Session {
             .and_then(LiveComparison::fault)
             .or(self.monitor.as_ref().and_then(Monitor::fault))
             .cloned()
+    }
+
+    /// Whether its comparison needs no further training step.
+    pub fn has_met_reference(&mut self) -> bool {
+        self.comparison.as_mut().is_some_and(LiveComparison::is_complete)
+    }
+
+    /// Ends the comparison ahead of the session.
+    pub fn settle(&mut self) -> Option<&Comparison> {
+        let comparison = self.comparison.take()?.finish(None, &self.facts.unseen);
+        Some(self.settled.get_or_insert(comparison))
     }
 
     /// Whether the run was told to stop because it diverged.

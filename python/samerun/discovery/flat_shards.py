@@ -40,6 +40,18 @@ def is_flat(parameter: Tensor) -> bool:
     return any(mark in vars(parameter) for mark in torch_compat.FLAT_SHARD_MARKS)
 
 
+def coordinates() -> tuple[int, ...]:
+    """This rank's places in the groups that share flat parameters out. Replicas have the same."""
+    units = _units()
+    places = {unit.rank for unit in units if unit.sharding_strategy.name != "NO_SHARD"}
+    return tuple(sorted(places)) if units else (dist.get_rank(),)
+
+
+def _units() -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return stack.alive(fsdp.FullyShardedDataParallel) if fsdp else []
+
+
 class FlatShards:
     def __init__(self) -> None:
         self._known: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -50,7 +62,7 @@ class FlatShards:
             return None
         if parameter not in self._known:
             self._known[parameter] = None, None
-            for unit in stack.alive(sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel):
+            for unit in _units():
                 self._learn(unit)
         shape, stretches = self._known[parameter]
         return stretches if parameter.shape == shape else None

@@ -24,7 +24,9 @@ class Relay:
         store = torch_compat.default_store()
         # With a connection of its own, its requests and the job's do not hold each other up.
         own = store.clone() if hasattr(store, "clone") else store
-        self._store: Any = dist.PrefixStore(f"samerun/{run}", own)  # type: ignore[attr-defined]
+        # torchrun's store may outlast a restart, whose processes must not meet the keys of the old ones.
+        attempt = own.add(f"samerun/{run}/attempts of rank {dist.get_rank()}", 1)
+        self._store: Any = dist.PrefixStore(f"samerun/{run}/{attempt}", own)  # type: ignore[attr-defined]
         self._original = store
         """Rank 0 may serve the store through it, which must outlast the script's process group."""
         self.name = f"relay-{os.getpid()}"

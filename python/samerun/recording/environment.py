@@ -12,7 +12,7 @@ from torch import nn
 
 from .. import frameworks, torch_compat
 from .._native import Sink, mask_command
-from ..discovery import imported_code
+from ..discovery import flat_shards, imported_code
 from ..discovery.flat_shards import is_flat
 from ..support import flags
 from ..support.failures import printable
@@ -22,6 +22,7 @@ from .updates import Updates
 LOCAL_COUNTS = [
     os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 ]
+LOCAL_RANK = os.environ.get("LOCAL_RANK", "")
 
 
 def describe(
@@ -34,6 +35,7 @@ def describe(
         "repeatable": device.type == "cpu" or switches["deterministic_algorithms"],
         "pid": os.getpid(),
         "local_world_size": _local_ranks(models),
+        "local_rank": int(LOCAL_RANK) if LOCAL_RANK.isdigit() else None,
         "environment": {"device": device.type, **_gpu(device), **switches},
     }
 
@@ -105,8 +107,8 @@ def _shard(parameters: list[torch.Tensor]) -> str | None:
         if hasattr(type(parameter), "device_mesh") and (mesh := parameter.device_mesh):  # type: ignore[attr-defined]
             placed = zip(parameter.placements, mesh.get_coordinate() or (), strict=False)  # type: ignore[attr-defined]
             coordinates.add(tuple(index for placement, index in placed if not placement.is_replicate()))
-        elif is_flat(parameter):
-            coordinates.add((dist.get_rank(),))
+    if any(map(is_flat, parameters)):
+        coordinates.add(flat_shards.coordinates())
     parts = [part for framework in frameworks.in_use() if (part := framework.shard(parameters)) is not None]
     if not parts and any(vars(each).get("tensor_model_parallel") for each in parameters):
         parts = [dist.get_rank()]

@@ -191,6 +191,11 @@ impl LiveComparison {
         }
     }
 
+    /// Whether the run has taken every training step that is to be compared.
+    pub fn is_complete(&mut self) -> bool {
+        self.progress == Progress::Exhausted || self.reference.peek().is_none_or(|next| next[0].is_closing())
+    }
+
     /// The divergence so far, within the steps that the user has asked for.
     pub fn fault(&self) -> Option<&Finding> {
         self.court.fault().filter(|_| self.is_in_range)

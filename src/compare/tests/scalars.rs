@@ -133,7 +133,7 @@ fn a_step_may_be_missing_only_where_one_side_logs_less_often() {
 
 #[test]
 fn after_a_restart_the_last_value_counts_but_rows_of_ranks_all_do() {
-    let (plain, restarted) = (losses("5 6 7"), "step,loss 1,5 2,9 3,7 2,6");
+    let (plain, restarted) = (losses("5 6 7"), "step,loss 1,5 2,9 3,7 2,6 3,7");
     let (ranks, nulls) = ("step,loss 1,5 1,5 2,9 2,6 3,7 3,7", "step,loss 1,5 2,NA 3,7 4,NA 5,1");
     let every_step = losses("5 6 7 8 1");
     for (one, other, code) in [(&*plain, restarted, 0), (&plain, ranks, 2), (&every_step, nulls, 2)] {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::Shutdown;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Receiver, Sender, SyncSender, sync_channel};
 use std::thread::JoinHandle;
@@ -23,8 +24,10 @@ use crate::verdict::{Evidence, Finding, Gap, Observed, Outcome, Question};
 /// A comparison of all ranks holds each step up, and a guard holds up none.
 const PAUSE_WHILE_AWAITED: Duration = Duration::from_millis(20);
 const PAUSE: Duration = Duration::from_millis(250);
-/// A rank that has not stopped by then waits in a collective for one that has.
+/// After a fault, a rank that has not stopped by then waits in a collective for one that has.
 const TIME_TO_STOP: Duration = Duration::from_secs(3);
+/// Without a fault, the verdict needs every rank's last step, which may take this much longer on one node.
+const TIME_TO_FINISH: Duration = Duration::from_secs(600);
 /// A node that still trains says so, and one that has been silent for this long is lost.
 const SILENCE: Duration = Duration::from_secs(20);
 /// All nodes take their first step together, so a replica on another would have spoken up by then.
@@ -54,6 +57,8 @@ pub enum Event {
         has_majority: bool,
     },
     Stop(Stop),
+    /// What a rank's comparison with its own reference has come to.
+    Settled(Box<Outcome>),
     /// The rank has finished, perhaps with a final state, or has failed.
     Left(u32, Result<Option<Box<Step>>, ()>),
     ReplicaSteps(u64),
@@ -83,26 +88,34 @@ enum Stage {
     Informed,
 }
 
+/// Who reads a rank's steps.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Audience {
+    Replicas,
+    /// It compares all ranks together with a reference of another layout.
+    FirstNode,
+}
+
 pub struct Exchange {
     plan: Plan,
     store: Box<dyn Store>,
     events: Sender<Event>,
     stop_ranks: Box<dyn Fn(Stop) + Send>,
     world_size: u32,
-    local_ranks: u32,
-    /// The first rank of this node.
-    node: u32,
+    local_ranks: Range<u32>,
+    /// What must be the same on all nodes.
+    terms: String,
     is_gathered: bool,
     stage: Stage,
     relays: Vec<UnixStream>,
-    /// By rank, and whether it is for the comparison of all ranks.
-    outgoing: BTreeMap<(u32, bool), Outgoing>,
+    outgoing: BTreeMap<(u32, Audience), Outgoing>,
     incoming: Vec<Incoming>,
     readers: Vec<JoinHandle<Result<()>>>,
     to_readers: BTreeMap<u32, SyncSender<Step>>,
     shards: HashSet<u64>,
     unseen: Vec<Unseen>,
-    left: u32,
+    settled: Vec<Outcome>,
+    left: u64,
     has_failed: bool,
     has_majority: bool,
     is_uneven: bool,
@@ -116,7 +129,7 @@ impl Exchange {
     pub fn new(
         plan: &Plan,
         header: &Header,
-        local_ranks: u32,
+        local_ranks: Range<u32>,
         store: Box<dyn Store>,
         events: Sender<Event>,
         stop_ranks: Box<dyn Fn(Stop) + Send>,
@@ -129,7 +142,10 @@ impl Exchange {
             stop_ranks,
             world_size: header.world_size,
             local_ranks,
-            node: header.rank - header.rank % local_ranks.max(1),
+            terms: format!(
+                "{:?}",
+                (plan.guards, plan.announce.is_some(), reference.as_ref().map(|own| &own.header().run))
+            ),
             is_gathered: reference.is_some_and(|own| !header.goes_rank_by_rank(own.header())),
             stage: Stage::Training,
             relays: Vec::new(),
@@ -139,6 +155,7 @@ impl Exchange {
             to_readers: BTreeMap::new(),
             shards: HashSet::new(),
             unseen: Vec::new(),
+            settled: Vec::new(),
             left: 0,
             has_failed: false,
             has_majority: false,
@@ -147,7 +164,9 @@ impl Exchange {
             heard: (0, Duration::ZERO),
             ended: Ended::default(),
         };
-        for rank in (local_ranks..header.world_size).filter(|_| exchange.gathers()).collect::<Vec<_>>() {
+        for rank in
+            (exchange.local_ranks.end..header.world_size).filter(|_| exchange.gathers()).collect::<Vec<_>>()
+        {
             let (incoming, stream) = Incoming::new(format!("rank {rank}"), &mut *exchange.store)?;
             let (plan, events) = (plan.clone(), exchange.events.clone());
             exchange.incoming.push(incoming);
@@ -156,8 +175,18 @@ impl Exchange {
         Ok(exchange)
     }
 
+    /// What was found before a restart stays found.
+    pub fn after(mut self, earlier: Ended) -> Self {
+        self.ended.own_fault = earlier.own_fault;
+        self
+    }
+
+    fn has_diverged(&self) -> bool {
+        self.stop.is_some_and(|(stop, _)| stop.has_diverged)
+    }
+
     fn gathers(&self) -> bool {
-        self.is_gathered && self.node == 0
+        self.is_gathered && self.local_ranks.start == 0
     }
 
     pub fn run(mut self, events: &Receiver<Event>) -> Ended {
@@ -217,16 +246,17 @@ impl Exchange {
     }
 
     fn advance(&mut self, now: Duration, has_read_all: bool) -> Result<bool> {
-        let (all, own) = (u64::from(self.world_size), u64::from(self.local_ranks));
+        let (all, own) = (u64::from(self.world_size), self.local_ranks.len() as u64);
+        let since_stop = self.stop.map_or(Duration::ZERO, |(_, since)| now.saturating_sub(since));
         match self.stage {
             // A launcher may be about to start its processes anew, which nothing must hold up.
             Stage::Training if self.has_failed && self.stop.is_none() => {
                 bail!("a process of this node has failed")
             }
-            Stage::Training
-                if self.left >= self.local_ranks
-                    || self.stop.is_some_and(|(_, since)| now > since + TIME_TO_STOP) =>
-            {
+            Stage::Training if since_stop > TIME_TO_FINISH => {
+                bail!("a process of this node has not come to the step at which the others have stopped")
+            }
+            Stage::Training if self.left >= own || (self.has_diverged() && since_stop > TIME_TO_STOP) => {
                 self.to_readers.clear();
                 let mut writers = self.outgoing.values_mut().filter_map(|stream| stream.writer.take());
                 writers.try_for_each(|mut writer| writer.finish(&Ending::FINISHED))?;
@@ -250,7 +280,7 @@ impl Exchange {
                 self.stage = Stage::Informed;
                 self.store.add("informed", own)?;
             }
-            Stage::Informed => return Ok(self.node > 0 || self.store.add("informed", 0)? >= all),
+            Stage::Informed => return Ok(self.local_ranks.start > 0 || self.store.add("informed", 0)? >= all),
             _ => {}
         }
         Ok(false)
@@ -260,13 +290,14 @@ impl Exchange {
         match event {
             Event::Connected(relay) => self.relays.push(relay),
             Event::Began { header, initial, is_resumed } => self.begin(&header, &initial, is_resumed)?,
-            Event::Took(rank, step) => self.send(rank, &step, [true; 2])?,
+            Event::Took(rank, step) => self.send(rank, &step, &[Audience::Replicas, Audience::FirstNode])?,
             Event::Unseen(rank, unseen) => {
                 self.writer_to_first_node(rank).map(|writer| writer.gap(&unseen)).transpose()?;
                 self.unseen.push(unseen);
             }
             Event::Fault { finding, has_majority } => self.keep_fault(*finding, has_majority),
             Event::Stop(stop) => self.stop_at(now, stop)?,
+            Event::Settled(outcome) => self.settled.push(*outcome),
             Event::Left(rank, state) => {
                 (self.left, self.has_failed) = (self.left + 1, self.has_failed || state.is_err());
                 if let Ok(Some(state)) = state {
@@ -282,20 +313,27 @@ impl Exchange {
     }
 
     fn writer_to_first_node(&mut self, rank: u32) -> Option<&mut crate::log::Writer> {
-        self.outgoing.get_mut(&(rank, true))?.writer.as_mut()
+        self.outgoing.get_mut(&(rank, Audience::FirstNode))?.writer.as_mut()
     }
 
     /// A node's first rank with each shard joins a chain, and is held to the two that have joined before it.
     fn begin(&mut self, header: &Header, initial: &Step, is_resumed: bool) -> Result<()> {
         let rank = header.rank;
+        if rank == self.local_ranks.start {
+            let terms = self.store.ask(Request::Swap("terms", "", &self.terms))?;
+            ensure!(
+                terms.as_ref() == Some(&self.terms),
+                "another node has other flags or another reference; give all of them the same"
+            );
+        }
         if self.is_gathered && !self.gathers() {
-            self.outgoing.insert((rank, true), Outgoing::new(format!("rank {rank}"), header)?);
+            self.outgoing.insert((rank, Audience::FirstNode), Outgoing::new(format!("rank {rank}"), header)?);
         }
         let shard = hash_name(&format!("{:?}", (&header.stage, &header.shard)));
         if self.plan.guards.is_some_and(|guards| !guards.local_updates) && self.shards.insert(shard) {
             let place = self.store.add(&format!("shard {shard}"), 1)?;
             let name = |place: u64| format!("shard {shard}/{place}");
-            self.outgoing.insert((rank, false), Outgoing::new(name(place), header)?);
+            self.outgoing.insert((rank, Audience::Replicas), Outgoing::new(name(place), header)?);
             let neighbours = (place.saturating_sub(NEIGHBOURS).max(1)..place)
                 .map(|own| Incoming::new(name(own), &mut *self.store));
             let (incoming, streams): (Vec<_>, Vec<_>) = neighbours.collect::<Result<_>>()?;
@@ -309,18 +347,17 @@ impl Exchange {
                 self.incoming.extend(incoming);
             }
         }
-        self.send(rank, initial, [true, !is_resumed])
+        // A resume's first state is no step of the reference.
+        let audiences: &[_] =
+            if is_resumed { &[Audience::Replicas] } else { &[Audience::Replicas, Audience::FirstNode] };
+        self.send(rank, initial, audiences)
     }
 
-    /// `ways` says whether the step goes to the replicas, and whether to the comparison of all ranks.
-    fn send(&mut self, rank: u32, step: &Step, ways: [bool; 2]) -> Result<()> {
-        for is_gathered in
-            [false, true].into_iter().filter(|&own| ways[usize::from(own)] && !step.is_closing())
-        {
-            if let Some(writer) =
-                self.outgoing.get_mut(&(rank, is_gathered)).and_then(|own| own.writer.as_mut())
+    fn send(&mut self, rank: u32, step: &Step, audiences: &[Audience]) -> Result<()> {
+        for &audience in audiences.iter().filter(|_| !step.is_closing()) {
+            if let Some(writer) = self.outgoing.get_mut(&(rank, audience)).and_then(|own| own.writer.as_mut())
             {
-                writer.step(step, is_gathered || step.number == 0)?;
+                writer.step(step, audience == Audience::FirstNode || step.number == 0)?;
             }
         }
         let reader = self.to_readers.get(&rank).filter(|_| !step.is_closing());
@@ -333,7 +370,7 @@ impl Exchange {
 
     fn keep_fault(&mut self, finding: Finding, has_majority: bool) {
         let is_of_other_node = matches!(finding.cause, crate::verdict::Cause::Replicas { rank, base, .. }
-            if [rank, base].iter().any(|own| !(self.node..self.node + self.local_ranks).contains(own)));
+            if [rank, base].iter().any(|own| !self.local_ranks.contains(own)));
         match self.plan.announce {
             _ if !is_of_other_node => {}
             Some(announce) => announce(&finding),
@@ -366,20 +403,22 @@ impl Exchange {
             self.store.ask(Request::Set("replica steps", &self.ended.replica_steps.to_string()))?;
         }
         let word = self.plan.report_as_json.context("internal error, please report it: no report")?;
-        let of_outcome =
-            |outcome: &Outcome, is_sure| Verdict::new(outcome, &word(outcome), is_sure, self.node);
+        let of_outcome = |outcome: &Outcome, is_sure| {
+            Verdict::new(outcome, &word(outcome), is_sure, self.local_ranks.start)
+        };
         let mut own = Evidence { examined: 1, ..Evidence::none(Question::IsHealthy) };
         own.observed = self.ended.own_fault.clone().map_or(Observed::Nothing, Observed::Fault);
-        own.gaps.extend((self.is_uneven && self.stop.is_none()).then_some(Gap::ReplicasOfUnequalLength));
+        own.gaps.extend((self.is_uneven && !self.has_diverged()).then_some(Gap::ReplicasOfUnequalLength));
         let (own, mut verdicts) = (Outcome::of(own), Vec::new());
         if !own.passed() {
-            let is_here = own
-                .location()
-                .is_some_and(|first| (self.node..self.node + self.local_ranks).contains(&first.rank));
+            let is_here = own.location().is_some_and(|first| self.local_ranks.contains(&first.rank));
             verdicts.push(of_outcome(&own, self.has_majority)?.on_host(is_here.then(crate::log::host_name)));
         }
+        for outcome in self.settled.iter().filter(|own| !own.passed() || own.location().is_some()) {
+            verdicts.push(of_outcome(outcome, true)?);
+        }
         if self.gathers() {
-            if self.stop.is_some_and(|(stop, _)| stop.has_diverged) {
+            if self.has_diverged() {
                 self.plan.gathering.stop();
             }
             let comparison = self.plan.gathering.finish(&self.plan, None, &self.unseen);

@@ -9,6 +9,7 @@ mod tests;
 mod verdict;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::sync::mpsc::{Sender, channel};
@@ -28,7 +29,7 @@ use store::Relay;
 #[derive(Default)]
 pub struct Nodes(Mutex<Option<Attempt>>);
 
-/// A restart has other processes and another store, so it gets an exchange of its own.
+/// A restart has other processes, so it gets an exchange of its own.
 struct Attempt {
     ranks: BTreeSet<u32>,
     events: Sender<Event>,
@@ -40,16 +41,13 @@ impl Nodes {
     pub fn join(
         &self,
         plan: &Plan,
-        (header, local_ranks): (&Header, u32),
+        (header, local_ranks): (&Header, Range<u32>),
         relay: UnixStream,
         stop: impl Fn(Stop) + Send + 'static,
     ) -> Result<Sender<Event>> {
         let mut current = locked(&self.0);
-        if let Some(earlier) =
-            current.take_if(|own| own.ranks.contains(&header.rank) || own.thread.is_finished())
-        {
-            _ = earlier.events.send(Event::Abandoned);
-        }
+        let is_over = |own: &mut Attempt| own.ranks.contains(&header.rank) || own.thread.is_finished();
+        let earlier = current.take_if(is_over).map(Attempt::end);
         let attempt = match &mut *current {
             Some(attempt) => attempt,
             none => {
@@ -62,6 +60,7 @@ impl Nodes {
                     events.clone(),
                     Box::new(stop),
                 )?;
+                let exchange = exchange.after(earlier.unwrap_or_default());
                 let thread = std::thread::spawn(move || exchange.run(&received));
                 none.insert(Attempt { ranks: BTreeSet::new(), events, thread })
             }
@@ -78,10 +77,13 @@ impl Nodes {
 
     /// What the last exchange has come to, once the command has ended.
     pub fn finish(&self) -> Option<Ended> {
-        let Attempt { events, thread, .. } = locked(&self.0).take()?;
-        _ = events.send(Event::Abandoned);
-        Some(
-            thread.join().unwrap_or_else(|_| Ended::lost("internal error, please report it: a panic".into())),
-        )
+        locked(&self.0).take().map(Attempt::end)
+    }
+}
+
+impl Attempt {
+    fn end(self) -> Ended {
+        _ = self.events.send(Event::Abandoned);
+        self.thread.join().unwrap_or_else(|_| Ended::lost("internal error, please report it: a panic".into()))
     }
 }

@@ -31,7 +31,7 @@ pub fn gather(stream: Arriving, plan: &Plan, events: &Sender<Event>) -> Result<(
     Ok(())
 }
 
-/// Holds a rank of this node to its replicas on other nodes, as far as all of them go.
+/// Holds a rank of this node to its replicas on other nodes, which must take the same steps.
 pub fn hold_to_replicas(
     own: (Header, Receiver<Step>),
     others: Vec<Arriving>,
@@ -52,13 +52,18 @@ pub fn hold_to_replicas(
         steps.push(Some(step));
         let Some(steps) = order.iter().map(|&index| steps[index].take()).collect::<Option<Vec<_>>>() else {
             _ = events.send(Event::Uneven);
-            break;
+            return Ok(());
         };
         let fault = replicas.push(&sorted, &steps);
         _ = events.send(Event::ReplicaSteps(replicas.steps_compared));
         if let Some(finding) = fault {
             _ = events.send(Event::Fault { finding: finding.into(), has_majority: steps.len() > 2 });
-            break;
+            return Ok(());
+        }
+    }
+    for reader in &mut readers {
+        if reader.next_step()?.is_some() {
+            _ = events.send(Event::Uneven);
         }
     }
     Ok(())

@@ -79,7 +79,7 @@ fn run(ranks: u32, faulty: Option<u32>, lost: Option<u32>) -> (Vec<Outcome>, [us
         let exchange = Exchange::new(
             &plan,
             &header(first),
-            LOCAL_RANKS,
+            first..first + LOCAL_RANKS,
             Box::new(store.clone()),
             events.clone(),
             Box::new(drop),

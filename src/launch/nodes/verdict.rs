@@ -134,7 +134,14 @@ impl Verdict {
             }
             (judgement, _) => {
                 let Observed::Fault(fault) = &observed else {
-                    return judgement.outcome_mut().revise(|evidence| evidence.failure = failure);
+                    return judgement.outcome_mut().revise(|evidence| {
+                        evidence.failure = failure;
+                        if matches!(observed, Observed::Rounding { .. })
+                            && !matches!(own.observed, Observed::Fault(_))
+                        {
+                            evidence.observed = observed;
+                        }
+                    });
                 };
                 if let Judgement::Checked(check) = judgement {
                     check.host = self.host;

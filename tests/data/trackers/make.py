@@ -10,8 +10,8 @@ os.environ.update(
     WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="1"
 )
 
-import mlflow  # noqa: E402
-import wandb  # noqa: E402
+import mlflow
+import wandb
 
 HERE = Path(__file__).resolve().parent
 RUNS = ["whole", "again", "drifted", "nan", "failed"]
