@@ -89,3 +89,24 @@ def test_only_a_terminal_is_shown_the_words_that_were_typed(shell):
     )
     shown = os.read(reading, 1 << 16).decode()
     assert "→ script.py spoilt" in shown and "might be a secret" in shown
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4))
+
+    def forward(self, x, factor):
+        return self.layers(x * factor)
+
+
+def test_a_fault_before_a_layer_of_torch_points_to_its_caller(twice):
+    def step(factor):
+        model = Scaled()
+        model(torch.ones(4), factor).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    text = twice.compare(lambda: step(1), lambda: step(2)).text
+    assert (
+        "Linear.forward, at linear.py:" in text and "before it in Scaled.forward, at test_reports.py:" in text
+    )

@@ -211,3 +211,21 @@ def test_one_process_against_two_ranks(shell):
     script = os.fspath(SCRIPTS / "layouts.py")
     report = samerun.verify(f"{PYTHON} {script} single", shlex.join(torchrun(script, "fsdp")), num_steps=2)
     assert (report.passed, answers(report)) == (True, ["no", "yes", "yes"]), report
+
+
+@pytest.mark.parametrize(("steps", "accuracy"), [([2], "yes"), ([2, 3, 4], "unknown"), ([1], "unknown")])
+def test_an_error_that_a_flip_could_explain_passes_only_if_it_comes_and_goes(steps, accuracy):
+    def train(flipped):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+        for step in range(1, 5):
+            # Only a real run rounds the gradient.
+            gradient = torch.randn(16, 16)
+            model(torch.randn(16, 16)).backward(gradient.bfloat16().float() if step in flipped else gradient)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    (report,) = verify(lambda: train([]), lambda: train(steps))
+    assert answers(report) == ["no", "yes", accuracy], report
+    assert ("flipped a ReLU" in report.details, report.passed) == (True, accuracy == "yes")

@@ -72,6 +72,21 @@ impl Code {
         std::iter::successors(Some(path), holder).filter_map(|path| Some((path, self.module(path)?)))
     }
 
+    /// The class and the line of the `forward` that gives this output. If that is a library's layer, as another
+    /// file suggests, its input may be at fault, so the nearest caller follows.
+    pub fn sources_of(&self, output: &str) -> Vec<(String, String)> {
+        let mut around = self
+            .modules_around(output)
+            .filter_map(|(_, kind)| Some((kind.class.clone(), kind.forward.clone()?)));
+        let Some(own) = around.next() else { return Vec::new() };
+        let file = |(_, line): &(String, String)| line.split(':').next().map(String::from);
+        let is_container = |(class, _): &(String, String)| {
+            ["Sequential", "ModuleList", "ModuleDict"].contains(&class.as_str())
+        };
+        let caller = around.find(|holder| !is_container(holder)).filter(|caller| file(caller) != file(&own));
+        [own].into_iter().chain(caller).collect()
+    }
+
     pub fn module(&self, path: &str) -> Option<&ModuleKind> {
         self.modules.iter().find(|kind| kind.paths.iter().any(|own| own == path))
     }

@@ -88,9 +88,13 @@ impl Report {
         } else {
             summary.extend(view.first.iter().map(|first| first.text.clone()));
             summary.extend(view.cause.iter().map(|cause| cause.text.clone()));
-            let source = outcome.location().and_then(|first| first.source.as_ref());
-            let source = source.filter(|_| outcome.is(Verdict::Diverged) || outcome.is(Verdict::Faulty));
-            summary.extend(source.map(|(class, line)| format!("It comes from {class}.forward, at {line}.")));
+            let is_fault = outcome.is(Verdict::Diverged) || outcome.is(Verdict::Faulty);
+            let sources =
+                outcome.location().filter(|_| is_fault).into_iter().flat_map(|first| &first.sources);
+            let sources: Vec<_> =
+                sources.map(|(class, line)| format!("{class}.forward, at {line}")).collect();
+            let text = format!("It comes from {}.", sources.join(", or from the code before it in "));
+            summary.extend((!sources.is_empty()).then_some(text));
             summary.extend(view.error.iter().map(|error| format!("Also: {error}")));
         }
         let (body, warnings, cases) = Default::default();

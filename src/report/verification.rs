@@ -76,8 +76,8 @@ fn words(verification: &Verification) -> Report {
     }
     report.view.steps_compared = count;
     report.view.differences = bits.iter().flat_map(|own| own.differences.clone()).collect();
-    // The user has just typed both commands.
-    report.view.differences.retain(|difference| difference.name != "command");
+    // The user has just typed both commands, and knows that they differ.
+    report.view.differences.retain(|own| !["command", "script_sha256"].contains(&own.name.as_str()));
     report.add_context();
     let answer = |index: usize| json!({"answer": answers[index], "reason": reasons[index]});
     report.view.verify = json!({"bits": answer(0), "mathematics": answer(1), "accuracy": answer(2)});
@@ -132,7 +132,7 @@ fn reasons(Verification { bits, mathematics, accuracy, .. }: &Verification) -> [
             )
         }
         Ok(Measured { ratio: Some(ratio), .. }) => {
-            format!("at most {:.1} times the old error against float64, in the first step", ratio.max(1.0))
+            format!("the first step is at most {:.1} times as far from float64 as before", ratio.max(1.0))
         }
         Ok(Measured { typical: [old, new], .. }) => {
             let before = old.map(|old| format!(", and was {:.2}", Number(old))).unwrap_or_default();

@@ -152,7 +152,7 @@ impl From<&Location> for LocationView {
             operator: operator.map(|(name, node)| super::bisection::in_node(name, node.as_deref())),
             source: mismatch
                 .and_then(|own| own.source.clone())
-                .or(location.source.clone().map(|(_, line)| line)),
+                .or(location.sources.first().map(|(_, line)| line.clone())),
             host: None,
             device: mismatch.map(|mismatch| mismatch.device.clone()),
             text: wording::location(location),

@@ -95,6 +95,8 @@ pub enum Gap {
         /// Whether the real runs differ only by rounding.
         would_pass: bool,
     },
+    /// Rounding has flipped a decision in this step, which the optimizer remembers.
+    AccuracyAfterFlip(u64),
     /// Widened runs have moved apart steadily, and this tensor is the first over the limit.
     Chaotic {
         step: u64,
@@ -336,6 +338,7 @@ impl Gap {
             | Self::OtherRanks(_)
             | Self::OtherRanksOfRange(_)
             | Self::RanksElsewhere { .. }
+            | Self::AccuracyAfterFlip(_)
             | Self::JudgedOnFirstNode
             | Self::NoReplicas
             | Self::LocalUpdates

@@ -27,8 +27,8 @@ pub struct Location {
     pub in_run: Option<String>,
     /// The class of its module, if that has a mere number for a name.
     pub class: Option<String>,
-    /// The class of its module, with the file and the line of its `forward`.
-    pub source: Option<(String, String)>,
+    /// The class of its module, with the file and the line of its `forward`, and perhaps the same of its caller.
+    pub sources: Vec<(String, String)>,
     /// The index of the only element that changed.
     pub element: Option<Vec<u64>>,
     /// The only bit of that element that changed, counting from the least significant.
@@ -182,7 +182,7 @@ impl Location {
             tensor: None,
             in_run: None,
             class: None,
-            source: None,
+            sources: Vec::new(),
             element: None,
             bit: None,
             old: None,

@@ -221,17 +221,14 @@ impl Outcome {
         }
     }
 
-    /// Adds the class of the module that the finding names.
+    /// Adds the class of the module that the finding names, and where the run's `code` has it.
     pub fn name_class(&mut self, code: &crate::log::Code) {
-        if let Some(Finding { location, .. }) = self.finding_mut() {
-            location.class = location.tensor.as_deref().and_then(|tensor| code.class_of(tensor));
+        if let Some(Finding { location, .. }) = self.finding_mut()
+            && let Some(name) = location.in_run.as_ref().or(location.tensor.as_ref())
+        {
+            location.class = code.class_of(name);
             let is_output = location.phase == Some(crate::log::Phase::Forward);
-            let module = location
-                .tensor
-                .as_deref()
-                .filter(|_| is_output)
-                .and_then(|name| code.modules_around(name).next());
-            location.source = module.and_then(|(_, kind)| Some((kind.class.clone(), kind.forward.clone()?)));
+            location.sources = if is_output { code.sources_of(name) } else { Vec::new() };
         }
     }
 

@@ -1,6 +1,6 @@
 //! Judges real runs by their errors against float64. `docs/verify.md` gives the rules.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::compare::{Errors, TensorError, first_limit};
 use crate::log::{Phase, Role};
@@ -16,6 +16,8 @@ const CLEAR_JUMP: f64 = 8.0;
 const OF_CHANGE: f64 = 0.05;
 /// A tensor that is smaller than this share of what is typical in its role may be all rounding.
 const NEGLIGIBLE: f64 = 1e-2;
+/// Neither a flip nor healthy rounding loses this share of an update.
+const MOST: f64 = 0.5;
 const MANY_VALUES: u64 = 16;
 const COARSE: f64 = 1e-5;
 
@@ -24,6 +26,16 @@ pub struct Loss {
     pub location: Location,
     /// False if a decision that rounding has flipped could explain it.
     pub is_certain: bool,
+}
+
+/// What one run's errors show beside another's.
+pub struct Beside {
+    /// The first tensor with far more error than the old run has there.
+    pub loss: Option<Loss>,
+    /// The largest ratio of the two errors in the first step.
+    pub ratio: f64,
+    /// The first step in which rounding has flipped a decision, whose error later passes no longer have.
+    pub flipped_at: Option<u64>,
 }
 
 /// One tensor's error, relative to its truth.
@@ -71,13 +83,12 @@ impl<'a> Accuracy<'a> {
         Self { errors, medians: medians(sized.iter().map(|own| (own.tensor, own.error))), sized }
     }
 
-    /// The first tensor with far more error than the `old` run has there, and the largest ratio of the two before it.
-    pub fn against(&self, old: &Self, pairing: &[Paired]) -> (Option<Loss>, f64) {
+    pub fn against(&self, old: &Self, pairing: &[Paired]) -> Beside {
         let renamed: HashMap<_, _> =
             pairing.iter().flat_map(|pair| pair.run.iter().zip(pair.reference.iter().cycle())).collect();
         let of_old: HashMap<_, _> =
             old.sized.iter().map(|own| (key(own.tensor, own.tensor.slot.name.clone()), own)).collect();
-        let (mut worst, mut doubtful) = (0.0f64, None);
+        let (mut ratio, mut doubts) = (0.0f64, Vec::new());
         for new in &self.sized {
             let TensorError { step, slot, count, .. } = new.tensor;
             let name = renamed
@@ -105,17 +116,36 @@ impl<'a> Accuracy<'a> {
             if new.error > limit {
                 let loss = self.loss(new, Detail::Error { old: old_error, new: new.error });
                 if loss.is_certain {
-                    return (
-                        Some(Loss { is_certain: doubtful.is_none(), ..doubtful.unwrap_or(loss) }),
-                        worst,
-                    );
+                    let first = doubts.into_iter().next().map(|(_, first)| first);
+                    return Beside { loss: first.or(Some(loss)), ratio, flipped_at: None };
                 }
-                doubtful.get_or_insert(loss);
-            } else if is_fresh && *count >= MANY_VALUES && doubtful.is_none() {
-                worst = worst.max(new.error / yardstick);
+                doubts.push((new.tensor, loss));
+            } else if is_fresh && *count >= MANY_VALUES && doubts.is_empty() {
+                ratio = ratio.max(new.error / yardstick);
             }
         }
-        (doubtful, worst)
+        let tensors: Vec<_> = doubts.iter().map(|(tensor, _)| *tensor).collect();
+        let flipped_at = self.passing_flip(&tensors);
+        let loss = doubts.into_iter().next().filter(|_| flipped_at.is_none()).map(|(_, first)| first);
+        Beside { loss, ratio, flipped_at }
+    }
+
+    /// Lost precision recurs in every step. A flip begins in one pass, and only the optimizer remembers it.
+    fn passing_flip(&self, doubts: &[&TensorError]) -> Option<u64> {
+        let is_of_pass = |own: &TensorError| own.slot.phase <= Phase::Backward;
+        let first = doubts.first().filter(|first| first.step > self.first_step() && is_of_pass(first))?;
+        let last_step = self.errors.tensors.last()?.step;
+        let doubted: HashSet<_> = doubts.iter().map(|own| key(own, own.slot.name.clone())).collect();
+        let recovers = |own: &TensorError| {
+            (own.step..=last_step)
+                .any(|step| !doubted.contains(&(step, &own.slot.role, own.slot.name.clone())))
+        };
+        let is_explained = |own: &&TensorError| match own.slot.role {
+            _ if is_of_pass(own) => recovers(own),
+            Role::Parameter => own.lost_share() <= MOST,
+            _ => true,
+        };
+        doubts.iter().all(is_explained).then_some(first.step)
     }
 
     /// A loss of precision that shows without another run: one module's jump, or most of all updates.
@@ -132,7 +162,7 @@ impl<'a> Accuracy<'a> {
             let [lost, all] = [|own: &TensorError| own.lost_share(), |_: &TensorError| 1.0]
                 .map(|share| weights.iter().map(|own| share(own) * own.norm.powi(2)).sum::<f64>());
             let first =
-                weights.into_iter().find(|own| own.lost_share() > 0.5).filter(|_| lost > 0.5 * all)?;
+                weights.into_iter().find(|own| own.lost_share() > MOST).filter(|_| lost > MOST * all)?;
             let location =
                 Location::of_slot(first.step, 0, &first.slot, Detail::LostUpdate(first.lost_share()));
             Some(Loss { location, is_certain: true })

@@ -42,6 +42,8 @@ pub struct Measured {
     pub loss: Option<Finding>,
     /// A tensor that has done so, unless rounding has flipped a decision.
     pub doubt: Option<Location>,
+    /// From this step on, weights and optimizer state carry the error of a flipped decision.
+    pub flipped_at: Option<u64>,
     pub is_lower_precision: bool,
     /// The largest ratio of the new error to the old, in the first step.
     pub ratio: Option<f64>,
@@ -132,7 +134,7 @@ impl Verification {
     }
 
     fn with_origin(mut self, logs: &Logs) -> Self {
-        if self.outcome.location().is_some_and(|first| first.source.is_none())
+        if self.outcome.location().is_some_and(|first| first.sources.is_empty())
             && let Ok(log) = Reader::open(&logs.real)
         {
             self.outcome.name_class(&log.header().code);
@@ -149,8 +151,12 @@ fn decide(real: &Outcome, widened: &Outcome, accuracy: Option<&Measured>, allow_
     match (accuracy, real.location()) {
         _ if widened.is(Verdict::Diverged) => widened.clone(),
         (Some(Measured { loss: Some(loss), .. }), _) => revised(real, Observed::Fault(loss.clone())),
-        (Some(Measured { doubt: None, is_lower_precision: false, .. }), _) if widened.passed() => {
-            widened.clone()
+        (Some(Measured { doubt: None, is_lower_precision: false, flipped_at, .. }), _)
+            if widened.passed() =>
+        {
+            let mut outcome = widened.clone();
+            outcome.add_gaps(flipped_at.map(Gap::AccuracyAfterFlip));
+            outcome
         }
         (Some(Measured { is_lower_precision: true, .. }), Some(first)) if widened.passed() => {
             let onset = Finding { location: first.clone(), cause: Cause::LowerDtype };
@@ -201,12 +207,12 @@ fn unseen(logs: &Logs) -> Vec<Gap> {
 fn measure(old: Option<&Errors>, new: &Errors, mathematics: Option<&Comparison>) -> Measured {
     let (old, new) = (old.map(Accuracy::new), Accuracy::new(new));
     let is_lower_precision = old.as_ref().is_some_and(|old| new.errors.epsilon > old.errors.epsilon);
-    let (loss, ratio) = match old.as_ref().filter(|_| !is_lower_precision) {
+    let (loss, ratio, flipped_at) = match old.as_ref().filter(|_| !is_lower_precision) {
         Some(old) => {
-            let (loss, ratio) = new.against(old, mathematics.map_or(&[], |own| &own.pairing));
-            (loss, Some(ratio))
+            let beside = new.against(old, mathematics.map_or(&[], |own| &own.pairing));
+            (beside.loss, Some(beside.ratio), beside.flipped_at)
         }
-        None => (new.clear_loss(), None),
+        None => (new.clear_loss(), None, None),
     };
     let is_of_compiler =
         old.as_ref().is_some_and(|old| new.errors.real.compiled && !old.errors.real.compiled);
@@ -220,6 +226,7 @@ fn measure(old: Option<&Errors>, new: &Errors, mathematics: Option<&Comparison>)
     Measured {
         loss,
         doubt,
+        flipped_at,
         is_lower_precision,
         ratio,
         typical: [old.as_ref().and_then(Accuracy::typical), new.typical()],

@@ -93,7 +93,7 @@ impl<'a> Runs<'a> {
     pub fn verify_two(&mut self, commands: [&Command; 2]) -> Result<Verification> {
         let more = if self.fixed_dropout { "twice" } else { "once" };
         (self.progress)(&format!(
-            "Each command runs once. If their bits differ, each runs {more} in float64, and again as it is."
+            "Each command runs once. If their bits differ, each runs {more} in float64, and then unchanged, to leave its true files."
         ));
         let (mut firsts, mut bits) = match self.run_both(commands) {
             Err(error) if self.turn_to_inference(error.downcast_ref()) => self.run_both(commands)?,

@@ -263,7 +263,7 @@ impl LiveComparison {
         if let Some(finding) = comparison.outcome.finding_mut().filter(|_| is_fault) {
             settings::explain(finding, [code, &self.code_of_run]);
         }
-        comparison.outcome.name_class(code);
+        comparison.outcome.name_class(&self.code_of_run);
         comparison
     }
 

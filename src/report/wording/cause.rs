@@ -104,8 +104,8 @@ pub fn cause(found: &Cause) -> String {
         Cause::BeyondTolerance => "This is beyond --rtol and --atol. Without them, samerun says whether it is rounding.",
         Cause::BeyondRounding => "Rounding cannot explain this, and the logs do not tell why. Look at the code that computes this tensor.",
         Cause::OtherMathematics => {
-            "In float64 this is no rounding: the runs compute something else here. Look at the code between this tensor and \
-             the one before it."
+            "The difference remains in float64, so the runs compute something else. All before this tensor agrees, so \
+             look at the code that computes it."
         }
         Cause::WithoutEffect => {
             "The gradients and weights of this step agree, so it may differ only in padded rows, or in their order. If \

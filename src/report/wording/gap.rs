@@ -227,13 +227,14 @@ pub fn left_out(gap: &Gap, question: Question) -> Option<String> {
         Gap::UnreadInCheckpoint(checkpoint::Unread::TorchScriptCode) => "the code and the constants of a TorchScript model".into(),
         Gap::UnreadInCheckpoint(checkpoint::Unread::OtherArrays) => "whether arrays of records, of longdouble or of Python's array module are finite".into(),
         Gap::Microbatches([reference, run]) => format!(
-            "inputs, activations, losses and added values of single microbatches: the reference has {reference} per step, the run {run}"
+            "inputs, activations, losses and added values of single microbatches, since their number in a step went from {reference} to {run}"
         ),
         Gap::ByToken => "the tensors of the forward passes as wholes, and their padding".into(),
         Gap::MoreTokens => "tokens that only the run has".into(),
         Gap::LaggingSteps(count) => format!("the rows in {} whose samples came from older weights", super::steps(*count)),
         Gap::AgainstLayer(own) => format!("{}: too small to be held to their own size, so they were held to their layer's", names(own)),
         Gap::Unanswered { .. } => return None,
+        Gap::AccuracyAfterFlip(step) => format!("the accuracy of the weights and of the optimizer's state from step {step} on, where rounding has flipped a ReLU or a route"),
         Gap::SharedFiles(own) => format!("files that git does not know, which both commands have seen as they are now: {}", names(own)),
         Gap::LossScale => "the loss scale, which was divided out".into(),
         Gap::PassesOfRanks => "each rank's own activations, losses, added values and gradients before their reduction".into(),

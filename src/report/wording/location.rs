@@ -71,7 +71,7 @@ pub fn location(location: &Location) -> String {
                 ""
             };
             format!(
-                "{name}: {of}the error against float64 is {:.2}, and was {:.2}",
+                "{name}: {of}the error against float64 is {:.2}, where the old command has {:.2}",
                 Number(*new),
                 Number(*old)
             )
