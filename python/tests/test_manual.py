@@ -30,7 +30,7 @@ def commands(page):
 
 @long
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_each_command_ends_as_its_comment_says(shell, page):
     shutil.copytree(ROOT / "examples", shell.folder / "examples")
     identity = "-c user.name=test -c user.email=test@example.com"

@@ -75,5 +75,7 @@ def test_the_widened_first_step_is_within_rounding_of_the_real_one(shell, comman
             "float64" if "float" in own["dtype"] else own["dtype"],
         )
         # The real run has only rounding in a gradient that is zero, and Adam makes an update of that.
-        if not place[2].startswith(cancelled):
+        if new["l2"] == 0 and own["role"] == "loss":
+            assert old["l2"] < 1e-6, "GRPO's first loss is a sum that cancels."
+        elif not place[2].startswith(cancelled):
             assert abs(new["l2"] - old["l2"]) <= rounding * old["l2"], place

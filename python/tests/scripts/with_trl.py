@@ -25,7 +25,7 @@ settings = trl.GRPOConfig(
     save_strategy="no",
 )
 trl.GRPOTrainer(
-    transformers.AutoModelForCausalLM.from_pretrained(NAME),
+    transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32"),
     reward_funcs=lambda completions, **_: [float(len(each)) for each in completions],
     args=settings,
     train_dataset=datasets.Dataset(
