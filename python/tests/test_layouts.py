@@ -82,7 +82,7 @@ def test_zero_against_each(logs):
 
 
 @long
-def test_a_launcher_that_sees_some_ranks_says_how_to_finish(shell):
+def test_launchers_that_see_one_rank_each_agree_with_their_finished_logs(shell):
     shell.passes("record --generate-log ref", sys.executable, SCRIPT, "single")
     own = f"{sys.executable} -m samerun record --compare-log ref --allow rounding --generate-log run --"
     done = subprocess.run(
@@ -92,5 +92,5 @@ def test_a_launcher_that_sees_some_ranks_says_how_to_finish(shell):
         capture_output=True,
         text=True,
     )
-    assert done.stdout.count("finish with: samerun compare ref run --allow rounding") == 2, done.stderr
+    assert done.stdout.count("ROUNDING (allowed)") == 2, done.stderr
     shell.passes("compare ref run --allow rounding")
