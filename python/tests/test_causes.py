@@ -151,7 +151,7 @@ def test_a_change_to_a_weight_between_steps_is_not_called_small(twice):
 
 def test_a_numbered_module_is_named_with_its_class(twice):
     report = twice.compare(train, lambda: train(last=nn.Sigmoid))
-    assert report.first["tensor"] == "1" and "the output of module 1 (Tanh) differs" in report.text
+    assert report.first["tensor"] == "1" and "the output of module 1 (Sigmoid) differs" in report.text
 
 
 def test_a_flag_that_changes_during_the_run_is_listed(twice):
