@@ -38,6 +38,9 @@ const COSTS: &str = "timing timings timer timers timestamp runtime walltime date
 /// These have other meanings too, as in `time_decay`. They count only as what a name, or a part of it, is about.
 const SUBJECTS: &str =
     "time times duration dur eta sec secs seconds ms ups ips sps flops ram rss bytes mb spent gpu cpu wall";
+/// How long one of these lasts is a result of the task, as in `survival_time`.
+const TIMED_BY_THE_TASK: &str = "episode episodes episodic ep survival survive survived alive life game lap race travel \
+    flight air contact balance goal reaction event audio speech utterance phoneme predicted simulated";
 /// A model has these too, as in `codebook_utilization`. They count only if all other words are of a machine.
 const RESOURCES: &str = "util utilization utilisation mem memory allocated alloc reserved ts created clock date dt second \
     speed system power hours minutes remaining wait";
@@ -139,8 +142,9 @@ fn is_cost(name: &str, all: &[&str]) -> bool {
     let is_about_cost = |part: &str| {
         let part = words(part);
         let head = part.split_whitespace().take_while(|word| !is_among(PREPOSITIONS, word));
-        let subject = head.filter(|word| is_among(SUBJECTS, word) || !is_neutral(word)).last();
+        let subject = head.clone().filter(|word| is_among(SUBJECTS, word) || !is_neutral(word)).last();
         subject.is_some_and(|subject| is_among(SUBJECTS, subject))
+            && !head.into_iter().any(|word| is_among(TIMED_BY_THE_TASK, word))
     };
     let is_part = |word: &&str| is_among(PARTS_OF_A_STEP, word);
     let is_part_of_step =

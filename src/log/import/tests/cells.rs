@@ -26,14 +26,15 @@ fn names_tell_results_from_timings_and_counters() {
     all(
         "lm loss,num-zeros,grad_norm,val_acc_epoch,time_loss,sentiment,train_mse_step,val_ms_ssim,batch_mse,loss_time_weighted,\
          loss_mem,speed_reward,second_moment,power_loss,loss_duration,time_embedding_norm,codebook_utilization,memory_bank_sim,\
-         time_decay,duration_pred_std,expert_allocated,signal_power,agent_speed,codebook/utilization,perf/accuracy,sec_struct_q3",
+         time_decay,duration_pred_std,expert_allocated,signal_power,agent_speed,codebook/utilization,perf/accuracy,sec_struct_q3,\
+         episode_duration,eval/survival_time,feet_air_time",
         Kind::Result,
     );
     all(
         "iteration-time,mem-allocated-bytes,eval_runtime,train_samples_per_second,tokens/s,_timestamp,stepTime,loss_time,it_s,\
          power/gpu,gpu_temp,timing_s/reward,step (ms),ms/batch,data,train_wall,gpu_util,max_mem,memory/max_active(%),\
          time/rollout,time to first token,time_data,charts/SPS,created_at,wall_clock,peak_mem_reserved,words per second,\
-         perf/mfu,sec_per_step,step_seconds,tokens_per_sec_per_gpu,sec/step,samples/sec",
+         perf/mfu,sec_per_step,step_seconds,tokens_per_sec_per_gpu,sec/step,samples/sec,time_per_episode",
         Kind::Cost,
     );
     all("epoch,lr-AdamW,learning_rate", Kind::Bookkeeping);
