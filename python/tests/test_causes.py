@@ -71,6 +71,7 @@ def test_an_exact_resume_passes(shell):
     assert shell.passes("record --compare-log ref --steps 5..", *job("resume"))["identical_steps"] == [5, 8]
 
 
+@long
 @pytest.mark.parametrize(
     ("change", "words"), [("no-optimizer", "from step 4"), ("bfloat16-no-optimizer", "about step 4")]
 )
@@ -180,9 +181,10 @@ def test_a_stray_draw_is_traced_to_its_line_by_the_next_command(shell):
     assert search["draw"]["only_in"] == "command" and "DataLoader" in search["draw"]["text"]
 
 
+@long
 @pytest.mark.parametrize(
     ("change", "kind", "layer"),
-    [("dropout", "rng", "layers.2"), pytest.param("pooling", "unknown", "mix", marks=long)],
+    [("dropout", "rng", "layers.2"), ("pooling", "unknown", "mix")],
 )
 def test_rows_are_compared_where_the_padding_differs(shell, change, kind, layer):
     report = shell.run("bisect --num-steps 1 --microbatch-sizes 4,2", *job(f"split-{change}", "{}"))

@@ -25,6 +25,7 @@ def test_a_comparison_stops_the_script_at_the_divergence(shell):
     assert "finished step 3" not in faulty["stderr"]
 
 
+@long
 def test_determinism_is_applied_only_when_asked_and_the_reference_asks(shell):
     shell.passes("record --generate-log ref --enable-determinism", *PLAIN, "--unseeded")
     environment = shell.passes("show ref")["header"]["environment"]
@@ -35,9 +36,8 @@ def test_determinism_is_applied_only_when_asked_and_the_reference_asks(shell):
     assert "--enable-determinism" not in unseeded["next"]
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "flag"), [("AdamW", ""), pytest.param("SGD", "--first-step 4", marks=long)]
-)
+@long
+@pytest.mark.parametrize(("optimizer", "flag"), [("AdamW", ""), ("SGD", "--first-step 4")])
 def test_a_resume_in_a_new_process_numbers_its_steps_on(shell, optimizer, flag):
     command = [*PLAIN, "--optimizer", optimizer]
     shell.passes("record --generate-log ref", *command)
@@ -51,6 +51,7 @@ def test_a_resume_in_a_new_process_numbers_its_steps_on(shell, optimizer, flag):
     assert shell.passes("compare ref second --steps 4..")["steps_compared"] == 3
 
 
+@long
 def test_a_command_that_does_not_train_gives_no_verdict(shell):
     for command, complaint in [
         (["no-such-program"], "cannot run no-such-program"),
@@ -64,6 +65,7 @@ def test_a_command_that_does_not_train_gives_no_verdict(shell):
     assert not (shell.folder / "ref").exists()
 
 
+@long
 def test_a_python_without_the_package_is_told_the_remedy(shell):
     hide = f"import runpy, sys; sys.modules['samerun'] = None; runpy.run_path({PLAIN[1]!r})"
     report = shell.run("record --generate-log ref", sys.executable, "-c", hide)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import samerun
 import torch
+from conftest import long
 from samerun.step.states import Event, State, advance
 
 PACKAGE = Path(samerun.__file__).parent
@@ -83,7 +84,7 @@ for step in range(1, 7):
 """
 
 
-@pytest.mark.parametrize("first_compiled_step", ["1", "2"])
+@pytest.mark.parametrize("first_compiled_step", ["1", pytest.param("2", marks=long)])
 def test_an_audit_leaves_a_compiled_job_as_it_was(shell, first_compiled_step):
     command = [*shell.script(COMPILED), first_compiled_step]
     shell.passes("record --generate-log ref", *command)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 import samerun
 import torch
-from conftest import IDENTICAL, where
+from conftest import IDENTICAL, long, where
 from samerun import _native
 from samerun.output import outbox
 from samerun.step import ongoing
@@ -177,6 +177,7 @@ SCRIPT = """
 """
 
 
+@long
 def test_a_run_stops_before_it_saves_the_step_that_diverged_and_loses_no_step_at_its_end(shell):
     command, saved = shell.script(SCRIPT), shell.folder / "saved"
     shell.passes("record --generate-log ref", *command, SAMERUN_FINGERPRINT="device")
@@ -247,6 +248,7 @@ def test_a_capture_is_left_alone_and_each_replay_of_its_step_is_compared(twice, 
     assert where(faulty) == ("diverged", 4, "optimizer", "bias")
 
 
+@long
 @pytest.mark.skipif(not torch.version.cuda, reason="NVRTC comes with a CUDA build of PyTorch")
 def test_a_gpu_that_is_newer_than_the_compiler_gets_ptx_and_one_too_old_a_reason():
     assert b".entry samerun_fingerprint" in _native.compile_kernel(990)

@@ -40,6 +40,7 @@ def train(steps=6, each_step=lambda step, model: None, **options):
         optimizer.step()
 
 
+@long
 def test_a_process_that_died_has_not_finished_whatever_the_shell_returns(shell):
     piped = ["sh", "-c", shlex.join(shell.script(JOB)) + " | cat"]
     shell.passes("record --generate-log golden", *piped)
@@ -70,6 +71,7 @@ def test_a_pools_worker_finishes_with_its_task_and_a_thread_that_raises_has_not(
         assert shell.run(f"record --generate-log {log}", *job, MAIN=main, AT_END="1 / 0")["exit"] == 2
 
 
+@long
 def test_a_value_that_is_added_just_before_a_quick_exit_is_compared(shell):
     job, last_words = shell.script(JOB), "samerun.add('accuracy', {}); os._exit(0)".format
     shell.passes("record --generate-log golden", *job, AT_END=last_words(0.9))
@@ -77,6 +79,7 @@ def test_a_value_that_is_added_just_before_a_quick_exit_is_compared(shell):
     assert where(report) == ("diverged", 6, "optimizer", "accuracy")
 
 
+@long
 def test_a_rank_that_never_trains_is_missing_under_slurm_too(shell):
     script = shell.script("""
         import torch, torch.distributed as dist
@@ -183,6 +186,7 @@ def test_a_clean_exit_from_the_block_keeps_the_verdict(tmp_path, ending):
         run(3, compare_log=tmp_path / "log")
 
 
+@long
 def test_a_script_that_ignores_the_microbatch_size_has_not_been_tested(shell):
     script = shell.script("""
         import sys, torch

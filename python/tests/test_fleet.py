@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from conftest import BINARY
+from conftest import BINARY, long
 
 CI = Path(__file__).parents[2] / "ci"
 TRAIN = ["--model", "lenet", "--num-steps", "6"]
@@ -53,6 +53,7 @@ def test_the_slurm_job_passes_only_if_every_task_ran_and_agreed(shell, ranks, fl
     assert (shell.folder / "samerun-7.html").exists()
 
 
+@long
 def test_the_commands_of_the_ci_recipes_run(shell):
     github, gitlab = (
         yaml.safe_load((CI / name).read_text()) for name in ("github-actions.yml", "gitlab-ci.yml")

@@ -7,11 +7,12 @@ import pytest
 from conftest import IDENTICAL, SCRIPTS, long, torchrun, where
 
 
+@long
 @pytest.mark.parametrize(
     ("script", "step", "tensor", "element"),
     [
         ("with_trainer.py", 2, "transformer.h.1.mlp.c_fc.weight.grad", [0, 5]),
-        pytest.param("with_lightning.py", 3, "head.weight.grad", [0, 5], marks=long),
+        ("with_lightning.py", 3, "head.weight.grad", [0, 5]),
     ],
 )
 def test_a_trainer_repeats_and_its_fault_is_located(shell, script, step, tensor, element):

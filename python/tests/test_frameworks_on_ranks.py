@@ -64,6 +64,7 @@ def test_a_framework_repeats_is_healthy_and_has_its_fault_named(shell, command, 
     assert (*where(faulty), faulty["first"]["rank"]) == ("diverged", 3, phase, tensor, 1)
 
 
+@long
 @pytest.mark.parametrize(
     "variables",
     [

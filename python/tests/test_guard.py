@@ -122,6 +122,7 @@ def test_a_guarded_log_is_that_of_an_unguarded_run_and_keeps_its_fault(twice):
     assert where(twice.shell.run("check struck")) == ("faulty", 3, "forward", "blocks.0.halve")
 
 
+@long
 def test_keep_going_tells_of_the_fault_at_once(shell):
     report = shell.run("record --guard --keep-going", sys.executable, SCRIPT, "7", "checkpoint", "fault")
     assert (report["exit"], report["first"]["step"], report["run"]["steps"]) == (1, 4, 7)

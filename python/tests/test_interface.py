@@ -5,7 +5,7 @@ import sys
 import pytest
 import samerun
 import torch
-from conftest import where
+from conftest import long, where
 from samerun import _native
 from samerun.tensors import reading
 from torch import nn
@@ -51,6 +51,7 @@ def test_nothing_recorded_or_compared_is_no_pass(tmp_path):
         train()
 
 
+@long
 def test_the_fixture_rewrites_its_golden_only_when_asked(pytester, monkeypatch):
     pytester.makepyfile(
         test_it="""

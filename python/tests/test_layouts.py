@@ -42,6 +42,7 @@ def assert_passes_and_fails(shell, reference, run):
     assert where(compare(shell, reference, f"{run}:gradient")) == ("diverged", 4, "optimizer", STRUCK)
 
 
+@long
 def test_finished_logs_of_any_two_layouts(logs):
     for reference, run in itertools.permutations(LAYOUTS, 2):
         assert_passes_and_fails(logs, reference, run)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from conftest import long
 
 ROOT = Path(__file__).parents[2]
 NUMBER = re.compile(r"\d+(?:\.\d+)?(?:e-?\d+)?")
@@ -48,6 +49,7 @@ def test_a_line_with_another_word_or_number_is_not_like_the_one_shown():
     assert not is_like("step 3", "step 4") and not is_like("step 3", "rank 3")
 
 
+@long
 @pytest.mark.parametrize(("log", "flags"), [("before.log", []), ("after.log", ["--microbatch-size", "4"])])
 def test_the_logs_of_the_example_are_its_output(shell, log, flags):
     (shell.folder / "now").write_bytes(

@@ -63,6 +63,7 @@ def test_the_job_outruns_a_stopped_launcher(shell):
     assert launcher.returncode == 2
 
 
+@long
 def test_a_full_disk_or_a_bug_of_ours_costs_the_verdict_and_not_the_job(shell):
     limit = "import resource; resource.prlimit(os.getppid(), resource.RLIMIT_FSIZE, (100, 100))"
     bug = "import samerun.output.delivery as ours; ours.Delivery.__getattribute__ = lambda *_: 1 / 0"
@@ -87,6 +88,7 @@ def test_each_signal_arrives_once_and_nohup_protects(shell):
     assert ("caught" in said, "weights" in said) == (False, True), said
 
 
+@long
 def test_a_forked_child_that_never_trains_is_no_trainer(shell):
     fork = "os.fork() or sys.exit(3); os.wait(); import multiprocessing; multiprocessing.Pool(1).terminate()"
     report = shell.passes("record --generate-log log", *JOB, AT_3=fork, TMPDIR="/no/such:folder")
@@ -101,9 +103,12 @@ def test_what_is_known_beforehand_is_refused_before_the_job_starts(shell):
     assert not (shell.folder / "started").exists()
 
 
+@long
 def test_a_cleaned_scratch_folder_gives_no_verdict(shell):
     job = shlex.join(JOB)
-    report = shell.run("record", "sh", "-c", f'{job}; rm -r "${{PYTHONPATH%%:*}}"/*; {job}')
+    report = shell.run(
+        "record", "sh", "-c", f'{job}; scratch=${{PYTHONPATH%%:*}}; rm -r "${{scratch:?}}"/*; {job}'
+    )
     assert (report["exit"], "scratch folder was removed" in report["error"]) == (2, True), report
 
 
@@ -123,6 +128,7 @@ def test_a_restart_resumes_from_its_weights_and_repeated_steps_are_checked(shell
     assert where(report)[:2] == ("faulty", 6)
 
 
+@long
 def test_a_job_that_is_queued_again_continues_its_log_and_the_golden_one_waits(shell):
     shell.passes("record --generate-log golden", *JOB)
     golden = (shell.folder / "golden").read_bytes()

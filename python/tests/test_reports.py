@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import samerun
 import torch
-from conftest import SAMERUN
+from conftest import SAMERUN, long
 from torch import nn
 
 
@@ -72,6 +72,7 @@ def test_python_is_advised_arguments_and_not_flags(twice):
         pass
 
 
+@long
 def test_only_a_terminal_is_shown_the_words_that_were_typed(shell):
     script = shell.script("""
         import sys, torch

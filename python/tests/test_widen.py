@@ -338,6 +338,7 @@ for batch in torch.randn(3, 8, 8):
 """
 
 
+@long
 def test_the_command_warns_offers_fixed_dropout_and_names_what_cannot_run(shell):
     command = shell.script(SCRIPT.replace("model(x)", "model(x * torch.nn.functional.dropout(x))"))
     assert (
