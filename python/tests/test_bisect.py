@@ -12,7 +12,8 @@ def split(shell, flaw):
 
 
 @pytest.mark.parametrize(
-    ("flaw", "step"), [("mean", 1), pytest.param("late", 5, marks=long), ("late in bfloat16", 5)]
+    ("flaw", "step"),
+    [("mean", 1), pytest.param("late", 5, marks=long), pytest.param("late in bfloat16", 5, marks=long)],
 )
 def test_a_weighting_bug_is_named_with_the_weights_it_needed(shell, flaw, step):
     report = split(shell, flaw)
@@ -28,7 +29,7 @@ def test_a_weighting_bug_is_named_with_the_weights_it_needed(shell, flaw, step):
 @pytest.mark.parametrize(
     ("flaw", "code", "cause", "layer"),
     [
-        ("batchnorm", 1, "batch-statistics", "norm"),
+        pytest.param("batchnorm", 1, "batch-statistics", "norm", marks=long),
         pytest.param("dropout", 1, "rng", "early", marks=long),
         ("none", 0, "rounding", None),
     ],

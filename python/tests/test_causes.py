@@ -45,11 +45,11 @@ def shell(tmp_path_factory):
 @pytest.mark.parametrize(
     ("change", "step", "tensor", "words"),
     [
-        ("bfloat16", 5, "embed.weight", "not what the reference had"),
+        pytest.param("bfloat16", 5, "embed.weight", "not what the reference had", marks=long),
         ("no-weights", 5, "embed.weight", "not what the reference had"),
-        ("zeroed", 5, "embed.weight.exp_avg", "state of the optimizer"),
+        pytest.param("zeroed", 5, "embed.weight.exp_avg", "state of the optimizer", marks=long),
         ("no-optimizer", 5, "embed.weight.step", "optimizer.state_dict()"),
-        ("no-generator", 5, "torch.cpu", "generator in another state"),
+        pytest.param("no-generator", 5, "torch.cpu", "generator in another state", marks=long),
         ("no-scheduler", 7, "lr", "stood at step 0, where the reference's stood at 4"),
     ],
 )

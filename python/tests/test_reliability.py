@@ -106,9 +106,8 @@ def test_what_is_known_beforehand_is_refused_before_the_job_starts(shell):
 @long
 def test_a_cleaned_scratch_folder_gives_no_verdict(shell):
     job = shlex.join(JOB)
-    report = shell.run(
-        "record", "sh", "-c", f'{job}; scratch=${{PYTHONPATH%%:*}}; rm -r "${{scratch:?}}"/*; {job}'
-    )
+    cleaning = 'scratch=${PYTHONPATH%%:*}; rm -r "${scratch:?}"/*'
+    report = shell.run("record", "sh", "-c", f"{job}; {cleaning}; {job}")
     assert (report["exit"], "scratch folder was removed" in report["error"]) == (2, True), report
 
 
