@@ -172,22 +172,21 @@ def growth() -> None:
             for piece in part.split(1, 1) if decodes else [part]:
                 cache = model(piece, cache=cache).past_key_values
 
-    for name, rows, decodes in (("tokens", 64, False), ("decoding steps", 16, True)):
-        figures = []
+    def peak() -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    # A process's peak never falls, so the smaller case comes first.
+    for name, rows, decodes in (("decoding steps", 16, True), ("tokens", 64, False)):
+        seconds = []
         for factor in (1, 10):
-            ids, started = torch.randint(1, 5000, (rows * factor, 32)), time.perf_counter()
+            run(ids := torch.randint(1, 5000, (rows * factor, 32)), False)
+            unrecorded, started = peak(), time.perf_counter()
             runs: dict[str, Work] = {"run": functools.partial(run, ids.flip(0), decodes)}
-            assert all(
-                report.passed
-                for _, report in reports(
-                    functools.partial(run, ids, False), runs, "float32", step_on="forward"
-                )
-            )
-            figures.append(
-                (time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-            )
-        (seconds, memory), (more_seconds, more_memory) = figures
-        print(f"10x the {name}: time {more_seconds / seconds:.1f}x, peak memory {more_memory / memory:.2f}x")
+            compared = reports(functools.partial(run, ids, False), runs, "float32", step_on="forward")
+            assert all(report.passed for _, report in compared)
+            seconds.append(time.perf_counter() - started)
+        time_ratio, memory_ratio = seconds[1] / seconds[0], peak() / unrecorded
+        print(f"10x the {name}: time {time_ratio:.1f}x, in {memory_ratio:.2f}x the model's own peak memory")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
-"""The figures of docs/verify.md: verify.py [losses|healthy]... [--seed N]"""
+"""The figures of docs/verify.md: verify.py [losses|healthy|time]... [--seed N]"""
 
 from __future__ import annotations
 
 import argparse
 import functools
 import itertools
+import shlex
+import statistics
+import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -86,8 +90,25 @@ def healthy(seed: int) -> None:
         )
 
 
+def wall_time(_: int) -> None:
+    """Against the six runs that a pass needs: each command twice as it is, and once widened."""
+
+    def seconds(*words: str) -> float:
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "samerun", *words], check=True, capture_output=True)
+        return time.perf_counter() - started
+
+    old = [sys.executable, str(Path(__file__).parents[1] / "examples/gpt.py")]
+    commands, ratios = [old, [*old, "--fused-attention"]], []
+    for _round in range(3):
+        runs = itertools.product([[], [], ["--widen"]], commands)
+        needed = sum(seconds("record", f"--num-steps={STEPS}", *flags, "--", *own) for flags, own in runs)
+        ratios.append(seconds("verify", *map(shlex.join, commands)) / needed)
+    print(f"Wall time against the runs that it needs: {statistics.median(ratios):.2f}x")
+
+
 if __name__ == "__main__":
-    parts = {"losses": losses, "healthy": healthy}
+    parts = {"losses": losses, "healthy": healthy, "time": wall_time}
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seed", type=int, default=FIRST_SEED)

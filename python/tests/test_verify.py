@@ -207,6 +207,24 @@ def test_an_earlier_commit_is_run_apart_from_the_checkout(shell, project):
 
 
 @long
+def test_a_command_that_inductor_compiles_passes_against_itself(shell, project, monkeypatch):
+    # On two threads, the compiled gradient of an embedding adds its terms in no fixed order.
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    shell.script("""
+        import torch
+        from torch import nn
+        model = nn.Sequential(nn.Embedding(50, 32), nn.Dropout(0.1), nn.Linear(32, 50))
+        optimizer, compiled = torch.optim.AdamW(model.parameters()), torch.compile(model)
+        for ids in torch.randint(50, (5, 512)):
+            nn.functional.cross_entropy(compiled(ids), ids.roll(1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """)
+    report = samerun.verify(project, project)
+    assert report.passed, report
+
+
+@long
 def test_one_process_against_two_ranks(shell):
     script = os.fspath(SCRIPTS / "layouts.py")
     report = samerun.verify(f"{PYTHON} {script} single", shlex.join(torchrun(script, "fsdp")), num_steps=2)
