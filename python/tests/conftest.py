@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import samerun
 import torch
+import torch._dynamo  # It cannot be imported twice, and pytester forgets what its own tests import.
 
 pytest_plugins = ["pytester"]
 SCRIPTS = Path(__file__).parent / "scripts"
