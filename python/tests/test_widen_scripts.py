@@ -78,4 +78,6 @@ def test_the_widened_first_step_is_within_rounding_of_the_real_one(shell, comman
         if new["l2"] == 0 and own["role"] == "loss":
             assert old["l2"] < 1e-6, "GRPO's first loss is a sum that cancels."
         elif not place[2].startswith(cancelled):
-            assert abs(new["l2"] - old["l2"]) <= rounding * old["l2"], place
+            # A square has twice the relative error of its root.
+            power = 2 if place[2].endswith(".exp_avg_sq") else 1
+            assert abs(new["l2"] - old["l2"]) <= power * rounding * old["l2"], place
