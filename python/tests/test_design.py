@@ -88,7 +88,8 @@ for step in range(1, 7):
 def test_an_audit_leaves_a_compiled_job_as_it_was(shell, first_compiled_step):
     command = [*shell.script(COMPILED), first_compiled_step]
     shell.passes("record --generate-log ref", *command)
-    report = shell.passes("record --compare-log ref --guard --audit-every 2", *command)
-    assert report["verdict"] == "identical"
+    report = shell.run("record --generate-log run --guard --audit-every 2", *command)
+    assert shell.passes("compare ref run")["verdict"] == "identical"
     has_stepped_aside = "would turn torch.compile off" in str(report["not_compared"])
-    assert has_stepped_aside == (torch.__version__ < "2.9")
+    assert has_stepped_aside == (torch.__version__ < "2.9"), report
+    assert report["passed"] or has_stepped_aside, report

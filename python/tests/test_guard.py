@@ -20,6 +20,8 @@ SCRIPT = str(SCRIPTS / "guarded.py")
 
 def guarded(run, **options):
     torch.set_num_threads(1)
+    # On an old torch, what an earlier test has compiled would make the audit step aside.
+    torch.compiler.reset()
     try:
         with samerun.record(guard=True, **options) as recording:
             run()
@@ -33,8 +35,11 @@ def guarded(run, **options):
 def test_a_healthy_job_passes_with_the_bits_that_it_has_unguarded(options):
     hashes = []
     report = guarded(lambda: hashes.append(train(4, *options.split())), audit_every=2)
-    assert report.verdict == "healthy", report
     assert hashes == [train(4, *options.split())]
+    if options == "compiled" and torch.__version__ < "2.9":
+        assert (report.exit_code, "would turn torch.compile off" in report.text) == (2, True), report
+        return
+    assert report.verdict == "healthy", report
     tally = report.data["guard"]
     assert (tally["audited_steps"], tally["unaudited_operators"], tally["audited_share"]) == (2, 0, 0.5)
     assert tally["recomputed_steps"] == (4 if "autocast" in options else 0)

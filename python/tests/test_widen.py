@@ -376,7 +376,9 @@ def test_a_port_is_equivalent_live_and_from_its_log(shell):
 @pytest.mark.parametrize(
     "layout",
     [
-        "fsdp",
+        pytest.param(
+            "fsdp", marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="it needs a GPU there")
+        ),
         *(pytest.param(each, marks=long) for each in ("ddp", "tensor", "mesh")),
         pytest.param("zero", marks=pytest.mark.frameworks),
     ],

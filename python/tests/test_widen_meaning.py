@@ -19,6 +19,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 CASES = {}
+NOT_ON_OLDEST_TORCH = {
+    "attention_of_every_kind": "it lets no dispatch mode see flex_attention",
+    "products_that_take_no_float64": "it lacks these products on a CPU",
+}
 
 
 def case(function=None, narrow=None):
@@ -321,6 +325,8 @@ def run_widened(function, width="float64"):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", CASES)
 def test_a_widened_script_means_the_same(name):
+    if name in NOT_ON_OLDEST_TORCH and torch.__version__ < "2.7":
+        pytest.skip(NOT_ON_OLDEST_TORCH[name])
     function, narrow = CASES[name]
     torch.manual_seed(0)
     real = described(function())

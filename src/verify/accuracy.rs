@@ -45,6 +45,15 @@ struct Sized<'a> {
     error: f64,
 }
 
+impl Sized<'_> {
+    /// Sketches of 16 sums take about a quarter of a bias's wandering for a way along the truth.
+    fn uncertainty(&self) -> f64 {
+        let TensorError { slot, is_vector, absolute, norm, .. } = self.tensor;
+        let is_along_truth = slot.role == Role::Parameter && *is_vector && *norm > 0.0;
+        if is_along_truth { (absolute / norm).min(1.0) / 4.0 } else { 0.0 }
+    }
+}
+
 /// A run's errors, with the median of each role in each step.
 pub struct Accuracy<'a> {
     pub errors: &'a Errors,
@@ -102,8 +111,10 @@ impl<'a> Accuracy<'a> {
                 continue;
             }
             let old_error = partner.map_or(0.0, |own| own.error);
+            let uncertainty = partner.map_or(0.0, |own| own.uncertainty());
             let usual = old.medians.get(&(*step, &slot.role)).copied().unwrap_or(0.0);
-            let yardstick = old_error.max(usual).max(old.least_error(partner.unwrap_or(&new).tensor));
+            let yardstick =
+                old_error.max(uncertainty).max(usual).max(old.least_error(partner.unwrap_or(&new).tensor));
             let is_fresh = *step == self.first_step();
             let is_drifted = !is_fresh && slot.role != Role::Parameter;
             // The error of a few values is a matter of chance.
